@@ -1,0 +1,81 @@
+"""Reads the command line. Everything from the script's name on belongs to the script."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from typing import NoReturn
+
+from autopatch import __version__
+from autopatch.engine.errors import UsageError, nearest
+from autopatch.engine.options import Options, parse_assignments, split_names
+
+_USAGE = """\
+autopatch [OPTIONS] script.py [ARGS...]       run a script; also -m MODULE, -c CODE
+       autopatch exec [OPTIONS] -- COMMAND [ARGS...]  run any command, its Python processes patched
+       autopatch list [OPTIONS]                       show every rule, and whether it is on
+       autopatch explain [OPTIONS] NAME               show a rule or a pack in full
+       autopatch path                                 print the folder to put on PYTHONPATH"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f'{message}. See "autopatch --help".')
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="autopatch",
+        usage=_USAGE,
+        description="Run a PyTorch script written for CUDA on an Ascend NPU or a CPU, unedited.",
+        epilog="Each option has a variable, such as AUTOPATCH_DEVICE. AUTOPATCH=0 turns autopatch off.",
+        allow_abbrev=False,
+    )
+    option = parser.add_argument
+    option(
+        "--device", metavar="auto|npu|cuda|cpu", help='where "cuda" goes; auto takes the first that exists'
+    )
+    option("--rules", metavar="FILE", action="append", help="a rule file of your own (repeats)")
+    option("--enable", metavar="NAME", action="append", help="turn on a pack or rule, whatever its device")
+    option("--disable", metavar="NAME", action="append", help="turn off a pack or rule; globs work in both")
+    option("--set", metavar="KEY=VALUE", action="append", default=[], help="a pack's setting (repeats)")
+    option("--report", metavar="FILE", help="write a JSON report at exit")
+    option("--strict", action="store_const", const=True, help="make every warning about a rule an error")
+    option("-v", "--verbose", dest="log", action="store_const", const="verbose", help="a line for each rule")
+    option("-q", "--quiet", dest="log", action="store_const", const="quiet", help="no start-up line")
+    option("--version", action="version", version=f"autopatch {__version__}")
+    return parser
+
+
+def split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Our leading options, and the rest."""
+    takes_value = {
+        flag: action.nargs is None for action in _parser()._actions for flag in action.option_strings
+    }
+    index = 0
+    while index < len(arguments):
+        word = arguments[index]
+        if word in ("-", "--") or not word.startswith("-") or word[:2] in ("-m", "-c"):
+            break
+        flag = word.partition("=")[0]
+        if flag not in takes_value:
+            hint = nearest(flag, takes_value)
+            if not flag.startswith("--"):
+                hint = f" Options of Python itself go first: python {flag} -m autopatch ..."
+            raise UsageError(f"unknown option {flag}.{hint}")
+        index += 2 if takes_value.get(word) else 1
+    return list(arguments[:index]), list(arguments[index:])
+
+
+def options_from(flags: Sequence[str]) -> Options:
+    given = _parser().parse_args(flags)
+    return Options(
+        device=given.device,
+        rules=given.rules and tuple(given.rules),
+        enable=given.enable and split_names(given.enable),
+        disable=given.disable and split_names(given.disable),
+        settings=parse_assignments(given.set, "--set"),
+        report=given.report,
+        strict=given.strict,
+        log=given.log,
+    ).anchored()

@@ -1,0 +1,70 @@
+"""Runs a script or a command by setting the environment and becoming it.
+
+So all three ways to start are the sitecustomize way, and signals and the exit status need no forwarding.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import sys
+from typing import TYPE_CHECKING, NoReturn
+
+from autopatch import devices
+from autopatch.engine import boot, process
+from autopatch.engine.errors import UsageError
+from autopatch.engine.options import Options, switched_off
+
+if TYPE_CHECKING:
+    from autopatch.engine.table import Table
+
+
+def checked_table(options: Options) -> Table:
+    if lack := boot.missing_dependencies():
+        raise UsageError(f"cannot start: {lack}.")
+    from autopatch.engine.table import Table
+
+    return Table(options.over(Options.from_environment()))
+
+
+def become(command: list[str], options: Options) -> NoReturn:
+    if not switched_off():
+        _prepare(checked_table(options))
+    # Python ignores these, and an ignored signal stays ignored across exec.
+    for name in ("SIGPIPE", "SIGXFSZ"):
+        signal.signal(getattr(signal, name), signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except (OSError, ValueError) as error:
+        process.say(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}.")
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # as a shell does
+
+
+def _prepare(table: Table) -> None:
+    from autopatch.engine.messages import Messages
+
+    choice = devices.Choice(table.options.device or "auto")
+    choice.check()
+    if table.options.report and os.path.isdir(table.options.report):
+        raise UsageError(f"{table.options.report} is a folder. --report takes the name of a file.")
+    os.environ.update(boot.checked_environment(table), PYTHONPATH=boot.python_path())
+    # A run started from inside another is a run of its own, with its own report.
+    os.environ[process.MAIN_VARIABLE] = str(os.getpid())
+    os.environ.pop(process.OWNER_VARIABLE, None)
+    if choice.if_known() == "cpu":  # any other device is announced once torch has confirmed it
+        Messages(table).announce("cpu")
+
+
+def interpreter_flags() -> list[str]:
+    """The options of ``python -u -O -m autopatch``, which the script should get too."""
+    *flags, program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    if re.fullmatch(r"-\w*mautopatch", program):
+        flags.append(program.removesuffix("autopatch"))
+    elif program != "autopatch":
+        return []  # the console script: those in its first line are not the user's
+    if flags and flags[-1].endswith("m"):
+        flags[-1] = flags[-1].removesuffix("m")
+    if (sys.flags.ignore_environment or sys.flags.no_site) and not switched_off():
+        raise UsageError("Python's -E, -I and -S keep it from loading autopatch. Run without them.")
+    return [flag for flag in flags if flag != "-"]

@@ -1,0 +1,113 @@
+"""Finds the device that "cuda" means, without importing torch before the script does."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+
+from autopatch.engine.errors import UsageError
+from autopatch.engine.gate import GATE
+
+# The device cannot be asked for while one of these is half imported.
+PACKAGES = ("torch", "torch_npu")
+
+
+class Choice:
+    def __init__(self, requested: str) -> None:
+        self.requested = requested
+        self._device: str | None = None
+        self._is_confirmed = False
+
+    def check(self) -> None:
+        """Raises if the installed files alone show that the device cannot be there."""
+        if "torch" not in sys.modules:
+            _from_files(self.requested)
+
+    def if_known(self) -> str | None:
+        """The device, unless it would take torch to tell."""
+        if self._device is not None or self.requested != "auto":
+            return self._device or self.requested
+        return _from_files(self.requested)
+
+    def get(self) -> str:
+        """The device. Not to be called while one of ``PACKAGES`` is loading."""
+        if not self._is_confirmed and "torch" in sys.modules:
+            self._device, self._is_confirmed = from_torch(self.requested), True
+        if self._device is None:
+            self._device = _from_files(self.requested) or _from_child_process()
+        return self._device
+
+
+def _from_files(requested: str) -> str | None:
+    """The device as far as the installed files tell; ``None`` if only torch can."""
+    has_npu_plugin = _folders("torch_npu") is not None
+    has_cuda_build = any(
+        os.path.exists(os.path.join(folder, "lib", library))
+        for folder in _folders("torch") or ()
+        for library in ("libtorch_cuda.so", "libtorch_hip.so", "torch_cuda.dll")
+    )
+    if requested == "npu" and not has_npu_plugin:
+        raise _absent("npu", "torch_npu is not installed")
+    if requested == "cuda" and not has_cuda_build:
+        raise _absent("cuda", "no CUDA build of torch is installed")
+    if requested != "auto":
+        return requested
+    return None if has_npu_plugin or has_cuda_build else "cpu"
+
+
+def from_torch(requested: str) -> str:
+    """Asks torch, which has finished loading."""
+    reasons = {"npu": _why_no_npu, "cuda": _why_no_cuda, "cpu": lambda: ""}
+    if requested == "auto":
+        return next(device for device, why_absent in reasons.items() if not why_absent())
+    if reason := reasons[requested]():
+        raise _absent(requested, reason)
+    return requested
+
+
+def _from_child_process() -> str:
+    """What "auto" will choose, for a process that has not imported torch and may never."""
+    import subprocess
+
+    from autopatch.engine.layout import PACKAGE
+
+    path = [*sys.path, os.path.dirname(PACKAGE)]
+    code = f"import sys; sys.path[:] = {path!r}; import torch, {__name__} as d; print(d.from_torch('auto'))"
+    child = subprocess.run(
+        [sys.executable, "-c", code],
+        env={**os.environ, "AUTOPATCH": "0"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    if child.returncode != 0:
+        cause = child.stderr.strip().rpartition("\n")[2]
+        raise UsageError(
+            f"cannot find the device, because torch does not load ({cause}). Name it with --device."
+        )
+    return child.stdout.split()[-1]
+
+
+def _folders(package: str) -> list[str] | None:
+    spec = GATE.find_unhooked(package, None)
+    return None if spec is None else list(spec.submodule_search_locations or ())
+
+
+def _why_no_npu() -> str:
+    if "torch_npu" not in sys.modules and _folders("torch_npu") is None:
+        return "torch_npu is not installed"
+    try:
+        importlib.import_module("torch_npu")
+        return "" if sys.modules["torch"].npu.is_available() else "torch_npu finds no NPU"
+    except Exception as error:
+        return f"torch_npu does not load ({error})"
+
+
+def _why_no_cuda() -> str:
+    # Unlike is_available(), this does not start the driver, which would break a later fork.
+    return "" if sys.modules["torch"].cuda.device_count() else "torch finds no GPU"
+
+
+def _absent(device: str, reason: str) -> UsageError:
+    return UsageError(f"device {device} was asked for, but {reason}. To run on the CPU, use --device cpu.")

@@ -1,0 +1,1 @@
+"""The import hook and its rule table. It imports no machine-learning library."""

@@ -1,0 +1,191 @@
+"""The Python interface, which ``autopatch/__init__.py`` exports."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace as changed
+from typing import Any
+
+from autopatch.engine import boot, process, report
+from autopatch.engine.errors import AutopatchError, Missing, UsageError, Wait
+from autopatch.engine.gate import GATE
+from autopatch.engine.options import Options, split_names, switched_off
+from autopatch.engine.resolve import Resolver
+from autopatch.engine.rule_files import located, registered_rule
+from autopatch.engine.rules import Rule, Target
+from autopatch.engine.session import Session
+from autopatch.engine.slots import ABSENT
+from autopatch.engine.table import Table
+
+__all__ = ["AutopatchError", "activate", "deactivate", "original", "register", "status"]
+
+_Path = str | os.PathLike[str]
+_registered: list[Rule] = []
+_displaced_variables: dict[str, str | None] = {}
+
+
+def activate(
+    *,
+    device: str | None = None,
+    rules: _Path | Iterable[_Path] | None = None,
+    enable: str | Iterable[str] | None = None,
+    disable: str | Iterable[str] | None = None,
+    settings: Mapping[str, object] | None = None,
+    report: _Path | None = None,
+    strict: bool | None = None,
+    log: str | None = None,
+) -> None:
+    """Patches this process, and the Python processes that it starts.
+
+    Each argument is the command-line option of that name, and beats its variable. If autopatch is
+    active already, the arguments change its choices, and ``rules`` adds to its rule files.
+    """
+    if switched_off():
+        return
+    if isinstance(rules, (str, os.PathLike)):
+        rules = [rules]
+    options = Options(
+        device=device,
+        rules=None if rules is None else tuple(os.fspath(path) for path in rules),
+        enable=_names(enable),
+        disable=_names(disable),
+        settings=dict(settings or {}),
+        report=None if report is None else os.fspath(report),
+        strict=strict,
+        log=log,
+    ).anchored()
+    active = GATE.ready_session()
+    present = active.table.chosen if active else Options.from_environment()
+    if active and options.rules:
+        options = changed(options, rules=(*(present.rules or ()), *options.rules)).anchored()
+    options = options.over(present)
+    if active and options == present:
+        return
+    table = Table(options, _registered)
+    session = Session(table)
+    session.device.check()
+    try:
+        _switch_to(session)
+    except BaseException:
+        # The caller may go on, so leave things as they were.
+        if active:
+            _switch_to(Session(active.table))
+        else:
+            deactivate()
+        raise
+
+
+def deactivate() -> None:
+    """Undoes every patch, forgets the registered rules, and stops passing autopatch on to children."""
+    _stop_session()
+    _registered.clear()
+    for name, value in _displaced_variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    _displaced_variables.clear()
+
+
+def register(
+    target: str,
+    *,
+    wrap: Any = ABSENT,
+    replace: Any = ABSENT,
+    add: Any = ABSENT,
+    after_import: Any = ABSENT,
+    id: str | None = None,
+    pack: str = "registered",
+    requires: Mapping[str, str] | None = None,
+    device: str | Sequence[str] | None = None,
+    when: Mapping[str, object] | None = None,
+    optional: bool = False,
+    override: bool = False,
+    aliases: bool | str = True,
+    why: str = "",
+) -> str:
+    """Adds one rule, with the keys of a rule file, and returns its full name. Activates if need be.
+
+    An action is the object itself, or a string "module:name" that is imported when the target loads.
+    """
+    actions = {"wrap": wrap, "replace": replace, "add": add, "after_import": after_import}
+    fields: dict[str, Any] = {name: code for name, code in actions.items() if code is not ABSENT}
+    fields.update(target=target, optional=optional, override=override, aliases=aliases, why=why)
+    fields.update(id=f"rule-{len(_registered) + 1}" if id is None else id)
+    fields.update(requires=dict(requires or {}), when=dict(when or {}))
+    if device is not None:
+        fields["device"] = [device] if isinstance(device, str) else list(device)
+    rule = registered_rule(fields, pack)
+    if GATE.ready_session() is None:
+        activate()
+    if (session := GATE.session) is not None:
+        session.table.add(rule)
+        try:
+            session.add([rule])
+        except AutopatchError:
+            if session.states[rule].status != "applied":
+                session.forget(rule)
+            raise
+        finally:
+            if rule in session.states:
+                _registered.append(rule)
+    return rule.name
+
+
+def original(target: str) -> Any:
+    """What ``target`` would be without autopatch. Imports its module if need be."""
+    with located("original()"):
+        parsed = Target.parse(target)
+        if len(parsed.parts) == 1:
+            raise ValueError(f"{target!r} is a whole module. Name something in it.")
+    while True:
+        try:
+            slot = Resolver(lambda _: False).slot(parsed)
+            break
+        except Wait as wait:
+            importlib.import_module(wait.module)
+        except Missing as missing:
+            raise UsageError(f"original(): {missing}") from None
+    value = GATE.session.ledger.original_at(slot) if GATE.session else slot.read()
+    if slot.in_class and isinstance(value, (staticmethod, classmethod)):
+        return value.__get__(None, slot.owner)
+    return value
+
+
+def status() -> dict[str, Any]:
+    """The report as it stands now. While autopatch is not active, it has no device and no rules."""
+    session = GATE.ready_session()
+    if session is None:
+        return {
+            "format": report.FORMAT,
+            "device": None,
+            "rank": process.rank(),
+            "versions": {},
+            "settings": {},
+            "rules": [],
+        }
+    return report.build(session)
+
+
+def _names(names: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    return None if names is None else split_names([names] if isinstance(names, str) else names)
+
+
+def _stop_session() -> None:
+    session = GATE.session
+    GATE.close()
+    if session is not None:
+        session.ledger.undo()
+
+
+def _switch_to(session: Session) -> None:
+    variables = {**boot.checked_environment(session.table), "PYTHONPATH": boot.python_path()}
+    for name in (*variables, process.OWNER_VARIABLE, process.ANNOUNCED_VARIABLE):
+        _displaced_variables.setdefault(name, os.environ.get(name))
+    _stop_session()
+    os.environ.update(variables)
+    GATE.session = session
+    GATE.open()
+    session.add(session.table.rules.values())

@@ -1,0 +1,195 @@
+"""The finder on ``sys.meta_path`` that notices when a watched module loads.
+
+This module runs at the start of every Python process. It imports only what the interpreter has
+already loaded; the engine, wrapt and the rule table wait until a watched package is imported.
+"""
+
+import atexit
+import os
+import sys
+from _thread import get_ident
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from importlib.machinery import ModuleSpec
+    from importlib.util import module_from_spec
+    from types import CodeType, ModuleType
+    from typing import Any
+
+    from autopatch.engine.session import Session
+else:
+    from _frozen_importlib import module_from_spec
+
+# The packages that rules/ patches, listed here so that start-up parses no TOML. A test compares them.
+BUILT_IN_PACKAGES = ("accelerate", "megatron", "torch", "transformers")
+# Holds "<fingerprint> <package> ..." once a process has found these choices to be valid.
+CHECKED_VARIABLE = "_AUTOPATCH_CHECKED"
+_OPTIONS = ("RULES", "DEVICE", "ENABLE", "DISABLE", "SET", "REPORT", "STRICT", "LOG")
+
+
+class WouldImport(BaseException):
+    """Raised in place of loading a module while a thread is probing; no import guard catches it."""
+
+
+class Gate:
+    """Hands each watched module to the session, once its body has run."""
+
+    def __init__(self) -> None:
+        self.watched: set[str] = set()
+        self.loading: set[str] = set()
+        self.probing: set[int] = set()
+        self.session: Session | None = None
+        self._finding: set[tuple[int, str]] = set()
+
+    def open(self) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def close(self) -> None:
+        self.watched.clear()
+        self.session = None
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        # Python holds its global import lock here: importing anything could deadlock another thread.
+        if sys.meta_path[0] is not self:
+            self._move_ahead()
+        if name not in self.watched and not (self.probing and get_ident() in self.probing):
+            return None
+        if (get_ident(), name) in self._finding:
+            return None
+        spec = self.find_unhooked(name, path, target)
+        if spec is None:
+            return self.session.spec_of_added(name) if self.session else None
+        if spec.loader is None or hasattr(spec.loader, "exec_module"):
+            spec.loader = Loader(spec)  # type: ignore[assignment]
+        return spec
+
+    def find_unhooked(
+        self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        """What the other finders say of a module. Nothing is imported."""
+        key = (get_ident(), name)
+        self._finding.add(key)
+        try:
+            for finder in sys.meta_path[:]:
+                if finder is not self and hasattr(finder, "find_spec"):
+                    spec = finder.find_spec(name, path, target)
+                    if spec is not None:
+                        return spec
+            return None
+        finally:
+            self._finding.discard(key)
+
+    def _move_ahead(self) -> None:
+        """A finder ahead of us could load a watched module unseen. wrapt's always asks the others."""
+        for finder in sys.meta_path:
+            if finder is self:
+                return
+            if type(finder).__module__ != "wrapt.importer":
+                # The old entry stays: removing it would make another thread's loop skip a finder.
+                sys.meta_path.insert(0, self)
+                return
+
+    def ready_session(self) -> "Session | None":
+        if self.session is None and self.watched:
+            from autopatch.engine.boot import boot
+
+            boot()
+        return self.session
+
+    def finish(self) -> None:
+        if self.session is not None:
+            self.session.finish()
+
+
+class Loader:
+    """Stands in for a module's loader until the module runs; the module itself never sees it."""
+
+    def __init__(self, spec: "ModuleSpec") -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> "Any":
+        return type(self._loader)
+
+    def create_module(self, spec: "ModuleSpec") -> "ModuleType":
+        if get_ident() in GATE.probing:
+            raise WouldImport(spec.name)
+        outermost, spec.loader = spec.loader, self._loader
+        try:
+            module = module_from_spec(spec)
+            self._loader = spec.loader  # a namespace package gets its loader only now
+        finally:
+            spec.loader = outermost
+        return module
+
+    def exec_module(self, module: "ModuleType") -> None:
+        name = self._spec.name
+        if self._loader is None:  # a namespace package is being reloaded
+            self.create_module(self._spec)
+        if self._spec.loader is self:  # type: ignore[comparison-overlap]
+            self._spec.loader = self._loader
+        if getattr(module, "__loader__", None) is self:
+            module.__loader__ = self._loader
+        GATE.loading.add(name)
+        try:
+            GATE.ready_session()
+            self._loader.exec_module(module)
+        finally:
+            GATE.loading.discard(name)
+        if GATE.session is not None:
+            GATE.session.deliver(name, module)
+
+    def get_code(self, name: str) -> "CodeType | None":
+        """``python -m name`` asks for the code and runs it itself."""
+        code: CodeType | None = self._loader.get_code(name)
+        if sys._getframe(1).f_globals.get("__name__") != "runpy":
+            return code
+        self._spec.loader = self._loader
+        session = GATE.ready_session()
+        return session.code_for_main(name, self._loader, code) if session and code else code
+
+
+# Tracebacks and warnings leave out the frames of this file name, as they should ours.
+Loader.exec_module.__code__ = Loader.exec_module.__code__.replace(co_filename="<frozen importlib._bootstrap>")
+
+GATE = Gate()
+atexit.register(GATE.finish)  # this early, it runs after the script's own handlers
+
+
+def fingerprint(environment: "Mapping[str, str]") -> str:
+    """Changes when an option or a rule file does; empty when no option is set."""
+    facts: list[object] = [environment.get("AUTOPATCH_" + option, "") for option in _OPTIONS]
+    if not any(facts):
+        return ""
+    for path in environment.get("AUTOPATCH_RULES", "").split(os.pathsep):
+        try:
+            stat = os.stat(path)
+            facts += [stat.st_size, stat.st_mtime_ns]
+        except OSError:
+            facts.append(None)
+    return f"{int.from_bytes(ascii(facts).encode(), 'big') % (2**89 - 1):x}"
+
+
+def start() -> None:
+    """Called by sitecustomize. Reads the options now only if no parent process has checked them."""
+    if GATE in sys.meta_path:
+        return
+    GATE.open()
+    GATE.watched.update(BUILT_IN_PACKAGES)
+    choices = fingerprint(os.environ)
+    checked = os.environ.get(CHECKED_VARIABLE, "").split()
+    if checked[:1] == [choices]:
+        GATE.watched.update(checked[1:])
+    if (choices and checked[:1] != [choices]) or not GATE.watched.isdisjoint(sys.modules):
+        from autopatch.engine.boot import boot
+
+        boot(at_startup=True)

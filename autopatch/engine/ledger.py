@@ -1,0 +1,254 @@
+"""Installs patches, and knows what they displaced."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import sys
+import threading
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from autopatch.engine import descriptors, references
+from autopatch.engine.counting import Tally, counted
+from autopatch.engine.errors import RuleProblem
+from autopatch.engine.own_code import Kept, own_code
+from autopatch.engine.references import Search
+from autopatch.engine.rules import Rule
+from autopatch.engine.slots import Journal, Slot, namespace
+from autopatch.engine.stack import Layer, Patch, Place, Stack, name_for_pickle
+
+# Held only while objects are swapped. A rule's code may import, so it never runs under this lock.
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class _Job:
+    """The new patches of one stack, from the search for old references to the swap."""
+
+    def __init__(self, stack: Stack, count: int | None) -> None:
+        self.stack, self.count = stack, count
+        self.earlier = list(stack.patches)
+        self.patches: list[Patch] = []
+        self.search: Search | None = None
+        self.shared = stack.shared
+        self.layers: dict[object, Layer] = {}
+
+    def all_patches(self) -> list[Patch]:
+        """A module that is imported again brings the same rule again, with a new slot."""
+        return list({patch.rule: patch for patch in (*self.earlier, *self.patches)}.values())
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.journal = Journal()
+        self._stacks: list[Stack] = []
+        self._by_slot: dict[object, Stack] = {}
+        self._by_object: dict[int, Stack] = {}
+        # Where a replacement class was known before it became one; undo leaves those names alone.
+        self._known_before: dict[int, Kept] = {}
+
+    def apply(self, patches: Sequence[Patch]) -> list[Patch]:
+        """Installs patches together, with one search for all, and returns those whose outcome it set.
+
+        If one that the run depends on has failed, none is installed.
+        """
+        with _lock:
+            jobs = self._jobs(patches)
+        # Search before any rule's code is given an original: what it stores from then on is its own.
+        searches = self._searches(jobs)
+        references.find(searches)
+        modules = len(sys.modules)
+        for job in jobs:
+            self._build(job)
+        failed = [patch for job in jobs for patch in job.all_patches() if patch.problem]
+        if any(not patch.rule.speed_only for patch in failed):
+            return failed
+        self._note_known_names(jobs)
+        with _lock:
+            raced = [job for job in jobs if job.stack.patches != job.earlier]
+            jobs = [job for job in jobs if job.stack.patches == job.earlier]
+            self._install(jobs, look_again=len(sys.modules) != modules or _thread._count() > 0)
+        again = [patch for job in raced for patch in job.patches]  # another thread got there first
+        return [
+            *(patch for job in jobs for patch in job.stack.patches),
+            *(self.apply(again) if again else ()),
+        ]
+
+    def add(self, rule: Rule, slot: Slot, code: Any, tally: Tally) -> Any:
+        """Fills an empty slot, and returns what it put there."""
+        value = counted(code, None, rule, tally)
+        if value is not code:
+            name_for_pickle(value, None, rule, slot)
+        self.journal.write(slot, value)
+        if isinstance(value, types.ModuleType) and isinstance(slot.owner, types.ModuleType):
+            self.journal.write(Slot(sys.modules, rule.target.path), value)
+        return value
+
+    def original_at(self, slot: Slot) -> Any:
+        """What a slot would hold if nothing were patched."""
+        raw = slot.read()
+        if (stack := self._stack_at(slot)) is not None:
+            raw = stack.places[slot.identity].before
+        stack = self._by_object.get(id(descriptors.inner(raw)))
+        if stack is None or descriptors.inner(raw) is stack.original.value:
+            return raw
+        return (
+            descriptors.dress(stack.original.value, raw, slot.key) if slot.in_class else stack.original.value
+        )
+
+    def undo(self) -> None:
+        with _lock:
+            self.journal.undo()
+            # Names imported since the patch hold it too, and the journal never saw them.
+            searches = []
+            for stack in self._stacks:
+                for layer in stack.original.with_all_above()[1:]:
+                    known = self._known_before.get(id(layer.value))
+                    if known is not None or hasattr(layer.value, "_autopatch_rule"):
+                        deep = known is None or stack.is_searched_deeply(stack.patches)
+                        searches.append(Search(layer.value, [known] if known else [], deep=deep))
+                        searches[-1].new = stack.original.value
+            references.find(searches)
+            references.rebind(searches, Journal())
+
+    def _stack_at(self, slot: Slot) -> Stack | None:
+        stack = self._by_slot.get(slot.identity)
+        return stack if stack and slot.read() is stack.places[slot.identity].after else None
+
+    def _jobs(self, patches: Sequence[Patch]) -> list[_Job]:
+        jobs: dict[Stack, _Job] = {}
+        for patch in patches:
+            slot = patch.slot
+            # Taken before we hold a reference ourselves; the call itself holds one.
+            count = sys.getrefcount(slot.read()) - 1 if type(slot.read()) is types.FunctionType else None
+            stack = self._stack_at(slot)
+            if stack is None:
+                stack = self._stack_for(Place(slot))
+            if stack.patches or slot.stored() is not slot.read():
+                count = None
+            job = jobs.setdefault(stack, _Job(stack, count))
+            same = (p for p in stack.patches if p.rule is patch.rule and p.slot.identity == slot.identity)
+            if not any(same) or not self._is_current(stack, slot):
+                job.patches.append(patch)
+        return [job for job in jobs.values() if job.patches]
+
+    def _is_current(self, stack: Stack, slot: Slot) -> bool:
+        """False when a reload has put the original back."""
+        place = stack.places[slot.identity]
+        return place.after is not place.before or descriptors.inner(place.after) is not stack.original.value
+
+    def _stack_for(self, place: Place) -> Stack:
+        stack = Stack(place)
+        if stack.has_aliases:  # two targets may be two names of one function
+            stack = self._by_object.setdefault(id(stack.original.value), stack)
+        if not stack.places:
+            self._stacks.append(stack)
+        stack.places[place.slot.identity] = place
+        self._by_slot[place.slot.identity] = stack
+        return stack
+
+    def _searches(self, jobs: Sequence[_Job]) -> list[Search]:
+        cache: dict[object, Any] = {}
+        for job in jobs:
+            stack, patches = job.stack, job.all_patches()
+            if not any(map(stack.follows, job.patches)):
+                continue
+            kept = []
+            if job.count != 1:
+                layers = stack.original.with_all_above()[1:]
+                kept += [_own_code(patch.code, patch, cache) for patch in patches]
+                kept += [_own_code(layer.value, patches[0], cache) for layer in layers]
+            deep = stack.is_searched_deeply(patches)
+            job.search = Search(stack.shared.value, kept, deep=deep, count=job.count)
+            if job.count == 1:  # its own name, and no other
+                job.search.unseen = 0
+        return [job.search for job in jobs if job.search]
+
+    def _build(self, job: _Job) -> None:
+        stack, patches = job.stack, job.all_patches()
+        job.shared = stack.build(patches, None, self.journal)
+        for identity, place in list(stack.places.items()):
+            job.layers[identity] = stack.build(patches, place.slot, self.journal)
+
+    def _note_known_names(self, jobs: Sequence[_Job]) -> None:
+        new = {
+            id(layer.value): Search(layer.value, deep=job.stack.is_searched_deeply(job.patches))
+            for job in jobs
+            for layer in job.layers.values()
+            if job.stack.has_aliases
+            and isinstance(layer.value, type)
+            and id(layer.value) not in self._by_object
+        }
+        searches = list(new.values())
+        references.find(searches)
+        for search in searches:
+            kept = self._known_before[id(search.old)] = Kept()
+            kept.names = {(id(slot.owner), slot.key) for slot in search.slots if type(slot.key) is str}
+            kept.holders = {id(slot.owner) for slot in search.slots if type(slot.key) is not str}
+            kept.holders |= set(map(id, type.__subclasses__(search.old)))
+            kept.holders |= {id(outer.old) for outer in search.inside}
+
+    def _install(self, jobs: Sequence[_Job], look_again: bool) -> None:
+        searches = []
+        for job in jobs:
+            if job.search:
+                job.search.new = job.shared.value
+                searches.append(job.search)
+        references.rebind(searches, self.journal)
+        for job in jobs:
+            stack = job.stack
+            stack.shared = job.shared
+            stack.patches = job.all_patches()
+            for identity, layer in job.layers.items():
+                self._write(job, stack.places[identity], layer)
+            if stack.has_aliases:
+                for layer in stack.original.with_all_above():
+                    self._by_object.setdefault(id(layer.value), stack)
+            stale = list(dict.fromkeys(job.search.everything_stale())) if job.search else []
+            for patch in job.patches:
+                patch.stale = stale if stack.follows(patch) else []
+        if look_again:
+            self._catch_up([job for job in jobs if job.search])
+
+    def _write(self, job: _Job, place: Place, layer: Layer) -> None:
+        if layer is job.stack.original:
+            return
+        value = layer.value
+        if place.slot.in_class:
+            value = descriptors.dress(value, layer.descriptor or place.before, place.slot.key)
+        try:
+            self.journal.write(place.slot, value)
+            place.after = place.slot.read()
+        except Exception as error:
+            for patch in job.patches:
+                patch.problem = RuleProblem(f"{patch.rule.target.text} cannot be changed: {error}")
+
+    def _catch_up(self, jobs: Sequence[_Job]) -> None:
+        """Rebinds what a rule's code, or another thread, imported while the patches were being built."""
+        cache: dict[object, Any] = {}
+        searches = []
+        for job in jobs:
+            assert job.search is not None
+            kept = [_own_code(patch.code, patch, cache) for patch in job.stack.patches]
+            searches.append(Search(job.search.old, kept, deep=False))
+            searches[-1].new = job.search.new
+        references.find_in_modules(searches)
+        for search in searches:
+            search.slots = [slot for slot in search.slots if not slot.key.startswith("_autopatch_original_")]
+        references.rebind(searches, self.journal)
+
+
+def _own_code(root: Any, patch: Patch, cache: dict[object, Any]) -> Kept:
+    rule = patch.rule
+    home = next((name for name in reversed(rule.target.possible_modules()) if name in sys.modules), "")
+    if home not in cache:
+        # The target's module is never the rule's own, nor are its registries.
+        names = namespace(sys.modules.get(home))
+        cache[home] = {id(names), *map(id, list(names.values()))}
+    key = (id(root), home, rule.code_module)
+    if key not in cache:
+        cache[key] = own_code(root, rule.code_module, rule.target.parts[0], cache[home])
+    kept: Kept = cache[key]
+    return kept

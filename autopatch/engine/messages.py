@@ -1,0 +1,61 @@
+"""What autopatch says on stderr while a script runs."""
+
+from __future__ import annotations
+
+import os
+
+from autopatch.engine import process
+from autopatch.engine.errors import AutopatchError, RuleProblem
+from autopatch.engine.rules import Rule
+from autopatch.engine.table import Table
+
+
+class Messages:
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._warned: set[str] = set()
+
+    def announce(self, device: str) -> None:
+        """The start-up line: once for a whole job, from rank 0."""
+        if os.environ.get(process.ANNOUNCED_VARIABLE) or process.is_launcher() or process.is_helper():
+            return
+        if process.rank() or self._table.options.log == "quiet":
+            return
+        os.environ[process.ANNOUNCED_VARIABLE] = "1"
+        table = self._table
+        on = [
+            rule
+            for rule in table.rules.values()
+            if not table.why_off(rule) and not table.why_not_on(device, rule)
+        ]
+        own = sum(not rule.built_in for rule in on)
+        process.say(
+            f"device {device}, {len(on)} rule{'s' * (len(on) != 1)} on" + f" ({own} of your own)" * bool(own)
+        )
+
+    def detail(self, message: str) -> None:
+        if self._table.options.log == "verbose" and not process.rank():
+            process.say(message)
+
+    def warn(self, message: str) -> None:
+        if self._table.options.strict:
+            raise AutopatchError(f"{message}\n  --strict makes this warning an error.")
+        if message not in self._warned and not process.rank():
+            self._warned.add(message)
+            process.say(f"warning: {message}")
+
+    def warn_at_exit(self, message: str) -> None:
+        try:
+            self.warn(message)
+        except AutopatchError as error:
+            process.say(str(error))
+
+
+def cannot_apply(rule: Rule, problem: RuleProblem) -> str:
+    consequence = (
+        "The stock code runs instead." if rule.speed_only else f"{rule.target.text} was left unchanged."
+    )
+    return (
+        f"{rule} cannot apply.\n  {problem}\n  {consequence}\n"
+        f"  Fix the rule, or skip it: AUTOPATCH_DISABLE={rule.name}"
+    )

@@ -1,0 +1,54 @@
+"""This process's part in a job: which one speaks, and which one writes the report."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import suppress
+
+MAIN_VARIABLE = "_AUTOPATCH_MAIN"  # the process that the command line became
+OWNER_VARIABLE = "_AUTOPATCH_OWNER"  # the first process of this rank to load a watched package
+ANNOUNCED_VARIABLE = "_AUTOPATCH_ANNOUNCED"
+
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+_LAUNCHERS = {
+    "torchrun", "torch.distributed.run", "torch.distributed.launch",
+    "accelerate", "accelerate-launch", "accelerate.commands.launch", "deepspeed",
+}  # fmt: skip
+
+
+def rank() -> int | None:
+    values = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    return next((int(value) for value in values if value.isdecimal()), None)
+
+
+def is_launcher() -> bool:
+    """A launcher imports torch too, but it only starts the ranks."""
+    program = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
+    return os.path.basename(program) in _LAUNCHERS
+
+
+def is_main() -> bool:
+    return os.environ.get(MAIN_VARIABLE) == str(os.getpid())
+
+
+def is_helper() -> bool:
+    """Whether a parent of the same rank does the training, as for a data-loader worker."""
+    pid, _, seat = os.environ.get(OWNER_VARIABLE, "").partition(" ")
+    return bool(pid) and pid != str(os.getpid()) and seat == _seat()
+
+
+def claim() -> None:
+    if not is_launcher() and not is_helper():
+        os.environ[OWNER_VARIABLE] = f"{os.getpid()} {_seat()}"
+
+
+def _seat() -> str:
+    return f"{rank()}/{os.environ.get('LOCAL_RANK')}"
+
+
+def say(message: str) -> None:
+    """Writes one message to stderr. A closed or missing stream must not end the script."""
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"autopatch: {message}\n")
+        sys.stderr.flush()

@@ -1,0 +1,94 @@
+"""Follows a target's path through the modules that have loaded. It imports nothing."""
+
+from __future__ import annotations
+
+import sys
+from _thread import get_ident
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+from autopatch.engine.errors import Missing, Wait, nearest
+from autopatch.engine.gate import GATE, WouldImport
+from autopatch.engine.rules import Target
+from autopatch.engine.slots import ABSENT, AttributeSlot, Slot, namespace
+
+
+class Resolver:
+    """Each method raises ``Wait`` for a module that is still to load, or ``Missing``."""
+
+    def __init__(self, is_loading: Callable[[str], bool], running: Mapping[str, Any] | None = None) -> None:
+        self._is_loading = is_loading
+        self._running = running or {}  # modules that run as __main__, by their real names
+
+    def module(self, target: Target) -> Any:
+        return self._walk(target, target.parts, len(target.parts))[0]
+
+    def slot(self, target: Target, *, must_exist: bool = True) -> Slot:
+        if target.key is not None:
+            registry, name = self._walk(target, target.parts, target.module_length)
+            if not hasattr(registry, "__setitem__") or not hasattr(registry, "keys"):
+                raise Missing(f"{name} is a {type(registry).__name__}, not a registry.")
+            if must_exist and target.key not in registry:
+                raise Missing(f'{name} has no entry "{target.key}".{nearest(target.key, registry.keys())}')
+            return Slot(registry, target.key)
+
+        *path, attribute = target.parts
+        owner, name = self._walk(target, path, target.module_length)
+        if must_exist and self.peek(owner, attribute) is ABSENT:
+            if self.is_submodule(owner, name, attribute):
+                raise Missing(f'{target.path} is a module. Name something in it, or use "after_import".')
+            raise _no_attribute(owner, name, attribute)
+        return AttributeSlot(owner, attribute)
+
+    def peek(self, owner: Any, attribute: str) -> Any:
+        """Reads an attribute. A lazy module gets as far as naming the module that it would import."""
+        was_probing = get_ident() in GATE.probing
+        GATE.probing.add(get_ident())
+        try:
+            return AttributeSlot(owner, attribute).read()
+        except WouldImport as wanted:
+            raise Wait(wanted.args[0]) from None
+        except ImportError as error:
+            raise Missing(f'"{attribute}" cannot be loaded: {error}') from None
+        finally:
+            if not was_probing:
+                GATE.probing.discard(get_ident())
+
+    def _loaded(self, name: str) -> Any:
+        if name in self._running:
+            return self._running[name]
+        if sys.modules.get(name) is None or self._is_loading(name):
+            raise Wait(name)
+        return sys.modules[name]
+
+    def _walk(self, target: Target, parts: Any, module_length: int | None) -> tuple[Any, str]:
+        # Start at the deepest module: a package that is still loading does not hold its modules back.
+        names = target.possible_modules()[: len(parts)]
+        depth = max(
+            (n for n, name in enumerate(names) if name in sys.modules or name in self._running), default=0
+        )
+        name = names[depth]
+        owner = self._loaded(name)
+        for index in range(depth + 1, len(parts)):
+            part, must_be_module = parts[index], index < (module_length or 0)
+            may_be_module = must_be_module or (module_length is None and part not in namespace(owner))
+            if may_be_module and self.is_submodule(owner, name, part):
+                raise Wait(f"{name}.{part}")
+            found = self.peek(owner, part)
+            if found is ABSENT or (must_be_module and not isinstance(found, ModuleType)):
+                raise _no_attribute(owner, name, part, "module" if must_be_module else "module or attribute")
+            owner, name = found, f"{name}.{part}"
+        return owner, name
+
+    def is_submodule(self, owner: Any, name: str, part: str) -> bool:
+        path = namespace(owner).get("__path__") if issubclass(type(owner), ModuleType) else None
+        return path is not None and GATE.find_unhooked(f"{name}.{part}", path) is not None
+
+
+def _no_attribute(owner: Any, name: str, attribute: str, kind: str = "attribute") -> Missing:
+    import pkgutil
+
+    names = [item for item in dir(owner) if not item.startswith("__") or attribute.startswith("__")]
+    names += (module.name for module in pkgutil.iter_modules(namespace(owner).get("__path__") or []))
+    return Missing(f'{name} has no {kind} "{attribute}".{nearest(attribute, names)}')

@@ -1,0 +1,101 @@
+"""Imports a rule's code, from ``sys.path`` or from beside its rule file."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.machinery import PathFinder
+from types import ModuleType
+from typing import Any
+
+from autopatch.engine.errors import RuleProblem, Wait, nearest
+from autopatch.engine.gate import GATE
+from autopatch.engine.rules import Reference, Rule
+
+# The rules whose code is running now. A Python child that it starts leaves them out: it would
+# otherwise load the same code, and start a child of its own.
+_RUNNING_VARIABLE = "_AUTOPATCH_LOADING"
+RUNNING_IN_PARENT = frozenset(os.environ.get(_RUNNING_VARIABLE, "").split())
+_running: list[str] = []
+
+
+def mark_of(rule: Rule) -> str:
+    return rule.code_module or rule.name
+
+
+@contextmanager
+def running(rules: list[Rule]) -> Iterator[None]:
+    marks = {mark_of(rule) for rule in rules if not rule.built_in}
+    _running.extend(marks)
+    _publish()
+    try:
+        yield
+    finally:
+        for mark in marks:
+            _running.remove(mark)
+        _publish()
+
+
+def _publish() -> None:
+    if marks := " ".join({*_running, *RUNNING_IN_PARENT}):
+        os.environ[_RUNNING_VARIABLE] = marks
+    else:
+        os.environ.pop(_RUNNING_VARIABLE, None)
+
+
+def load(rule: Rule, is_loading: Callable[[str], bool]) -> Any:
+    reference = rule.code
+    if not isinstance(reference, Reference):
+        return reference
+    name, folder = _where(reference.module, None if rule.built_in else rule.folder)
+    if is_loading(name):  # it is the rule's code that is importing the target
+        raise Wait(name)
+    if name in sys.modules:
+        found = sys.modules[name]
+    else:
+        with running([rule]), _on_path(folder):
+            found = importlib.import_module(name)
+    for attribute in filter(None, reference.attribute.split(".")):
+        if not hasattr(found, attribute):
+            public = (item for item in dir(found) if not item.startswith("__"))
+            raise RuleProblem(f'Its code, {reference}, has no "{attribute}".{nearest(attribute, public)}')
+        found = getattr(found, attribute)
+    return found
+
+
+def _where(module: str, folder: str | None) -> tuple[str, str | None]:
+    """The name to import, and the folder to add to the path meanwhile."""
+    top = module.partition(".")[0]
+    beside = PathFinder.find_spec(top, [folder]) if folder else None
+    if beside is None or folder is None:
+        return module, None
+    usual = (
+        getattr(sys.modules[top], "__spec__", None) if top in sys.modules else GATE.find_unhooked(top, None)
+    )
+    if (
+        usual is None
+        or beside.origin is None
+        or os.path.realpath(usual.origin or "") == os.path.realpath(beside.origin)
+    ):
+        return module, folder
+    # The name means another module to the script, and must go on doing so.
+    package = f"_autopatch_rules_{zlib.crc32(os.fsencode(folder)):x}"
+    sys.modules.setdefault(package, ModuleType(package)).__path__ = [folder]
+    return f"{package}.{module}", folder
+
+
+@contextmanager
+def _on_path(folder: str | None) -> Iterator[None]:
+    if folder is None or folder in sys.path:
+        yield
+        return
+    sys.path.append(folder)
+    try:
+        yield
+    finally:
+        if folder in sys.path:
+            sys.path.remove(folder)

@@ -1,0 +1,155 @@
+"""The rules on one object, and the patch that they add up to."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from autopatch.engine import descriptors
+from autopatch.engine.counting import Tally, counted
+from autopatch.engine.errors import RuleProblem
+from autopatch.engine.rules import Rule
+from autopatch.engine.slots import ABSENT, AttributeSlot, Bookkeeping, Journal, Slot, is_c_class, namespace
+from autopatch.engine.table import conflict
+
+
+class Patch(Bookkeeping):
+    """A rule whose target was found and whose code is loaded."""
+
+    __slots__ = ("code", "order", "overridden_by", "problem", "rule", "slot", "stale", "tally")
+
+    def __init__(self, rule: Rule, order: int, slot: Slot, code: Any, tally: Tally) -> None:
+        self.rule, self.order, self.slot, self.code, self.tally = rule, order, slot, code, tally
+        self.problem: RuleProblem | None = None
+        self.overridden_by: Rule | None = None
+        self.stale: list[str] = []
+
+
+class Layer(Bookkeeping):
+    """What the target is after some of its rules. The bottom layer is the original."""
+
+    __slots__ = ("above", "descriptor", "value")
+
+    def __init__(self, value: Any, descriptor: Any = None) -> None:
+        self.value = value
+        self.descriptor = descriptor  # set when a rule made its own property or static method
+        self.above: dict[Rule, Layer] = {}
+
+    def with_all_above(self) -> list[Layer]:
+        return [self, *(layer for above in self.above.values() for layer in above.with_all_above())]
+
+
+class Place(Bookkeeping):
+    """A slot that a rule names, with what it held before and what we put there."""
+
+    __slots__ = ("after", "before", "slot")
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+        self.before = self.after = slot.read()
+
+
+class Stack:
+    def __init__(self, place: Place) -> None:
+        slot, raw = place.slot, place.before
+        substitute = descriptors.stand_in(slot, raw)
+        self.original = Layer(substitute or (descriptors.inner(raw) if slot.in_class else raw))
+        self.shared = self.original  # what the object's other names mean now
+        self.patches: list[Patch] = []
+        self.places: dict[object, Place] = {}
+        # Only a function or a class has other names: 1 is not an alias of another 1, nor an inherited
+        # method of the base class's own.
+        value = self.original.value
+        inherited = isinstance(slot, AttributeSlot) and slot.stored() is ABSENT
+        is_lazy_name = issubclass(type(slot.owner), types.ModuleType)
+        self.has_aliases = callable(value) and not (
+            substitute or is_c_class(value) or (inherited and not is_lazy_name)
+        )
+
+    def follows(self, patch: Patch) -> bool:
+        return self.has_aliases and bool(patch.rule.aliases)
+
+    def is_searched_deeply(self, patches: Sequence[Patch]) -> bool:
+        return any(patch.rule.aliases is True for patch in patches)
+
+    def build(self, patches: Sequence[Patch], slot: Slot | None, journal: Journal) -> Layer:
+        """The patch for one named slot, or with ``None`` for the other names. Each rule's code runs once."""
+        here = slot.identity if slot else None
+        usable = [p for p in patches if not p.problem and (self.follows(p) or p.slot.identity == here)]
+        usable.sort(key=lambda patch: patch.order)
+        layer = self.original
+        for patch in [*_replacement(usable), *(p for p in usable if p.rule.action == "wrap")]:
+            if patch.rule not in layer.above:
+                try:
+                    layer.above[patch.rule] = _apply(patch, layer, journal)
+                except Exception as error:
+                    patch.problem = failure(error)
+                    continue
+            layer = layer.above[patch.rule]
+        return layer
+
+
+def failure(error: BaseException) -> RuleProblem:
+    """A rule's exception as a problem, with the lines of its own code that raised it."""
+    import traceback
+
+    if isinstance(error, RuleProblem):
+        return error
+    frames = traceback.extract_tb(error.__traceback__)
+    outside = [f for f in frames if "importlib" not in f.filename and not f.filename.startswith(_ENGINE)]
+    where = f" ({outside[-1].filename}, line {outside[-1].lineno})" if outside else ""
+    return RuleProblem(f"Its code raised {type(error).__name__}: {error}{where}")
+
+
+_ENGINE = __file__.removesuffix("stack.py")
+
+
+def _replacement(patches: Sequence[Patch]) -> list[Patch]:
+    candidates = [patch for patch in patches if patch.rule.action == "replace"]
+    if not candidates:
+        return []
+    winner, *rivals = [p for p in candidates if p.rule.override] or candidates
+    for patch in candidates:
+        if patch in rivals:
+            patch.problem = RuleProblem(conflict(winner.rule, patch.rule))
+        elif patch is not winner:
+            patch.overridden_by = winner.rule
+    return [winner]
+
+
+def _apply(patch: Patch, below: Layer, journal: Journal) -> Layer:
+    value, descriptor = patch.code, below.descriptor
+    if patch.rule.action == "wrap":
+        # A class decorator may change the class itself and return it.
+        with journal.watching(below.value) if isinstance(below.value, type) else nullcontext():
+            value = patch.code(below.value)
+        if value is None and callable(below.value):
+            raise RuleProblem(
+                "Its code returned None. A wrap takes the original and returns the replacement."
+            )
+    if descriptors.is_descriptor(value):
+        descriptor, value = value, descriptors.inner(value)
+    if isinstance(value, type) and "<locals>" in value.__qualname__ and isinstance(below.value, type):
+        value.__name__ = below.value.__name__
+        name_for_pickle(value, below.value, patch.rule, patch.slot)
+    made = counted(value, below.value, patch.rule, patch.tally)
+    if made is not value:
+        name_for_pickle(made, below.value, patch.rule, patch.slot)
+    return Layer(made, descriptor)
+
+
+def name_for_pickle(new: Any, old: Any, rule: Rule, slot: Slot) -> None:
+    """Pickle saves a function as its name, which must lead back to it, and load without autopatch."""
+    owner, key = slot.owner, slot.key
+    with suppress(Exception):
+        home = namespace(sys.modules[old.__module__])
+        if rule.aliases and old.__qualname__.partition(".")[0] in home:
+            new.__module__, new.__qualname__ = old.__module__, old.__qualname__
+            return
+    if slot.in_class:
+        new.__module__, new.__qualname__ = owner.__module__, f"{owner.__qualname__}.{key}"
+    elif issubclass(type(owner), types.ModuleType):
+        new.__module__, new.__qualname__ = owner.__name__, key

@@ -1,0 +1,1 @@
+"""The code that the rules in ``rules/`` name, one folder for each library."""

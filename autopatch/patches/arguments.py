@@ -1,0 +1,33 @@
+"""Builds a wrap that edits some arguments of a Python function, however they are passed."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+def editing(original: Function, **editors: Callable[[Any], Any]) -> Function:
+    """Editors for parameters that this version lacks are ignored. A default is edited like a given value."""
+    edits = [
+        (name, position if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else None, parameter.default)
+        for position, (name, parameter) in enumerate(inspect.signature(original).parameters.items())
+        if name in editors
+    ]
+
+    @wraps(original)
+    def edited(*args: Any, **kwargs: Any) -> Any:
+        for name, position, default in edits:
+            edit = editors[name]
+            if position is not None and position < len(args):
+                args = (*args[:position], edit(args[position]), *args[position + 1 :])
+            elif name in kwargs:
+                kwargs[name] = edit(kwargs[name])
+            elif default is not inspect.Parameter.empty and (value := edit(default)) is not default:
+                kwargs[name] = value
+        return original(*args, **kwargs)
+
+    return edited

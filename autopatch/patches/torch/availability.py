@@ -1,0 +1,100 @@
+"""Questions about CUDA, to which the script and the libraries get different answers (see ``callers``)."""
+
+from __future__ import annotations
+
+from functools import wraps
+from typing import Any
+
+import torch
+
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+from autopatch.patches.torch import callers, runtime
+from autopatch.patches.torch.names import map_tensor_type, tensor_type_prefix
+
+
+def true_for_script(original: Function) -> Function:
+    # Never the original: with --device cpu beside a GPU, it would send libraries to that GPU.
+    called_by_script = callers.script_test()
+
+    @wraps(original)
+    def answer() -> bool:
+        return called_by_script()
+
+    return answer
+
+
+def device_count(original: Function) -> Function:
+    called_by_script, backend = callers.script_test(), runtime.backend()
+
+    @wraps(original)
+    def count() -> int:
+        return int(backend.device_count()) if called_by_script() else 0
+
+    return count
+
+
+def is_cuda(original: Function) -> Function:
+    called_by_script, target = callers.script_test(), context.device()
+
+    def getter(self: torch.Tensor) -> bool:
+        return bool(self.device.type == target if called_by_script() else original(self))
+
+    return getter
+
+
+def is_cuda_while_compiling(original: Function) -> Function:
+    audience, target = callers.Audience(), context.device()
+
+    @wraps(original)
+    def attribute(self: Any, tx: Any) -> Any:
+        if self.device is not None and audience.includes(*callers.traced_code(tx)):
+            return torch._dynamo.variables.ConstantVariable.create(self.device.type == target)
+        return original(self, tx)
+
+    return attribute
+
+
+def tensor_type(original: Function) -> Function:
+    called_by_script, target = callers.script_test(), context.device()
+    prefix = tensor_type_prefix(target)
+
+    @wraps(original)
+    def type_(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if dtype is not None:
+            return original(self, map_tensor_type(dtype, target), *args, **kwargs)
+        name = original(self, None, *args, **kwargs)
+        on_device = self.device.type == target and not name.startswith("torch.cuda.")
+        return name.replace(prefix, "torch.cuda.", 1) if on_device and called_by_script() else name
+
+    return type_
+
+
+def device_index(original: Function) -> Function:
+    called_by_script, backend = callers.script_test(), runtime.backend()
+
+    @wraps(original)
+    def get_device(self: torch.Tensor) -> Any:
+        return (
+            backend.current_device() if self.device.type == "cpu" and called_by_script() else original(self)
+        )
+
+    return get_device
+
+
+def is_pinned(original: Function) -> Function:
+    called_by_script = callers.script_test()
+
+    @wraps(original)
+    def pinned(self: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+        return called_by_script()
+
+    return pinned
+
+
+def no_accelerator() -> None:
+    return None
+
+
+def cpu_as_accelerator() -> torch.device:
+    return torch.device("cpu")

@@ -1,0 +1,61 @@
+"""Turns CUDA's names for devices, back ends and tensor types into the chosen device's."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import Any
+
+import torch
+
+_BACKENDS = {"cpu": "gloo", "npu": "hccl", "cuda": "nccl"}
+
+
+def map_device(device: Any, target: str) -> Any:
+    """A device argument in any spelling; a bare index counts. Anything else comes back as it is."""
+    kind = type(device)
+    if kind is torch.device:
+        return _same_index(device.index, target) if device.type == "cuda" else device
+    if device is None or kind is torch.dtype or kind is bool:
+        return device
+    if isinstance(device, str):
+        if device == "cuda":
+            return target
+        return _same_index(device[5:], target) if device[:5] == "cuda:" and device[5:].isdecimal() else device
+    if isinstance(device, Integral) and int(device) >= 0:
+        return _same_index(int(device), target)
+    return device
+
+
+def _same_index(index: int | str | None, target: str) -> str:
+    # All ranks share the one CPU, and torch does not take "cpu:1" everywhere.
+    return target if index is None or target == "cpu" else f"{target}:{index}"
+
+
+def map_keeping_type(device: Any, target: str) -> Any:
+    """For code that needs a ``torch.device`` or an index to stay one."""
+    mapped = map_device(device, target)
+    if mapped is device or isinstance(device, str):
+        return mapped
+    return device if target != "cpu" and isinstance(device, Integral) else torch.device(mapped)
+
+
+def map_backend(backend: Any, target: str) -> Any:
+    """Takes "nccl", or a list by device such as "cpu:gloo,cuda:nccl"."""
+    if not isinstance(backend, str):
+        return backend
+    if ":" not in backend:
+        return _BACKENDS[target] if backend.lower() == "nccl" else backend
+    pairs = dict(part.strip().lower().partition(":")[::2] for part in backend.split(","))
+    if "cuda" not in pairs:
+        return backend
+    pairs.setdefault(target, map_backend(pairs.pop("cuda"), target))
+    return pairs["cpu"] if list(pairs) == ["cpu"] else ",".join(map(":".join, pairs.items()))
+
+
+def tensor_type_prefix(device: str) -> str:
+    return "torch." if device == "cpu" else f"torch.{device}."
+
+
+def map_tensor_type(name: Any, target: str) -> Any:
+    is_cuda_type = isinstance(name, str) and name.startswith("torch.cuda.")
+    return name.replace("torch.cuda.", tensor_type_prefix(target), 1) if is_cuda_type else name

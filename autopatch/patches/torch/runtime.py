@@ -1,0 +1,140 @@
+"""Sends ``torch.cuda.*`` to ``torch.npu``, or to our stand-ins for the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import wraps
+from typing import Any, NoReturn
+
+import torch
+
+from autopatch.engine.errors import AutopatchError
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+from autopatch.patches.torch import cpu_runtime
+from autopatch.patches.torch.names import map_keeping_type
+
+
+def backend() -> Any:
+    if context.device() == "cuda":
+        raise AutopatchError("the device pack cannot be enabled where the device is CUDA itself.")
+    return torch.npu if context.device() == "npu" else cpu_runtime
+
+
+def unmappable(what: str, rule: str, target: str) -> AutopatchError:
+    return AutopatchError(
+        f'autopatch: {what} needs a real CUDA device, and cannot be mapped to {target} (rule "{rule}").'
+    )
+
+
+def forward(original: Function) -> Function:
+    target, name = context.device(), original.__name__
+    counterpart = getattr(backend(), name, None)
+
+    def edit(value: Any) -> Any:
+        # These functions take no string but a device; an int may be a seed.
+        return map_keeping_type(value, target) if isinstance(value, (str, torch.device)) else value
+
+    @wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if counterpart is None:
+            raise unmappable(f"torch.cuda.{name}", "device-torch.runtime", target)
+        return counterpart(
+            *[edit(value) for value in args], **{key: edit(value) for key, value in kwargs.items()}
+        )
+
+    return call
+
+
+def counterpart_class(original: type) -> Any:
+    module = torch if context.device() == "cpu" and original.__name__.endswith("Tensor") else backend()
+    return getattr(module, original.__name__, original)
+
+
+def capability(original: Function) -> Function:
+    ask = forward(original)
+
+    @wraps(original)
+    def get(*args: Any, **kwargs: Any) -> Any:
+        return ask(*args, **kwargs) or cpu_runtime.CAPABILITY  # torch_npu gives None unless it is configured
+
+    return get
+
+
+class _Generators(Sequence[Any]):
+    """Read late: torch_npu fills its tuple only when the device starts."""
+
+    def __init__(self, device_module: Any) -> None:
+        self._module = device_module
+
+    def __len__(self) -> int:
+        return int(self._module.device_count())
+
+    def __getitem__(self, index: Any) -> Any:
+        self._module.init()
+        return (
+            torch.default_generator if self._module is cpu_runtime else self._module.default_generators[index]
+        )
+
+    def __iter__(self) -> Any:
+        return (self[index] for index in range(len(self)))
+
+
+def generators(_original: object) -> Sequence[Any]:
+    return _Generators(backend())
+
+
+def marker(original: Function) -> Function:
+    """NVTX ranges become the NPU profiler's marks, or nothing."""
+    counterpart = getattr(getattr(backend(), "mstx", None), original.__name__, None)
+
+    @wraps(original)
+    def mark(*args: Any, **kwargs: Any) -> Any:
+        return counterpart(*args, *kwargs.values()) if counterpart else 0
+
+    return mark
+
+
+def graphs(original: Any) -> Any:
+    name, target = original.__name__, context.device()
+    counterpart = getattr(backend(), name.replace("CUDA", "NPU"), None)
+    if counterpart is not None:
+        return counterpart
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise unmappable(f"A CUDA graph (torch.cuda.{name})", "device-torch.graphs", target)
+
+    return type(name, (original,), {"__new__": refuse}) if isinstance(original, type) else refuse
+
+
+def refuse_driver(original: Function) -> Function:
+    target = context.device()
+
+    @wraps(original)
+    def start_driver() -> NoReturn:
+        raise unmappable("This call, which starts the CUDA driver,", "device-torch.driver", target)
+
+    return start_driver
+
+
+def refuse_cuda_sources(original: Function) -> Function:
+    target = context.device()
+
+    @wraps(original)
+    def build(*args: Any, **kwargs: Any) -> Any:
+        import inspect
+
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        files = given.get("sources") or []
+        files = files if isinstance(files, (list, tuple)) else [files]
+        if (
+            given.get("cuda_sources")
+            or given.get("with_cuda")
+            or any(str(f).endswith((".cu", ".cuh")) for f in files)
+        ):
+            raise unmappable(
+                f'The custom CUDA extension "{given["name"]}"', "device-torch.extensions", target
+            )
+        return original(*args, **kwargs)
+
+    return build
