@@ -12,7 +12,7 @@ import sys
 from typing import TYPE_CHECKING, NoReturn
 
 from autopatch import devices
-from autopatch.engine import boot, process
+from autopatch.engine import boot, gate, process
 from autopatch.engine.errors import UsageError
 from autopatch.engine.options import Options, switched_off
 
@@ -50,7 +50,7 @@ def _prepare(table: Table) -> None:
         raise UsageError(f"{table.options.report} is a folder. --report takes the name of a file.")
     os.environ.update(boot.checked_environment(table), PYTHONPATH=boot.python_path())
     # A run started from inside another is a run of its own, with its own report.
-    os.environ[process.MAIN_VARIABLE] = str(os.getpid())
+    os.environ[gate.MAIN_VARIABLE] = str(os.getpid())
     os.environ.pop(process.OWNER_VARIABLE, None)
     if choice.if_known() == "cpu":  # any other device is announced once torch has confirmed it
         Messages(table).announce("cpu")

@@ -122,8 +122,9 @@ def register(
         activate()
     if (session := GATE.session) is not None:
         session.table.add(rule)
+        session.watch([rule])
         try:
-            session.add([rule])
+            session.catch_up([rule])
         except AutopatchError:
             if session.states[rule].status != "applied":
                 session.forget(rule)
@@ -186,6 +187,7 @@ def _switch_to(session: Session) -> None:
         _displaced_variables.setdefault(name, os.environ.get(name))
     _stop_session()
     os.environ.update(variables)
+    session.watch(session.table.rules.values())
     GATE.session = session
     GATE.open()
-    session.add(session.table.rules.values())
+    session.catch_up(session.table.rules.values())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from _thread import allocate_lock
 from typing import TYPE_CHECKING
 
 from autopatch.engine import gate, layout, process
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from autopatch.engine.table import Table
 
 _DEPENDENCIES = ("wrapt", "packaging", *(["tomli"] if sys.version_info < (3, 11) else []))
+_publishing = allocate_lock()
 
 
 def missing_dependencies() -> str:
@@ -40,11 +42,13 @@ def boot(at_startup: bool = False) -> None:
         from autopatch.engine.table import Table
 
         session = Session(Table(options))
-        # Two threads may both have come this far; the first to be done is the one that counts.
-        if vars(GATE).setdefault("_booted", session) is session:
+        with _publishing:  # two threads may both have come this far
+            if GATE.session is not None:
+                return
             os.environ.update(checked_environment(session.table))
+            session.watch(session.table.rules.values())
             GATE.session = session
-            session.add(session.table.rules.values())
+        session.catch_up(session.table.rules.values())
     except AutopatchError as error:
         status = 2 if isinstance(error, UsageError) else 1
         if not at_startup:

@@ -13,6 +13,10 @@ class UsageError(AutopatchError):
     """A wrong option or a bad rule file: exit status 2."""
 
 
+class StrictError(AutopatchError):
+    """A warning under ``--strict``."""
+
+
 class RuleProblem(Exception):
     """Why one rule cannot apply. The session turns it into a status, and a warning or an error."""
 

@@ -25,6 +25,7 @@ else:
 BUILT_IN_PACKAGES = ("accelerate", "megatron", "torch", "transformers")
 # Holds "<fingerprint> <package> ..." once a process has found these choices to be valid.
 CHECKED_VARIABLE = "_AUTOPATCH_CHECKED"
+MAIN_VARIABLE = "_AUTOPATCH_MAIN"  # the id of the process that the command line became
 _OPTIONS = ("RULES", "DEVICE", "ENABLE", "DISABLE", "SET", "REPORT", "STRICT", "LOG")
 
 
@@ -187,9 +188,12 @@ def start() -> None:
     GATE.watched.update(BUILT_IN_PACKAGES)
     choices = fingerprint(os.environ)
     checked = os.environ.get(CHECKED_VARIABLE, "").split()
-    if checked[:1] == [choices]:
+    is_checked = not choices or checked[:1] == [choices]
+    if choices and is_checked:
         GATE.watched.update(checked[1:])
-    if (choices and checked[:1] != [choices]) or not GATE.watched.isdisjoint(sys.modules):
+    # The process that the user started must hear at exit of a rule of theirs that never applied.
+    answers_for_rules = checked[1:] and os.environ.get(MAIN_VARIABLE) == str(os.getpid())
+    if not is_checked or answers_for_rules or not GATE.watched.isdisjoint(sys.modules):
         from autopatch.engine.boot import boot
 
         boot(at_startup=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from autopatch.engine import process
-from autopatch.engine.errors import AutopatchError, RuleProblem
+from autopatch.engine.errors import RuleProblem, StrictError
 from autopatch.engine.rules import Rule
 from autopatch.engine.table import Table
 
@@ -39,7 +39,7 @@ class Messages:
 
     def warn(self, message: str) -> None:
         if self._table.options.strict:
-            raise AutopatchError(f"{message}\n  --strict makes this warning an error.")
+            raise StrictError(f"{message}\n  --strict makes this warning an error.")
         if message not in self._warned and not process.rank():
             self._warned.add(message)
             process.say(f"warning: {message}")
@@ -47,7 +47,7 @@ class Messages:
     def warn_at_exit(self, message: str) -> None:
         try:
             self.warn(message)
-        except AutopatchError as error:
+        except StrictError as error:
             process.say(str(error))
 
 

@@ -45,6 +45,12 @@ def parse_assignments(items: Iterable[str], origin: str) -> dict[str, object]:
     return values
 
 
+def _split_settings(text: str) -> list[str]:
+    """A comma separates two settings only before "key=", so that a value may be a list. ``\\,`` never does."""
+    items = re.findall(r"(?s)(?:\\[,\\]|,(?!\s*[\w.-]+=)|[^,])+", text) if text.strip() else []
+    return [re.sub(r"\\([,\\])", r"\1", item) for item in items]
+
+
 def split_names(items: Iterable[str]) -> tuple[str, ...]:
     return tuple(name for item in items for name in re.split(r"[,\s]+", item) if name)
 
@@ -73,11 +79,7 @@ class Options:
         def read(name: str) -> str | None:
             return os.environ.get(f"AUTOPATCH_{name}", "").strip() or None
 
-        rules, enable, disable, assignments, strict = map(
-            read, ("RULES", "ENABLE", "DISABLE", "SET", "STRICT")
-        )
-        # A comma separates two settings only before "key=", so that a value may be a list.
-        items = re.split(r"(?<!\\),(?=\s*[\w.-]+=)", assignments) if assignments else []
+        rules, enable, disable, strict = map(read, ("RULES", "ENABLE", "DISABLE", "STRICT"))
         try:
             is_strict = parse_bool(strict) if strict else None
         except ValueError as error:
@@ -87,7 +89,7 @@ class Options:
             rules=tuple(filter(None, rules.split(os.pathsep))) if rules else None,
             enable=split_names([enable]) if enable else None,
             disable=split_names([disable]) if disable else None,
-            settings=parse_assignments((item.replace("\\,", ",") for item in items), "AUTOPATCH_SET"),
+            settings=parse_assignments(_split_settings(os.environ.get("AUTOPATCH_SET", "")), "AUTOPATCH_SET"),
             report=read("REPORT"),
             strict=is_strict,
             log=read("LOG"),
@@ -117,7 +119,7 @@ class Options:
         for path in self.rules or ():
             if os.pathsep in path:
                 raise UsageError(f'{path}: the path of a rule file cannot hold "{os.pathsep}".')
-        assignments = (f"{key}={value}".replace(",", "\\,") for key, value in self.settings.items())
+        assignments = (re.sub(r"([,\\])", r"\\\1", f"{key}={value}") for key, value in self.settings.items())
         variables = {
             "DEVICE": self.device,
             "RULES": None if self.rules is None else os.pathsep.join(self.rules),

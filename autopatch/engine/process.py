@@ -6,7 +6,8 @@ import os
 import sys
 from contextlib import suppress
 
-MAIN_VARIABLE = "_AUTOPATCH_MAIN"  # the process that the command line became
+from autopatch.engine.gate import MAIN_VARIABLE
+
 OWNER_VARIABLE = "_AUTOPATCH_OWNER"  # the first process of this rank to load a watched package
 ANNOUNCED_VARIABLE = "_AUTOPATCH_ANNOUNCED"
 

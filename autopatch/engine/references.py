@@ -11,7 +11,7 @@ import functools
 import gc
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from autopatch.engine import descriptors, subclasses
@@ -48,7 +48,7 @@ class Search(Bookkeeping):
         self.unseen = count  # references not yet found, where their number is known
         self.seen: set[int] = set()
         self.slots: list[Slot] = []
-        self.stale: list[str] = []
+        self.stale: dict[str, None] = {}
         # An immutable holder is rebuilt, and gets a search of its own.
         self.inside: list[Search] = []
         self.parts: list[Search] = []
@@ -71,23 +71,22 @@ def find(searches: Sequence[Search]) -> None:
     classes = _ClassesByDict()
     for depth in range(_MOST_NESTED):
         following: list[Search] = []
-        for holder, search, count in _referrers(level):
-            if id(holder) in search.seen or issubclass(type(holder), Bookkeeping):
+        for holder, counts in _referrers(level):
+            concerned = _concerned(holder, _not_yet_seen(holder, counts, known))
+            if not concerned:
                 continue
-            _account(search, holder, count)
-            if search.is_kept(holder) or _is_harmless(holder, search):
+            if not issubclass(type(holder), _FROZEN) or depth == _MOST_NESTED - 1:
+                _add_slots(concerned, classes.owner(holder))
                 continue
-            if issubclass(type(holder), _FROZEN) and depth < _MOST_NESTED - 1:
-                if id(holder) not in known:
-                    following.append(known.setdefault(id(holder), Search(holder)))
+            if id(holder) not in known:
+                following.append(known.setdefault(id(holder), Search(holder)))
+            for search in concerned:
                 search.inside.append(known[id(holder)])
                 known[id(holder)].parts.append(search)
-            else:
-                _add_slots(search, classes.owner(holder))
         level = following
     for search in searches:
         if search.deep and search.unseen is not None and search.unseen > 0:
-            search.stale.append(f"{search.unseen} in local variables, C code or objects under gc.freeze()")
+            search.stale[f"{search.unseen} in local variables, C code or objects under gc.freeze()"] = None
 
 
 def find_in_modules(searches: Sequence[Search]) -> None:
@@ -98,13 +97,12 @@ def find_in_modules(searches: Sequence[Search]) -> None:
             return
         names = namespace(module) if issubclass(type(module), types.ModuleType) else {}
         values = list(map(id, list(names.values())))
-        for identity in wanted.keys() & values:
-            search = wanted[identity]
-            if id(names) not in search.seen:
-                _account(search, names, values.count(identity))
-                _add_slots(search, names)
+        if not wanted.keys().isdisjoint(values):
+            concerned = _not_yet_seen(names, collections.Counter(filter(wanted.__contains__, values)), wanted)
+            _add_slots(concerned, names)
+            for search in concerned:
                 if search.unseen == 0:
-                    del wanted[identity]
+                    del wanted[id(search.old)]
 
 
 def rebind(searches: Sequence[Search], journal: Journal) -> None:
@@ -120,7 +118,7 @@ def rebind(searches: Sequence[Search], journal: Journal) -> None:
             continue
         if search.deep and issubclass(type(search.old), type):
             subclasses.keep_explicit_super(search.old, journal)
-            search.stale += subclasses.rebase(search.old, search.new, search.is_kept, journal)
+            search.stale |= dict.fromkeys(subclasses.rebase(search.old, search.new, search.is_kept, journal))
         for slot in search.slots:
             if slot.stored() is search.old:
                 new = search.new
@@ -129,28 +127,37 @@ def rebind(searches: Sequence[Search], journal: Journal) -> None:
                 try:
                     journal.write(slot, new)
                 except (AttributeError, TypeError):
-                    search.stale.append(_describe(slot.owner, search.old))
+                    search.stale[_describe(slot.owner, search.old)] = None
         search.slots = []
 
 
-def _account(search: Search, holder: object, count: int) -> None:
-    search.seen.add(id(holder))
-    if search.unseen is not None:
-        search.unseen -= count
+def _not_yet_seen(holder: object, counts: Mapping[int, int], searches: Mapping[int, Search]) -> list[Search]:
+    """The searches to which this holder is new. It is counted as found for each."""
+    fresh = [searches[identity] for identity in counts if id(holder) not in searches[identity].seen]
+    for search in fresh:
+        search.seen.add(id(holder))
+        if search.unseen is not None:
+            search.unseen -= counts[id(search.old)]
+    return fresh
 
 
-def _referrers(searches: Sequence[Search]) -> Iterator[tuple[Any, Search, int]]:
+def _concerned(holder: object, searches: Sequence[Search]) -> list[Search]:
+    # Not inline in find(): there the comprehension would put the holder in a cell, for the next pass to find.
+    return [search for search in searches if not search.is_kept(holder) and not _is_harmless(holder, search)]
+
+
+def _referrers(searches: Sequence[Search]) -> Iterator[tuple[Any, Mapping[int, int]]]:
+    """Each holder, with how many references it has to each object, by id."""
     if not searches:
         return
-    wanted = {id(search.old): search for search in searches}
+    wanted = {id(search.old) for search in searches}
     # get_referrers compares every reference in the heap with every argument.
     few = len(searches) <= 64
     holders = gc.get_referrers(*(search.old for search in searches)) if few else gc.get_objects()
     for holder in holders:
         held = [id(item) for item in gc.get_referents(holder) if id(item) in wanted]
-        if held:
-            for identity, count in collections.Counter(held).items():
-                yield holder, wanted[identity], count
+        if held and not issubclass(type(holder), Bookkeeping):
+            yield holder, collections.Counter(held)
 
 
 def _is_harmless(holder: Any, search: Search) -> bool:
@@ -166,29 +173,34 @@ def _is_harmless(holder: Any, search: Search) -> bool:
     return kind in hints or kind.__module__ == "typing"
 
 
-def _add_slots(search: Search, holder: Any) -> None:
-    slots = [slot for slot in _slots_in(holder, search) if slot.stored() is search.old]
-    search.slots += (slot for slot in slots if not search.is_kept(slot.owner, slot.key))
-    is_cache_key = search.parts and issubclass(type(holder), (dict, set))
-    if type(holder) is search.old or not (slots or is_cache_key):
-        note = _describe(holder, search.old)
-        if note not in search.stale:
-            search.stale.append(note)
+def _add_slots(searches: Sequence[Search], holder: Any) -> None:
+    found: dict[int, list[Slot]] = {id(search.old): [] for search in searches}
+    for slot in _slots_in(holder, found):
+        found.get(id(slot.stored()), []).append(slot)
+    for search in searches:
+        # A tuple that is a key belongs to some cache, which will fill again.
+        slots = [slot for slot in found[id(search.old)] if not (search.parts and isinstance(slot, KeySlot))]
+        search.slots += (slot for slot in slots if not search.is_kept(slot.owner, slot.key))
+        if type(holder) is search.old or not found[id(search.old)]:
+            search.stale[_describe(holder, search.old)] = None
 
 
-def _slots_in(holder: Any, search: Search) -> Iterator[Slot]:
-    kind, old = type(holder), search.old
+def _slots_in(holder: Any, wanted: Container[int]) -> Iterator[Slot]:
+    """The places in a holder that may have one of the objects with these ids."""
+    kind = type(holder)
+
+    def keys(items: Iterable[tuple[Any, Any]]) -> list[Any]:
+        return [key for key, item in list(items) if id(item) in wanted]
+
     if issubclass(kind, type):
-        yield from (
-            AttributeSlot(holder, name) for name, item in list(namespace(holder).items()) if item is old
-        )
+        yield from (AttributeSlot(holder, name) for name in keys(namespace(holder).items()))
         return
     if issubclass(kind, dict):
-        yield from (DictSlot(holder, key) for key, item in list(dict.items(holder)) if item is old)
+        yield from (DictSlot(holder, key) for key in keys(dict.items(holder)))
     if issubclass(kind, (list, collections.deque)):
-        yield from (Slot(holder, index) for index, item in enumerate(holder) if item is old)
-    if kind in _PLAIN_COLLECTIONS and not search.parts and any(key is old for key in list(holder)):
-        yield KeySlot(holder, old)
+        yield from (Slot(holder, index) for index in keys(enumerate(holder)))
+    if kind in _PLAIN_COLLECTIONS:
+        yield from (KeySlot(holder, key) for key in list(holder) if id(key) in wanted)
     if issubclass(kind, functools.partial):
         yield from (PartialSlot(holder, 0), PartialSlot(holder, 1))
     elif kind is types.CellType:
@@ -199,8 +211,10 @@ def _slots_in(holder: Any, search: Search) -> Iterator[Slot]:
         for cls in kind.__mro__:
             fields = (field for field in vars(cls).values() if type(field) is types.MemberDescriptorType)
             yield from (MemberSlot(holder, field) for field in fields)
-    if type(attributes := namespace(holder)) is dict:
-        yield from (DictSlot(attributes, name) for name, item in list(attributes.items()) if item is old)
+    # An instance may keep its attributes inline. A dict of its own is found as any other dict is.
+    parts = set(map(id, gc.get_referents(holder)))
+    if type(attributes := namespace(holder)) is dict and id(attributes) not in parts:
+        yield from (DictSlot(attributes, name) for name in keys(attributes.items()))
 
 
 def _rebuilt(search: Search) -> Any:
@@ -225,7 +239,7 @@ def _rebuilt(search: Search) -> Any:
         return kind(*swapped(holder.__func__))
     if kind is property:
         return kind(*swapped(holder.fget, holder.fset, holder.fdel), holder.__doc__)
-    search.stale.append(_describe(holder, None))
+    search.stale[_describe(holder, None)] = None
     return holder
 
 

@@ -68,6 +68,8 @@ def located(place: str) -> Iterator[None]:
         yield
     except (ValueError, UsageError) as error:
         raise UsageError(f"{place}: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{place}: not valid TOML: values are nested too deeply.") from None
 
 
 def read_pack(path: str, *, built_in: bool = False) -> Pack:
@@ -97,6 +99,8 @@ def read_pack(path: str, *, built_in: bool = False) -> Pack:
 
 
 def _read(path: str) -> bytes:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError("not a regular file. Each process of a job reads the rule file for itself.")
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -121,8 +125,6 @@ def _decode(data: bytes) -> str:
 def _parse(text: str) -> dict[str, Any]:
     try:
         document: dict[str, Any] = tomllib.loads(text)
-    except RecursionError:
-        raise ValueError("not valid TOML: values are nested too deeply.") from None
     except ValueError as error:
         raise ValueError(_describe_syntax_error(text, str(error))) from None
     return document

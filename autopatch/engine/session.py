@@ -15,7 +15,15 @@ import wrapt
 
 from autopatch import devices
 from autopatch.engine import loading, process, report, rule_code, versions
-from autopatch.engine.errors import AutopatchError, Missing, RuleProblem, Skipped, UsageError, Wait
+from autopatch.engine.errors import (
+    AutopatchError,
+    Missing,
+    RuleProblem,
+    Skipped,
+    StrictError,
+    UsageError,
+    Wait,
+)
 from autopatch.engine.gate import GATE
 from autopatch.engine.ledger import Ledger
 from autopatch.engine.messages import Messages, cannot_apply
@@ -43,12 +51,11 @@ class Session:
         self._finished_in: int | None = None
         self._stopped = False
 
-    def add(self, rules: Iterable[Rule]) -> None:
-        """Starts to watch for these rules' targets, and patches those that have loaded already."""
-        states = [self.states.setdefault(rule, RuleState(rule, len(self.states))) for rule in rules]
+    def watch(self, rules: Iterable[Rule]) -> None:
+        """Starts to watch for these rules' targets. It imports nothing."""
         GATE.watched.update(devices.PACKAGES)
-        for state in states:
-            rule = state.rule
+        for rule in rules:
+            state = self.states[rule] = RuleState(rule, len(self.states))
             if reason := self.table.why_off(rule):
                 state.settle("skipped", reason)
             elif rule_code.mark_of(rule) in rule_code.RUNNING_IN_PARENT:
@@ -56,11 +63,17 @@ class Session:
             else:
                 for name in rule.target.possible_modules():
                     self._watch(name, state)
+
+    def catch_up(self, rules: Iterable[Rule]) -> None:
+        """Patches those of the rules' targets that have loaded already."""
         for name in filter(self.is_loading, devices.PACKAGES):
             self._deliver_when_done(name)
-        present = [s for s in states if s.status == "waiting" and s.rule.target.parts[0] in sys.modules]
-        if present:
+        if present := self._with_package_present(rules):
             self._handle(present)
+
+    def _with_package_present(self, rules: Iterable[Rule]) -> list[RuleState]:
+        states = (self.states[rule] for rule in rules if rule.target.parts[0] in sys.modules)
+        return [state for state in states if state.status == "waiting"]
 
     def forget(self, rule: Rule) -> None:
         """Takes back a rule that could not be applied."""
@@ -125,7 +138,7 @@ class Session:
         if self._finished_in == os.getpid() or process.is_launcher() or process.is_helper():
             return
         self._finished_in = os.getpid()
-        is_idle = not self.saw_a_module and not process.is_main()
+        is_idle = not (self.saw_a_module or process.is_main() or self._with_package_present(self.states))
         warnings = [] if is_idle or self._stopped else report.closing_warnings(self)
         for warning in warnings:
             self.messages.warn_at_exit(warning)
@@ -282,7 +295,7 @@ class Session:
             self._watch(wait.module, state)
             if self.is_loading(wait.module):
                 self._deliver_when_done(wait.module)
-        except UsageError:
+        except (UsageError, StrictError):
             raise
         except Exception as error:
             problem: RuleProblem = failure(error)

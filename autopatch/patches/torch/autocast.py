@@ -11,8 +11,14 @@ from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.torch import callers
 
+_stock_dtype, _stock_enabled = torch.get_autocast_dtype, torch.is_autocast_enabled
 # Elsewhere torch saves and restores each device's autocast state, and "cuda" must stay apart.
 _ACT_FOR_THE_USER = ("torch.amp.autocast_mode", "torch.cuda.amp.autocast_mode")
+
+
+def _dtype_on(target: str) -> Any:
+    """Outside autocast it is CUDA's default, float16, where the CPU's would be bfloat16."""
+    return _stock_dtype(target if _stock_enabled(target) else "cuda")
 
 
 def context_manager(original: Function) -> Function:
@@ -23,9 +29,7 @@ def context_manager(original: Function) -> Function:
         if device_type == "cuda":
             module = callers.calling_module()
             if not callers.is_torch(module) or module in _ACT_FOR_THE_USER:
-                device_type = target
-                if dtype is None and not torch.is_autocast_enabled(target):
-                    dtype = torch.get_autocast_dtype("cuda")  # float16, where the CPU would take bfloat16
+                device_type, dtype = target, dtype or _dtype_on(target)
         original(self, device_type, dtype, *args, **kwargs)
 
     return __init__
@@ -47,11 +51,13 @@ def state(original: Function) -> Function:
     return access
 
 
-def gpu_dtype(original: Function) -> Function:
-    target = context.device()
+def current_dtype(original: Function) -> Function:
+    called_by_script, target = callers.script_test(), context.device()
 
     @wraps(original)
-    def get() -> Any:
-        return torch.get_autocast_dtype(target if torch.is_autocast_enabled(target) else "cuda")
+    def get(*args: Any, **kwargs: Any) -> Any:
+        if (*args, *kwargs.values()) in ((), ("cuda",)) and called_by_script():
+            return _dtype_on(target)
+        return original(*args, **kwargs)
 
     return get

@@ -9,7 +9,7 @@ import torch
 
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.torch import callers, runtime
+from autopatch.patches.torch import callers, cpu_runtime, runtime
 from autopatch.patches.torch.names import map_tensor_type, tensor_type_prefix
 
 
@@ -32,6 +32,19 @@ def device_count(original: Function) -> Function:
         return int(backend.device_count()) if called_by_script() else 0
 
     return count
+
+
+def hardware(original: Function) -> Function:
+    called_by_script, ask = callers.script_test(), runtime.forward(original)
+
+    @wraps(original)
+    def describe(*args: Any, **kwargs: Any) -> Any:
+        if not called_by_script():
+            return original(*args, **kwargs)
+        answer = ask(*args, **kwargs)
+        return cpu_runtime.CAPABILITY if answer is None else answer  # torch_npu may give no capability
+
+    return describe
 
 
 def is_cuda(original: Function) -> Function:

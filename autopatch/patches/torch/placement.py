@@ -51,17 +51,6 @@ def factory(original: Function) -> Function:
     return create
 
 
-def as_tensor(original: Function) -> Function:
-    """The one factory that also takes its device by position."""
-    target, create = context.device(), factory(original)
-
-    @wraps(original)
-    def convert(*args: Any, **kwargs: Any) -> Any:
-        return create(*args[:2], *(map_device(device, target) for device in args[2:]), **kwargs)
-
-    return convert
-
-
 def device_first(original: Function) -> Function:
     """For ``x.to(device, ...)`` and ``Generator(device)``: the device follows ``self`` or ``cls``."""
     target = context.device()

@@ -51,16 +51,6 @@ def counterpart_class(original: type) -> Any:
     return getattr(module, original.__name__, original)
 
 
-def capability(original: Function) -> Function:
-    ask = forward(original)
-
-    @wraps(original)
-    def get(*args: Any, **kwargs: Any) -> Any:
-        return ask(*args, **kwargs) or cpu_runtime.CAPABILITY  # torch_npu gives None unless it is configured
-
-    return get
-
-
 class _Generators(Sequence[Any]):
     """Read late: torch_npu fills its tuple only when the device starts."""
 
