@@ -6,8 +6,8 @@ import importlib
 import os
 import sys
 
+from autopatch._gate import GATE
 from autopatch.engine.errors import UsageError
-from autopatch.engine.gate import GATE
 
 # The device cannot be asked for while one of these is half imported.
 PACKAGES = ("torch", "torch_npu")
@@ -29,6 +29,10 @@ class Choice:
         if self._device is not None or self.requested != "auto":
             return self._device or self.requested
         return _from_files(self.requested)
+
+    def if_certain(self) -> str | None:
+        """The device, unless torch may yet say that it is not there."""
+        return self._device if self._is_confirmed else "cpu" if self.if_known() == "cpu" else None
 
     def get(self) -> str:
         """The device. Not to be called while one of ``PACKAGES`` is loading."""
@@ -83,9 +87,7 @@ def _from_child_process() -> str:
     )
     if child.returncode != 0:
         cause = child.stderr.strip().rpartition("\n")[2]
-        raise UsageError(
-            f"cannot find the device, because torch does not load ({cause}). Name it with --device."
-        )
+        raise UsageError(f"cannot find the device, because torch does not load ({cause}). Name it with --device.")
     return child.stdout.split()[-1]
 
 

@@ -8,24 +8,29 @@ import sys
 
 
 def _start_autopatch(folder):
-    if "autopatch" not in sys.modules:
-        from _frozen_importlib import module_from_spec
-        from _frozen_importlib_external import PathFinder
-
-        # Take the package that this file came with, and none of its neighbours: they may
-        # belong to another environment. In a checkout it is beside this folder, in a wheel above it.
-        parent = os.path.dirname(folder)
-        home = os.path.dirname(parent) if os.path.basename(folder) == "_site" else parent
-        spec = PathFinder.find_spec("autopatch", [home])
-        if spec is None or spec.loader is None:
-            spec = PathFinder.find_spec("autopatch")  # this file was copied elsewhere
-        if spec is None or spec.loader is None:
-            return
-        sys.modules["autopatch"] = module_from_spec(spec)
-        spec.loader.exec_module(sys.modules["autopatch"])
-    from autopatch.engine.gate import start
-
+    # Take the package that this file came with, and none of its neighbours, which may belong to another
+    # environment. In a wheel this folder is inside it, in a checkout beside it. Searching would cost more.
+    parent, _, name = folder.rpartition(os.sep)
+    package = parent if name == "_site" else parent + os.sep + "autopatch"
+    if "autopatch" not in sys.modules and os.path.isfile(package + os.sep + "_gate.py"):
+        _load("autopatch", package + os.sep + "__init__.py", [package])
+        sys.modules["autopatch"]._gate = _load("autopatch._gate", package + os.sep + "_gate.py", None)
+    try:
+        from autopatch._gate import start
+    except ModuleNotFoundError:  # this file was copied elsewhere, and this interpreter has no autopatch
+        return
     start()
+
+
+def _load(name, file, path):
+    from _frozen_importlib import module_from_spec
+    from _frozen_importlib_external import SourceFileLoader, spec_from_file_location
+
+    loader = SourceFileLoader(name, file)
+    spec = spec_from_file_location(name, file, loader=loader, submodule_search_locations=path)
+    module = sys.modules[name] = module_from_spec(spec)
+    loader.exec_module(module)
+    return module
 
 
 def _run_hidden_sitecustomize():
@@ -41,12 +46,13 @@ def _run_hidden_sitecustomize():
 
 
 def _main():
-    folder = os.path.dirname(os.path.abspath(__file__))
-    ours_alone = os.path.basename(folder) in ("_site", "sitecustomize_example")
+    folder = __file__.rpartition(os.sep)[0]  # as it stands on sys.path
+    ours_alone = folder.rpartition(os.sep)[2] in ("_site", "sitecustomize_example")
     path = sys.path[:]
-    sys.path[:] = [entry for entry in path if entry != folder]
+    sys.path[:] = [entry for entry in path if entry != folder]  # the script sees the path that it expects
     try:
-        _run_hidden_sitecustomize()
+        if folder in path:  # or the import would find this file again
+            _run_hidden_sitecustomize()
     finally:
         if not ours_alone and folder in path:
             sys.path.insert(path.index(folder), folder)

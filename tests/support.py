@@ -155,14 +155,10 @@ class Project:
             variables.setdefault("AUTOPATCH_RULES", "rules.toml")
         launcher = torchrun(ranks) if ranks else []
         if mode == "pythonpath":
-            variables["PYTHONPATH"] = os.pathsep.join(
-                filter(None, [str(SITE), str(variables.get("PYTHONPATH", ""))])
-            )
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), str(variables.get("PYTHONPATH", ""))]))
             return self.python(*launcher, *arguments, env=variables, **options)
         if mode == "exec":
-            return self.autopatch(
-                "exec", "--", sys.executable, *launcher, *arguments, env=variables, **options
-            )
+            return self.autopatch("exec", "--", sys.executable, *launcher, *arguments, env=variables, **options)
         return self.python(*launcher, "-m", "autopatch", *arguments, env=variables, **options)
 
     def run(self, script, mode="pythonpath", **options):

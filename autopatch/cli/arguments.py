@@ -32,9 +32,7 @@ def _parser() -> _Parser:
         allow_abbrev=False,
     )
     option = parser.add_argument
-    option(
-        "--device", metavar="auto|npu|cuda|cpu", help='where "cuda" goes; auto takes the first that exists'
-    )
+    option("--device", metavar="auto|npu|cuda|cpu", help='where "cuda" goes; auto takes the first that exists')
     option("--rules", metavar="FILE", action="append", help="a rule file of your own (repeats)")
     option("--enable", metavar="NAME", action="append", help="turn on a pack or rule, whatever its device")
     option("--disable", metavar="NAME", action="append", help="turn off a pack or rule; globs work in both")
@@ -49,9 +47,7 @@ def _parser() -> _Parser:
 
 def split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """Our leading options, and the rest."""
-    takes_value = {
-        flag: action.nargs is None for action in _parser()._actions for flag in action.option_strings
-    }
+    takes_value = {flag: action.nargs is None for action in _parser()._actions for flag in action.option_strings}
     index = 0
     while index < len(arguments):
         word = arguments[index]

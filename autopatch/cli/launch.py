@@ -12,7 +12,8 @@ import sys
 from typing import TYPE_CHECKING, NoReturn
 
 from autopatch import devices
-from autopatch.engine import boot, gate, process
+from autopatch._gate import MAIN_VARIABLE
+from autopatch.engine import boot, process
 from autopatch.engine.errors import UsageError
 from autopatch.engine.options import Options, switched_off
 
@@ -50,10 +51,10 @@ def _prepare(table: Table) -> None:
         raise UsageError(f"{table.options.report} is a folder. --report takes the name of a file.")
     os.environ.update(boot.checked_environment(table), PYTHONPATH=boot.python_path())
     # A run started from inside another is a run of its own, with its own report.
-    os.environ[gate.MAIN_VARIABLE] = str(os.getpid())
+    os.environ[MAIN_VARIABLE] = str(os.getpid())
     os.environ.pop(process.OWNER_VARIABLE, None)
-    if choice.if_known() == "cpu":  # any other device is announced once torch has confirmed it
-        Messages(table).announce("cpu")
+    if device := choice.if_certain():  # or else the script's process does, once torch has loaded
+        Messages(table).announce(device)
 
 
 def interpreter_flags() -> list[str]:

@@ -37,9 +37,7 @@ def listing(table: Table) -> str:
             line = f"  {'off' if reason else 'on ':3}  {rule.name:{width}}  {rule.action} {rule.target.text}"
             lines.append(f"{line}  ({reason})" if reason else line)
         for setting in pack.settings:
-            lines.append(
-                f"  set  {setting.name} = {show(table.settings[setting.name])}  {setting.why}".rstrip()
-            )
+            lines.append(f"  set  {setting.name} = {show(table.settings[setting.name])}  {setting.why}".rstrip())
     return "\n".join(lines)
 
 
@@ -74,7 +72,5 @@ def _explain(table: Table, device: str, group: list[Rule]) -> str:
         "here": "; ".join(f"off: {reason}" if reason else f"on (device {device})" for reason in reasons),
         "turn off": f"--disable {name}",
     }
-    wrapper = textwrap.TextWrapper(
-        100, subsequent_indent=" " * 16, break_long_words=False, break_on_hyphens=False
-    )
+    wrapper = textwrap.TextWrapper(100, subsequent_indent=" " * 16, break_long_words=False, break_on_hyphens=False)
     return "\n".join([name, *(wrapper.fill(f"  {label:13} {text}") for label, text in facts.items() if text)])

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace as changed
 from typing import Any
 
+from autopatch._gate import GATE
 from autopatch.engine import boot, process, report
 from autopatch.engine.errors import AutopatchError, Missing, UsageError, Wait
-from autopatch.engine.gate import GATE
 from autopatch.engine.options import Options, split_names, switched_off
 from autopatch.engine.resolve import Resolver
 from autopatch.engine.rule_files import located, registered_rule

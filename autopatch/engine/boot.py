@@ -7,9 +7,9 @@ import sys
 from _thread import allocate_lock
 from typing import TYPE_CHECKING
 
-from autopatch.engine import gate, layout, process
+from autopatch._gate import CHECKED_VARIABLE, GATE, fingerprint
+from autopatch.engine import layout, process
 from autopatch.engine.errors import AutopatchError, UsageError
-from autopatch.engine.gate import GATE
 from autopatch.engine.options import Options
 from autopatch.engine.stop import exit_now, stop_run
 
@@ -21,9 +21,7 @@ _publishing = allocate_lock()
 
 
 def missing_dependencies() -> str:
-    absent = [
-        name for name in _DEPENDENCIES if name not in sys.modules and not GATE.find_unhooked(name, None)
-    ]
+    absent = [name for name in _DEPENDENCIES if name not in sys.modules and not GATE.find_unhooked(name, None)]
     return f"{sys.executable} lacks {' and '.join(absent)} (pip install {' '.join(absent)})" if absent else ""
 
 
@@ -66,9 +64,9 @@ def checked_environment(table: Table) -> dict[str, str]:
     adds = any(rule.action == "add" and not rule.built_in for rule in table.rules.values())
     needs_engine = table.options.report or table.options.enable or adds
     is_lazy = not needs_engine and packages.isdisjoint({*sys.stdlib_module_names, *_DEPENDENCIES})
-    choices = gate.fingerprint({**os.environ, **variables})
+    choices = fingerprint({**os.environ, **variables})
     if choices:
-        variables[gate.CHECKED_VARIABLE] = " ".join([choices, *sorted(packages)]) if is_lazy else ""
+        variables[CHECKED_VARIABLE] = " ".join([choices, *sorted(packages)]) if is_lazy else ""
     return variables
 
 

@@ -14,9 +14,7 @@ from typing import Any
 
 _PY_TP_NEW = 65  # the slot's number in CPython's stable ABI
 _TP_NEW_WORD = 39  # its position in PyTypeObject, in pointers; checked before every use
-_get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
-    ("PyType_GetSlot", ctypes.pythonapi)
-)
+_get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
 _modified = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
 _NewFunction = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.py_object, ctypes.py_object)
 _native: dict[type, int] = {}

@@ -74,17 +74,11 @@ def _forwarder(_patched: Callable[..., Any], _count: Callable[[], None]) -> Any:
         return await _patched(*args, **kwargs)
 
     return (
-        generate
-        if inspect.isgeneratorfunction(_patched)
-        else wait
-        if inspect.iscoroutinefunction(_patched)
-        else call
+        generate if inspect.isgeneratorfunction(_patched) else wait if inspect.iscoroutinefunction(_patched) else call
     )
 
 
-def _once_only(
-    _patched: Callable[..., Any], _original: Callable[..., Any], _is_repeat: Callable[[], bool]
-) -> Any:
+def _once_only(_patched: Callable[..., Any], _original: Callable[..., Any], _is_repeat: Callable[[], bool]) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         return (_original if _is_repeat() else _patched)(*args, **kwargs)
 

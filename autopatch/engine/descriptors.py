@@ -80,8 +80,6 @@ def dress(value: Any, like: Any, name: str) -> Any:
     if isinstance(like, (classmethod, types.ClassMethodDescriptorType)):
         return classmethod(value)
     bound_before, binds_now = (hasattr(type(item), "__get__") for item in (like, value))
-    if isinstance(like, (staticmethod, types.MethodType)) or (
-        binds_now and not bound_before and callable(like)
-    ):
+    if isinstance(like, (staticmethod, types.MethodType)) or (binds_now and not bound_before and callable(like)):
         return staticmethod(value)
     return value

@@ -94,9 +94,7 @@ class Ledger:
         stack = self._by_object.get(id(descriptors.inner(raw)))
         if stack is None or descriptors.inner(raw) is stack.original.value:
             return raw
-        return (
-            descriptors.dress(stack.original.value, raw, slot.key) if slot.in_class else stack.original.value
-        )
+        return descriptors.dress(stack.original.value, raw, slot.key) if slot.in_class else stack.original.value
 
     def undo(self) -> None:
         with _lock:
@@ -177,9 +175,7 @@ class Ledger:
             id(layer.value): Search(layer.value, deep=job.stack.is_searched_deeply(job.patches))
             for job in jobs
             for layer in job.layers.values()
-            if job.stack.has_aliases
-            and isinstance(layer.value, type)
-            and id(layer.value) not in self._by_object
+            if job.stack.has_aliases and isinstance(layer.value, type) and id(layer.value) not in self._by_object
         }
         searches = list(new.values())
         references.find(searches)

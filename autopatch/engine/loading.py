@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from autopatch.engine.gate import GATE
+from autopatch._gate import GATE
 from autopatch.engine.slots import namespace
 
 

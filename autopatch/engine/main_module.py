@@ -8,7 +8,7 @@ from collections.abc import Collection
 from types import CodeType
 from typing import Any
 
-from autopatch.engine.gate import GATE
+from autopatch._gate import GATE
 
 
 def with_hook(name: str, source: str, filename: str, wanted: Collection[str]) -> CodeType:

@@ -23,15 +23,9 @@ class Messages:
             return
         os.environ[process.ANNOUNCED_VARIABLE] = "1"
         table = self._table
-        on = [
-            rule
-            for rule in table.rules.values()
-            if not table.why_off(rule) and not table.why_not_on(device, rule)
-        ]
+        on = [rule for rule in table.rules.values() if not table.why_off(rule) and not table.why_not_on(device, rule)]
         own = sum(not rule.built_in for rule in on)
-        process.say(
-            f"device {device}, {len(on)} rule{'s' * (len(on) != 1)} on" + f" ({own} of your own)" * bool(own)
-        )
+        process.say(f"device {device}, {len(on)} rule{'s' * (len(on) != 1)} on" + f" ({own} of your own)" * bool(own))
 
     def detail(self, message: str) -> None:
         if self._table.options.log == "verbose" and not process.rank():
@@ -52,10 +46,7 @@ class Messages:
 
 
 def cannot_apply(rule: Rule, problem: RuleProblem) -> str:
-    consequence = (
-        "The stock code runs instead." if rule.speed_only else f"{rule.target.text} was left unchanged."
-    )
+    consequence = "The stock code runs instead." if rule.speed_only else f"{rule.target.text} was left unchanged."
     return (
-        f"{rule} cannot apply.\n  {problem}\n  {consequence}\n"
-        f"  Fix the rule, or skip it: AUTOPATCH_DISABLE={rule.name}"
+        f"{rule} cannot apply.\n  {problem}\n  {consequence}\n  Fix the rule, or skip it: AUTOPATCH_DISABLE={rule.name}"
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from autopatch.engine.slots import Bookkeeping, namespace
 
@@ -34,7 +34,7 @@ def own_code(root: object, home: str | None, library: str, shared: set[int]) -> 
 
     def is_ours(name: object) -> bool:
         package = str(name).partition(".")[0]
-        return name in homes or (package != library and package not in sys.stdlib_module_names)
+        return name in homes or (package not in (library, "autopatch") and package not in sys.stdlib_module_names)
 
     level, seen = [root], set()
     for _ in range(_DEPTH):
@@ -45,13 +45,9 @@ def own_code(root: object, home: str | None, library: str, shared: set[int]) -> 
                 continue
             seen.add(id(item))
             if isinstance(item, types.FunctionType) and kind is types.FunctionType:
-                if (
-                    item is root
-                    or hasattr(item, "_autopatch_rule")
-                    or is_ours(item.__globals__.get("__name__"))
-                ):
+                if item is root or hasattr(item, "_autopatch_rule") or is_ours(item.__globals__.get("__name__")):
                     following += [item.__closure__, item.__defaults__, item.__kwdefaults__, vars(item)]
-                    following += _globals_used(item, kept, library)
+                    following += _globals_used(item, kept, is_ours)
                     kept.holders.add(id(item))
             elif issubclass(kind, type):
                 if is_ours(namespace(item).get("__module__", "builtins")):
@@ -64,14 +60,14 @@ def own_code(root: object, home: str | None, library: str, shared: set[int]) -> 
     return kept
 
 
-def _globals_used(function: types.FunctionType, kept: Kept, library: str) -> Iterator[object]:
+def _globals_used(function: types.FunctionType, kept: Kept, is_ours: Callable[[object], bool]) -> Iterator[object]:
     names = set(_names(function.__code__))
     for name in names:
         kept.names.add((id(function.__globals__), name))
         value = function.__globals__.get(name)
         if not issubclass(type(value), types.ModuleType):
             yield value
-        elif str(namespace(value).get("__name__")).partition(".")[0] != library:
+        elif is_ours(namespace(value).get("__name__")):
             attributes = namespace(value)
             kept.names.update((id(attributes), attribute) for attribute in names)
             yield from (attributes[attribute] for attribute in names if attribute in attributes)

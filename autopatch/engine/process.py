@@ -6,7 +6,7 @@ import os
 import sys
 from contextlib import suppress
 
-from autopatch.engine.gate import MAIN_VARIABLE
+from autopatch._gate import MAIN_VARIABLE
 
 OWNER_VARIABLE = "_AUTOPATCH_OWNER"  # the first process of this rank to load a watched package
 ANNOUNCED_VARIABLE = "_AUTOPATCH_ANNOUNCED"

@@ -39,9 +39,7 @@ class Search(Bookkeeping):
 
     __slots__ = ("deep", "inside", "kept", "new", "old", "parts", "seen", "slots", "stale", "unseen")
 
-    def __init__(
-        self, old: Any, kept: Sequence[Kept] = (), *, deep: bool = True, count: int | None = None
-    ) -> None:
+    def __init__(self, old: Any, kept: Sequence[Kept] = (), *, deep: bool = True, count: int | None = None) -> None:
         self.old = self.new = old
         self.kept = kept
         self.deep = deep  # false: module globals only

@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from autopatch import __version__
+from autopatch._gate import GATE
 from autopatch.engine import process, versions
 from autopatch.engine.errors import nearest
-from autopatch.engine.gate import GATE
 from autopatch.engine.state import RuleState
 
 if TYPE_CHECKING:

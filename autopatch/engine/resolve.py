@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
+from autopatch._gate import GATE, WouldImport
 from autopatch.engine.errors import Missing, Wait, nearest
-from autopatch.engine.gate import GATE, WouldImport
 from autopatch.engine.rules import Target
 from autopatch.engine.slots import ABSENT, AttributeSlot, Slot, namespace
 
@@ -65,9 +65,7 @@ class Resolver:
     def _walk(self, target: Target, parts: Any, module_length: int | None) -> tuple[Any, str]:
         # Start at the deepest module: a package that is still loading does not hold its modules back.
         names = target.possible_modules()[: len(parts)]
-        depth = max(
-            (n for n, name in enumerate(names) if name in sys.modules or name in self._running), default=0
-        )
+        depth = max((n for n, name in enumerate(names) if name in sys.modules or name in self._running), default=0)
         name = names[depth]
         owner = self._loaded(name)
         for index in range(depth + 1, len(parts)):

@@ -12,8 +12,8 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any
 
+from autopatch._gate import GATE
 from autopatch.engine.errors import RuleProblem, Wait, nearest
-from autopatch.engine.gate import GATE
 from autopatch.engine.rules import Reference, Rule
 
 # The rules whose code is running now. A Python child that it starts leaves them out: it would
@@ -73,9 +73,7 @@ def _where(module: str, folder: str | None) -> tuple[str, str | None]:
     beside = PathFinder.find_spec(top, [folder]) if folder else None
     if beside is None or folder is None:
         return module, None
-    usual = (
-        getattr(sys.modules[top], "__spec__", None) if top in sys.modules else GATE.find_unhooked(top, None)
-    )
+    usual = getattr(sys.modules[top], "__spec__", None) if top in sys.modules else GATE.find_unhooked(top, None)
     if (
         usual is None
         or beside.origin is None

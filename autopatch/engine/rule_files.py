@@ -150,9 +150,7 @@ def _check_format(document: Mapping[str, Any]) -> None:
     # First of all: a newer format may well have keys that we do not know.
     version = document.get("format")
     if type(version) is int and version > FORMAT:
-        raise ValueError(
-            f"format {version} is newer than this autopatch reads ({FORMAT}). Upgrade autopatch."
-        )
+        raise ValueError(f"format {version} is newer than this autopatch reads ({FORMAT}). Upgrade autopatch.")
     if type(version) is int and version < 1:
         raise ValueError(f"there is no format {version}. Write format = {FORMAT}.")
 
@@ -207,9 +205,7 @@ def registered_rule(fields: Mapping[str, Any], pack: str) -> Rule:
         return build_rules(fields, check_name(pack), "register()", None, False)[0]
 
 
-def build_rules(
-    fields: Mapping[str, Any], pack: str, source: str, folder: str | None, built_in: bool
-) -> list[Rule]:
+def build_rules(fields: Mapping[str, Any], pack: str, source: str, folder: str | None, built_in: bool) -> list[Rule]:
     """One rule for ``target``, or one for each entry of ``targets``."""
     name = f"{pack}.{check_name(fields['id'])}"
     action = _exactly_one(fields, ACTIONS)
@@ -237,9 +233,7 @@ def build_rules(
         named = [(f"{name}.{_last_word(target)}", target) for target in targets]
         if not named:
             raise ValueError('"targets" is empty.')
-    return [
-        Rule(name, pack, target, action, code, source, folder, built_in, **common) for name, target in named
-    ]
+    return [Rule(name, pack, target, action, code, source, folder, built_in, **common) for name, target in named]
 
 
 def _last_word(target: Target) -> str:
@@ -252,9 +246,7 @@ def _last_word(target: Target) -> str:
 def _exactly_one(fields: Mapping[str, Any], keys: tuple[str, ...]) -> str:
     given = [key for key in keys if key in fields]
     if len(given) != 1:
-        raise ValueError(
-            f"give exactly one of {', '.join(keys)}; this rule has {' and '.join(given) or 'none'}."
-        )
+        raise ValueError(f"give exactly one of {', '.join(keys)}; this rule has {' and '.join(given) or 'none'}.")
     return given[0]
 
 
@@ -287,7 +279,5 @@ def _requirements(table: Mapping[str, Any]) -> dict[str, str]:
         try:
             SpecifierSet(wanted if isinstance(wanted, str) else "?")
         except InvalidSpecifier:
-            raise ValueError(
-                f'"requires" of {package} must be a range such as ">=4.54", not {wanted!r}.'
-            ) from None
+            raise ValueError(f'"requires" of {package} must be a range such as ">=4.54", not {wanted!r}.') from None
     return requirements

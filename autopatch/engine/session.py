@@ -14,6 +14,7 @@ from typing import Any
 import wrapt
 
 from autopatch import devices
+from autopatch._gate import GATE
 from autopatch.engine import loading, process, report, rule_code, versions
 from autopatch.engine.errors import (
     AutopatchError,
@@ -24,7 +25,6 @@ from autopatch.engine.errors import (
     UsageError,
     Wait,
 )
-from autopatch.engine.gate import GATE
 from autopatch.engine.ledger import Ledger
 from autopatch.engine.messages import Messages, cannot_apply
 from autopatch.engine.resolve import Resolver
@@ -104,9 +104,7 @@ class Session:
         from autopatch.engine.main_module import with_hook
 
         depth = name.count(".") + 1
-        wanted = {
-            part for s in self._watchers.get(name, ()) for part in s.rule.target.parts[depth : depth + 1]
-        }
+        wanted = {part for s in self._watchers.get(name, ()) for part in s.rule.target.parts[depth : depth + 1]}
         source = loader.get_source(name) if name in self._watchers else None
         return code if source is None else with_hook(name, source, code.co_filename, wanted)
 
@@ -152,9 +150,7 @@ class Session:
         GATE.watched.add(name)
 
     def _deliver_when_done(self, name: str) -> None:
-        loading.when_done(
-            name, lambda: self.deliver(name, sys.modules[name]) if GATE.session is self else None
-        )
+        loading.when_done(name, lambda: self.deliver(name, sys.modules[name]) if GATE.session is self else None)
 
     @contextmanager
     def _stopping_the_run(self) -> Iterator[None]:
@@ -164,15 +160,13 @@ class Session:
             self._stopped = True
             stop_run(str(error), 2 if isinstance(error, UsageError) else 1, self.finish)
 
-    def _handle(
-        self, watchers: Iterable[RuleState], loaded: str = "", running: dict[str, Any] | None = None
-    ) -> None:
+    def _handle(self, watchers: Iterable[RuleState], loaded: str = "", running: dict[str, Any] | None = None) -> None:
         if not self.saw_a_module:
             self.saw_a_module = True
             process.claim()
         if "torch" in sys.modules and not any(map(self.is_loading, devices.PACKAGES)):
             self.device.get()  # a device that is not there is an error even if no rule needs it
-        if device := self.device.if_known():
+        if device := self.device.if_certain():
             self.messages.announce(device)
         states = sorted(watchers, key=lambda state: state.order)
         while states := [state for state in states if state.begin()]:
@@ -223,9 +217,7 @@ class Session:
         present = resolver.peek(slot.owner, slot.key) if is_attribute else slot.read()
         if rule.target.key is not None and rule.target.key not in slot.owner:
             present = ABSENT
-        if state.status == "applied" and (
-            present is not ABSENT or sys.modules.get(rule.target.path) is state.last
-        ):
+        if state.status == "applied" and (present is not ABSENT or sys.modules.get(rule.target.path) is state.last):
             return
         parent = rule.target.path.rpartition(".")[0]
         if present is not ABSENT or (is_attribute and resolver.is_submodule(slot.owner, parent, slot.key)):
@@ -278,6 +270,8 @@ class Session:
             raise
 
     def _applied(self, state: RuleState, stale: Sequence[str] = ()) -> None:
+        if not state.rule.built_in:  # it may be applied long before torch loads, if that ever does
+            self.messages.announce(self.device.if_known() or "auto")
         was_applied = state.status == "applied"
         state.settle("applied", f"old references remain: {'; '.join(stale)}" if stale else "")
         if stale:
@@ -313,9 +307,7 @@ class Session:
 
 
 def _adds_module(rule: Rule) -> bool:
-    is_module = (
-        not rule.code.attribute if isinstance(rule.code, Reference) else isinstance(rule.code, ModuleType)
-    )
+    is_module = not rule.code.attribute if isinstance(rule.code, Reference) else isinstance(rule.code, ModuleType)
     return rule.action == "add" and rule.target.key is None and (is_module or len(rule.target.parts) == 1)
 
 

@@ -65,9 +65,7 @@ class Stack:
         value = self.original.value
         inherited = isinstance(slot, AttributeSlot) and slot.stored() is ABSENT
         is_lazy_name = issubclass(type(slot.owner), types.ModuleType)
-        self.has_aliases = callable(value) and not (
-            substitute or is_c_class(value) or (inherited and not is_lazy_name)
-        )
+        self.has_aliases = callable(value) and not (substitute or is_c_class(value) or (inherited and not is_lazy_name))
 
     def follows(self, patch: Patch) -> bool:
         return self.has_aliases and bool(patch.rule.aliases)
@@ -127,9 +125,7 @@ def _apply(patch: Patch, below: Layer, journal: Journal) -> Layer:
         with journal.watching(below.value) if isinstance(below.value, type) else nullcontext():
             value = patch.code(below.value)
         if value is None and callable(below.value):
-            raise RuleProblem(
-                "Its code returned None. A wrap takes the original and returns the replacement."
-            )
+            raise RuleProblem("Its code returned None. A wrap takes the original and returns the replacement.")
     if descriptors.is_descriptor(value):
         descriptor, value = value, descriptors.inner(value)
     if isinstance(value, type) and "<locals>" in value.__qualname__ and isinstance(below.value, type):

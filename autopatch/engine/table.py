@@ -39,9 +39,7 @@ class Table:
 
     def add(self, rule: Rule) -> None:
         if rule.name in self.rules:
-            raise UsageError(
-                f"{rule}: duplicate id: {self.rules[rule.name].source} has a rule of that name too."
-            )
+            raise UsageError(f"{rule}: duplicate id: {self.rules[rule.name].source} has a rule of that name too.")
         with located(f'{rule}: "when"'):
             for name, value in rule.when.items():
                 self._setting_value(name, value, from_text=False)
@@ -73,11 +71,7 @@ class Table:
     def why_not_on(self, device: str, rule: Rule) -> str:
         if not self.needs_device(rule) or device in (rule.device or ()):
             return ""
-        return (
-            f"for {' and '.join(rule.device)}, and the device is {device}"
-            if rule.device
-            else "off until enabled"
-        )
+        return f"for {' and '.join(rule.device)}, and the device is {device}" if rule.device else "off until enabled"
 
     def select(self, pattern: str) -> list[Rule]:
         return [rule for rule in self.rules.values() if _closest(rule, [pattern])[1]]
@@ -126,9 +120,7 @@ def show(value: Value) -> str:
 
 
 def conflict(first: Rule, second: Rule) -> str:
-    advice = (
-        "Disable one" if first.override else "Disable one, or give the one that should win override = true"
-    )
+    advice = "Disable one" if first.override else "Disable one, or give the one that should win override = true"
     return f"{first} and {second} both replace {second.target.text}. {advice}."
 
 
@@ -145,13 +137,9 @@ def _closest(rule: Rule, patterns: Iterable[str] | None) -> tuple[int, str]:
 
 def _built_in_packs() -> list[Pack]:
     names = sorted(os.listdir(layout.RULES)) if os.path.isdir(layout.RULES) else []
-    packs = [
-        read_pack(os.path.join(layout.RULES, name), built_in=True) for name in names if name.endswith(".toml")
-    ]
+    packs = [read_pack(os.path.join(layout.RULES, name), built_in=True) for name in names if name.endswith(".toml")]
     if not packs:
-        raise UsageError(
-            f"no built-in rules in {layout.RULES}. The installation is broken: install it again."
-        )
+        raise UsageError(f"no built-in rules in {layout.RULES}. The installation is broken: install it again.")
     return packs
 
 
@@ -159,9 +147,7 @@ def _declared_settings(packs: Iterable[Pack]) -> dict[str, Setting]:
     declared: dict[str, Setting] = {}
     for setting in (setting for pack in packs for setting in pack.settings):
         if setting.name in FILE_OPTIONS:
-            raise UsageError(
-                f'{setting.source}: setting "{setting.name}" has the name of an option. Rename it.'
-            )
+            raise UsageError(f'{setting.source}: setting "{setting.name}" has the name of an option. Rename it.')
         if declared.setdefault(setting.name, setting) is not setting:
             other = declared[setting.name].source
             raise UsageError(f'{setting.source}: setting "{setting.name}" is already declared in {other}.')

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from autopatch.engine.gate import GATE
+from autopatch._gate import GATE
 from autopatch.engine.slots import AttributeSlot
 
 if TYPE_CHECKING:

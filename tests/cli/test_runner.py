@@ -94,9 +94,7 @@ def test_ctrl_c(project):
 
 def test_nothing_is_loaded_from_the_working_directory(project):
     trap = "raise SystemExit('loaded from the working directory')"
-    project.write(
-        {name: trap for name in ("argparse.py", "tomllib.py", "rules/device-torch.toml", "rules.toml")}
-    )
+    project.write(dict.fromkeys(("argparse.py", "tomllib.py", "rules/device-torch.toml", "rules.toml"), trap))
     project.write({"sub/main.py": "print('ran')"})
     assert project.autopatch("sub/main.py").words == ["ran"]
 
@@ -128,9 +126,7 @@ def test_wrong_call(project, arguments, says):
 
 def test_list_and_explain(project):
     project.write({"a.py": "print('imported')"})
-    project.rules(
-        rule("a.f", why="Because."), rule("a.g", device=["npu"]), rule("a.h", requires={"python": "<3"})
-    )
+    project.rules(rule("a.f", why="Because."), rule("a.g", device=["npu"]), rule("a.h", requires={"python": "<3"}))
     listing = project.autopatch("list", "--rules", "rules.toml", "--device", "cpu").ok().out
     assert [" ".join(line.split()) for line in listing.splitlines()[-3:]] == [
         "on toy.r1 wrap a.f",

@@ -68,9 +68,7 @@ def test_ray_workers(project):
 @pytest.mark.parametrize("broken", [False, True])
 def test_another_sitecustomize_still_runs_once(project, mode, broken):
     theirs = "import os; os.environ['RAN'] = os.environ.get('RAN', '') + str(os.getpid()) + ' '\nMARK = 5\n"
-    project.write({"a.py": F, "other/sitecustomize.py": theirs + "import nowhere" * broken}).rules(
-        rule("a.f")
-    )
+    project.write({"a.py": F, "other/sitecustomize.py": theirs + "import nowhere" * broken}).rules(rule("a.f"))
     script = "import a, os, sys; print(a.f(), len(os.environ['RAN'].split()), getattr(sys.modules.get('sitecustomize'), 'MARK', 0))"
     result = project.run(script, mode, env={"PYTHONPATH": project.folder / "other"})
     interpreters = 1 if mode == "pythonpath" else 2  # the command line is an interpreter of its own
@@ -79,9 +77,7 @@ def test_another_sitecustomize_still_runs_once(project, mode, broken):
 
 
 def test_two_copies_of_our_sitecustomize_patch_once(project):
-    project.write(
-        {"a.py": F, "copy/sitecustomize.py": (SITE / "sitecustomize.py").read_text(), "copy/kept.py": ""}
-    )
+    project.write({"a.py": F, "copy/sitecustomize.py": (SITE / "sitecustomize.py").read_text(), "copy/kept.py": ""})
     project.rules(rule("a.f"))
     assert project.run(SHOW + "; import kept", env={"PYTHONPATH": project.folder / "copy"}).words == ["10"]
 
@@ -108,7 +104,7 @@ def test_idle_process_loads_next_to_nothing_and_says_nothing(project):
     code = "import sys; print(*sys.modules)"
     plain = project.python("-c", code)
     idle = project.python("-c", code, env={"PYTHONPATH": SITE})
-    ours = {"sitecustomize", "atexit", "autopatch", "autopatch.engine", "autopatch.engine.gate"}
+    ours = {"sitecustomize", "atexit", "autopatch", "autopatch._gate"}
     assert set(idle.words) - set(plain.words) <= ours and "autopatch" in idle.words
     assert idle.err == ""
 
@@ -144,9 +140,7 @@ def test_interpreter_without_our_dependencies_is_not_harmed(project):
     venv.create(project.folder / "bare")
     python = project.folder / "bare/bin/python"
     project.write({"torch.py": ""})
-    idle = execute(
-        [python, "-c", "print('ran')"], project.folder, {"PYTHONPATH": SITE, "AUTOPATCH_DEVICE": "npu"}
-    )
+    idle = execute([python, "-c", "print('ran')"], project.folder, {"PYTHONPATH": SITE, "AUTOPATCH_DEVICE": "npu"})
     assert (idle.words, idle.err) == (["ran"], "")
     watched = execute([python, "-c", "import torch; print('ran')"], project.folder, {"PYTHONPATH": SITE})
     assert watched.words == ["ran"] and "nothing is patched" in watched.err and "wrapt" in watched.err
@@ -165,9 +159,7 @@ def test_exec_of_a_command_that_cannot_run(project):
 
 
 def test_dockerfile_entrypoint_as_process_1(project):
-    line = next(
-        line for line in (SITE / "Dockerfile").read_text().splitlines() if line.startswith("ENTRYPOINT")
-    )
+    line = next(line for line in (SITE / "Dockerfile").read_text().splitlines() if line.startswith("ENTRYPOINT"))
     entrypoint = json.loads(line.removeprefix("ENTRYPOINT"))
     script = """
         import a, os, signal, sys

@@ -97,9 +97,7 @@ def test_deleted_target_is_missing_with_the_version_and_near_names(project):
 
 
 def test_new_keyword_is_passed_on_and_the_signature_kept(project):
-    project.write({"a.py": "def f(x, *, added=0):\n    'Doc.'\n    return x + added\nf.mark = 5"}).rules(
-        rule("a.f")
-    )
+    project.write({"a.py": "def f(x, *, added=0):\n    'Doc.'\n    return x + added\nf.mark = 5"}).rules(rule("a.f"))
     script = "import a, inspect; print(a.f(1, added=2), inspect.signature(a.f), a.f.__doc__, a.f.mark)"
     assert project.run(script).ok().out == "30 (x, *, added=0) Doc. 5\n"
 
@@ -190,9 +188,7 @@ def test_generators_and_coroutines_stay_what_they_are(project):
 
 
 def test_registry_entry(project):
-    project.write(
-        {"a.py": "import collections\nTABLE = collections.UserDict({'x.y': lambda: 1, 'z': lambda: 1})"}
-    )
+    project.write({"a.py": "import collections\nTABLE = collections.UserDict({'x.y': lambda: 1, 'z': lambda: 1})"})
     project.rules(rule('a.TABLE["x.y"]'), rule("a:TABLE['new']", add="fixes:seven"))
     assert project.run("import a; print(*(f() for f in a.TABLE.values()))").words == ["10", "1", "7"]
 
@@ -204,9 +200,7 @@ def test_missing_registry_entry_names_the_nearest(project):
 
 
 def test_add_leaves_what_exists_and_can_be_wrapped(project):
-    project.write({"a.py": F}).rules(
-        rule("a.g"), rule("a.g", add="fixes:seven"), rule("a.f", add="fixes:seven")
-    )
+    project.write({"a.py": F}).rules(rule("a.g"), rule("a.g", add="fixes:seven"), rule("a.f", add="fixes:seven"))
     assert project.run("import a; print(a.f(), a.g())").words == ["1", "70"]
     assert project.entry("toy.r3")["status"] == "skipped"
 

@@ -41,12 +41,8 @@ def test_rule_file_may_hold_options(project):
 def test_choices_survive_the_environment(monkeypatch):
     rng = random.Random(0)
     for _ in range(300):
-        values = {
-            f"k{n}": "".join(rng.choices("ab,= .\\é", k=rng.randint(0, 8))) for n in range(rng.randint(1, 3))
-        }
-        options = Options(
-            settings=values, rules=("/a b/é.toml", "/c,d.toml"), disable=("x*", "y"), strict=False
-        )
+        values = {f"k{n}": "".join(rng.choices("ab,= .\\é", k=rng.randint(0, 8))) for n in range(rng.randint(1, 3))}
+        options = Options(settings=values, rules=("/a b/é.toml", "/c,d.toml"), disable=("x*", "y"), strict=False)
         monkeypatch.setattr(os, "environ", options.as_environment())
         assert Options.from_environment() == options
 
@@ -140,9 +136,7 @@ def test_built_in_speed_rule_warns_and_leaves_the_stock_code(project):
     for folder in ("autopatch", "rules", "sitecustomize_example"):
         shutil.copytree(ROOT / folder, project.folder / folder)
     rules = [rule("a.f", wrap="fixes:broken"), rule("a.gone"), rule("a.g")]
-    project.write(
-        {"a.py": F + "def g(): return 1", "rules/kernels-toy.toml": rule_file(*rules, pack="kernels-toy")}
-    )
+    project.write({"a.py": F + "def g(): return 1", "rules/kernels-toy.toml": rule_file(*rules, pack="kernels-toy")})
     code = "import autopatch; autopatch.activate(strict={}); import a; print(a.f(), a.g())"
     result = project.python("-c", code.format(False))
     assert result.words == ["1", "10"] and result.err.count("The stock code runs instead") == 2
@@ -170,7 +164,9 @@ def test_script_that_sets_its_options_in_python(project):
 def test_activate_under_the_runner_adds_to_it(project):
     project.write({"a.py": F, "more.toml": rule_file(rule("a.f", wrap="fixes:plus_one"), pack="more")})
     project.rules(rule("a.f"))
-    script = "import a, autopatch; autopatch.activate(); print(a.f()); autopatch.activate(rules='more.toml'); print(a.f())"
+    script = (
+        "import a, autopatch; autopatch.activate(); print(a.f()); autopatch.activate(rules='more.toml'); print(a.f())"
+    )
     assert project.run(script, "runner").words == ["10", "11"]
 
 

@@ -47,9 +47,7 @@ CASES = {
     "inherited method on the subclass only": Case(
         {"a.py": CLASSES}, [rule("a.Sub.m")], "import a; print(a.Sub().m(), a.Base().m())", "10 1"
     ),
-    "module inside a namespace package": Case(
-        {"ns/a.py": F}, [rule("ns.a.f")], "import ns.a; print(ns.a.f())"
-    ),
+    "module inside a namespace package": Case({"ns/a.py": F}, [rule("ns.a.f")], "import ns.a; print(ns.a.f())"),
     "resources, get_data and getsource": Case(
         {"pkg/__init__.py": F, "pkg/data.txt": "hello"},
         [rule("pkg.f")],
@@ -90,9 +88,7 @@ CASES = {
         "import sys; print('a' in sys.modules, 'fixes' in sys.modules); import a; print(a.f())",
         "False False 10",
     ),
-    "earlier from a import f": Case(
-        {"a.py": F}, [rule("a.f")], late("from a import f\nACTIVATE\nprint(f())")
-    ),
+    "earlier from a import f": Case({"a.py": F}, [rule("a.f")], late("from a import f\nACTIVATE\nprint(f())")),
     "earlier as g": Case(
         {"a.py": F, "b.py": "from a import f as g"}, [rule("a.f")], late("import b\nACTIVATE\nprint(b.g())")
     ),
@@ -139,12 +135,8 @@ CASES = {
         "import a; print(a.Sub().m(), issubclass(a.Sub, a.Base))",
         "10 True",
     ),
-    "staticmethod": Case(
-        {"a.py": CLASSES}, [rule("a.Base.s")], "import a; print(a.Base.s(), a.Sub().s())", "10 10"
-    ),
-    "classmethod": Case(
-        {"a.py": CLASSES}, [rule("a.Base.c")], "import a; print(a.Base.c(), a.Sub().c())", "40 30"
-    ),
+    "staticmethod": Case({"a.py": CLASSES}, [rule("a.Base.s")], "import a; print(a.Base.s(), a.Sub().s())", "10 10"),
+    "classmethod": Case({"a.py": CLASSES}, [rule("a.Base.c")], "import a; print(a.Base.c(), a.Sub().c())", "40 30"),
     "property": Case(
         {"a.py": CLASSES},
         [rule("a.Base.p")],

@@ -12,9 +12,7 @@ F = "def f(): return 1\n"
 def test_two_threads_import_two_modules_that_import_each_other(project):
     body = F + "import meet; meet.barrier.wait(20)\nfrom {0} import f as other"
     project.write({"a.py": body.format("b"), "b.py": body.format("a")})
-    project.write({"meet.py": "import threading; barrier = threading.Barrier(2)"}).rules(
-        rule("a.f"), rule("b.f")
-    )
+    project.write({"meet.py": "import threading; barrier = threading.Barrier(2)"}).rules(rule("a.f"), rule("b.f"))
     script = """
         import threading
         threads = [threading.Thread(target=__import__, args=(name,)) for name in "ab"]
@@ -49,12 +47,8 @@ def test_engine_starts_once_when_many_threads_import_at_once(project):
 
 
 def test_activation_while_the_target_is_half_imported(project):
-    project.write({"a.py": "import autopatch; autopatch.activate(rules='rules.toml')\n" + F}).rules(
-        rule("a.f")
-    )
-    script = (
-        "import a; from importlib.machinery import ModuleSpec; print(a.f(), type(a.__spec__) is ModuleSpec)"
-    )
+    project.write({"a.py": "import autopatch; autopatch.activate(rules='rules.toml')\n" + F}).rules(rule("a.f"))
+    script = "import a; from importlib.machinery import ModuleSpec; print(a.f(), type(a.__spec__) is ModuleSpec)"
     assert project.plain(script).words == ["10", "True"]
 
 
@@ -144,17 +138,13 @@ def test_module_loaded_by_hand_is_reported(project):
 
 def test_other_users_of_wrapt_hooks_still_get_the_module(project):
     project.write({"a.py": F}).rules(rule("a.f"))
-    script = (
-        "import wrapt; wrapt.register_post_import_hook(lambda m: print(m.f()), 'a'); import a; print(a.f())"
-    )
+    script = "import wrapt; wrapt.register_post_import_hook(lambda m: print(m.f()), 'a'); import a; print(a.f())"
     assert project.run(script).words == ["10", "10"]
 
 
 def test_standard_library_target(project, mode):
     project.rules(rule("json.dumps", wrap="fixes:times_ten", aliases=False))
-    assert project.run("import json; print(json.dumps(1))", mode, env={"AUTOPATCH_REPORT": ""}).words == [
-        "1" * 10
-    ]
+    assert project.run("import json; print(json.dumps(1))", mode, env={"AUTOPATCH_REPORT": ""}).words == ["1" * 10]
 
 
 @pytest.mark.parametrize(

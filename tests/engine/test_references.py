@@ -191,9 +191,7 @@ def test_replaced_class_keeps_both_forms_of_super(project):
 
 def test_what_keeps_an_old_class_is_reported(project):
     library = "class Old(Exception): pass\nclass Child(Old): pass\nearly = Old()"
-    project.write({"a.py": library, "own.py": "class New(dict): pass"}).rules(
-        rule("a.Old", replace="own:New")
-    )
+    project.write({"a.py": library, "own.py": "class New(dict): pass"}).rules(rule("a.Old", replace="own:New"))
     project.run("import a").ok()
     assert "subclass a.Child" in project.entry()["reason"]
     assert "created before the patch" in project.entry()["reason"]
@@ -216,9 +214,7 @@ def test_undo_puts_back_the_very_objects(project):
         p = functools.partial(f)
         N = 1
     """
-    project.write(
-        {"a.py": library, "b.py": "from a import f as g, Unrelated", "late.py": "from a import f, Old"}
-    )
+    project.write({"a.py": library, "b.py": "from a import f as g, Unrelated", "late.py": "from a import f, Old"})
     project.write({"own.py": "def touch(module): module.N2 = 2; module.use = None"})
     project.rules(
         rule("a.f"),

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from autopatch.engine import gate
+from autopatch._gate import BUILT_IN_PACKAGES
 from autopatch.engine.errors import UsageError
 from autopatch.engine.options import Options
 from autopatch.engine.rule_files import read_pack
@@ -139,9 +139,7 @@ def test_work_grows_linearly_to_ten_thousand_rules(project):
 
     def calls(count):
         functions = "".join(f"def f{n}(): return 1\n" for n in range(count))
-        project.write(
-            {"a.py": functions + "ALL = [value for value in list(globals().values()) if callable(value)]"}
-        )
+        project.write({"a.py": functions + "ALL = [value for value in list(globals().values()) if callable(value)]"})
         project.rules(*(rule(f"a.f{n}") for n in range(count)))
         script = """
             import cProfile, pstats, autopatch
@@ -159,7 +157,7 @@ def test_work_grows_linearly_to_ten_thousand_rules(project):
 
 
 def test_gate_watches_the_packages_that_the_built_in_rules_patch():
-    assert {rule.target.parts[0] for rule in Table(Options()).rules.values()} == set(gate.BUILT_IN_PACKAGES)
+    assert {rule.target.parts[0] for rule in Table(Options()).rules.values()} == set(BUILT_IN_PACKAGES)
 
 
 def test_every_built_in_rule_says_why_and_is_in_a_family():

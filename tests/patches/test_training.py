@@ -87,9 +87,7 @@ def test_accelerate_launch(project):
     project.write({"main.py": script})
     accelerate = os.path.join(os.path.dirname(sys.executable), "accelerate")
     options = ["--multi_gpu", "--num_processes=2", "--main_process_port=0", "--main_process_ip=127.0.0.1"]
-    result = execute(
-        [accelerate, "launch", *options, "-m", "autopatch", "--device", "cpu", "main.py"], project.folder
-    )
+    result = execute([accelerate, "launch", *options, "-m", "autopatch", "--device", "cpu", "main.py"], project.folder)
     assert result.words == ["cpu", "gloo", "3"]
     assert result.err.count("autopatch: device") == 1 and "no fp16" in result.err
 
@@ -110,6 +108,4 @@ def test_example_fine_tunes_the_pretrained_model(project):
     example = ROOT / "examples/train.py"
     result = project.start("runner", example, env=CPU, timeout=900)
     assert "after: The night train to the coast leaves from platform nineteen." in result.ok().out
-    assert steps(result)[:3] == steps(
-        project.python(edited_for_cpu(project, example), "--steps=3", timeout=900)
-    )
+    assert steps(result)[:3] == steps(project.python(edited_for_cpu(project, example), "--steps=3", timeout=900))

@@ -30,9 +30,7 @@ def name_what_is_dropped(original: Function) -> Function:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if self.mixed_precision == "fp16" and not self.native_amp:
-            context.warn(
-                "accelerate has no fp16 mixed precision on the CPU, and runs without it. bf16 works."
-            )
+            context.warn("accelerate has no fp16 mixed precision on the CPU, and runs without it. bf16 works.")
         wants_fsdp = kwargs.get("fsdp_plugin") or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
         if wants_fsdp and self.distributed_type == "MULTI_CPU":
             context.warn("accelerate has no FSDP on the CPU, and uses DDP: each rank holds the whole model.")

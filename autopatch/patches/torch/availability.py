@@ -88,9 +88,7 @@ def device_index(original: Function) -> Function:
 
     @wraps(original)
     def get_device(self: torch.Tensor) -> Any:
-        return (
-            backend.current_device() if self.device.type == "cpu" and called_by_script() else original(self)
-        )
+        return backend.current_device() if self.device.type == "cpu" and called_by_script() else original(self)
 
     return get_device
 

@@ -65,9 +65,7 @@ class Audience:
     """Who is told that the chosen device is CUDA."""
 
     def __init__(self) -> None:
-        self._named = _WRITTEN_FOR_CUDA | set(
-            str(context.setting("cuda_visible_to")).replace(",", " ").split()
-        )
+        self._named = _WRITTEN_FOR_CUDA | set(str(context.setting("cuda_visible_to")).replace(",", " ").split())
         self._verdicts: dict[str, bool] = {}
 
     def includes(self, code: CodeType | None, names: dict[str, Any]) -> bool:
@@ -75,9 +73,7 @@ class Audience:
             return False
         verdict = self._verdicts.get(code.co_filename)
         if verdict is None:
-            verdict = self._verdicts[code.co_filename] = self._judge(
-                code.co_filename, str(names.get("__name__"))
-            )
+            verdict = self._verdicts[code.co_filename] = self._judge(code.co_filename, str(names.get("__name__")))
         return verdict
 
     def _judge(self, file: str, module: str) -> bool:

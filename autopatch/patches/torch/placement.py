@@ -91,11 +91,7 @@ def restore_location(original: Function) -> Function:
 
     def edit(location: Any) -> Any:
         # accelerate calls the CPU "cpu:0" when distributed, which torch.load does not know.
-        return (
-            "cpu"
-            if isinstance(location, str) and location.startswith("cpu:")
-            else map_device(location, target)
-        )
+        return "cpu" if isinstance(location, str) and location.startswith("cpu:") else map_device(location, target)
 
     return editing(original, location=edit)
 

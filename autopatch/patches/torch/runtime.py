@@ -39,9 +39,7 @@ def forward(original: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if counterpart is None:
             raise unmappable(f"torch.cuda.{name}", "device-torch.runtime", target)
-        return counterpart(
-            *[edit(value) for value in args], **{key: edit(value) for key, value in kwargs.items()}
-        )
+        return counterpart(*[edit(value) for value in args], **{key: edit(value) for key, value in kwargs.items()})
 
     return call
 
@@ -62,9 +60,7 @@ class _Generators(Sequence[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         self._module.init()
-        return (
-            torch.default_generator if self._module is cpu_runtime else self._module.default_generators[index]
-        )
+        return torch.default_generator if self._module is cpu_runtime else self._module.default_generators[index]
 
     def __iter__(self) -> Any:
         return (self[index] for index in range(len(self)))
@@ -117,14 +113,8 @@ def refuse_cuda_sources(original: Function) -> Function:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         files = given.get("sources") or []
         files = files if isinstance(files, (list, tuple)) else [files]
-        if (
-            given.get("cuda_sources")
-            or given.get("with_cuda")
-            or any(str(f).endswith((".cu", ".cuh")) for f in files)
-        ):
-            raise unmappable(
-                f'The custom CUDA extension "{given["name"]}"', "device-torch.extensions", target
-            )
+        if given.get("cuda_sources") or given.get("with_cuda") or any(str(f).endswith((".cu", ".cuh")) for f in files):
+            raise unmappable(f'The custom CUDA extension "{given["name"]}"', "device-torch.extensions", target)
         return original(*args, **kwargs)
 
     return build

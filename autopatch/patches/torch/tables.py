@@ -29,9 +29,7 @@ def _rules_on(function: Any) -> list[Rule]:
 
 
 def _changes_results(function: Any) -> Rule | None:
-    return next(
-        (rule for rule in _rules_on(function) if rule.action == "wrap" and rule.family != "device"), None
-    )
+    return next((rule for rule in _rules_on(function) if rule.action == "wrap" and rule.family != "device"), None)
 
 
 def introduce_patches(torch: ModuleType) -> None:

@@ -39,9 +39,7 @@ def check_every_spelling_of_the_device():
 def check_every_factory_of_this_torch_is_covered():
     schemas = [schema for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("aten::")]
     names = {schema.name[6:] for schema in schemas if any(item.name == "device" for item in schema.arguments)}
-    found = [
-        getattr(owner, name) for name in names for owner in (torch, torch.Tensor) if hasattr(owner, name)
-    ]
+    found = [getattr(owner, name) for name in names for owner in (torch, torch.Tensor) if hasattr(owner, name)]
     public = [item for item in found if not item.__name__.startswith("_") and not isinstance(item, type)]
     assert len(public) > 40
     assert [item.__name__ for item in public if not hasattr(item, "__wrapped__")] == []
@@ -79,9 +77,7 @@ def check_availability():
     assert torch.cuda.is_available() and torch.cuda.device_count() == 1 and torch.cuda.is_bf16_supported()
     assert torch.distributed.is_nccl_available() and torch.cuda.get_device_capability() >= (8, 0)
     assert torch.ones(1).cuda().is_cuda and not torch.ones(1, device="meta").is_cuda
-    assert (
-        "CPU" in torch.cuda.get_device_name(0) and torch.cuda.get_device_properties("cuda").total_memory > 0
-    )
+    assert "CPU" in torch.cuda.get_device_name(0) and torch.cuda.get_device_properties("cuda").total_memory > 0
 
 
 def check_current_device():
@@ -176,10 +172,7 @@ def check_pinned_memory():
 def check_autocast():
     layer, x = nn.Linear(2, 2).cuda(), torch.ones(1, 2, device="cuda")
     with torch.autocast("cuda", dtype=torch.bfloat16):
-        assert (
-            layer(x).dtype == torch.get_autocast_dtype("cuda") == torch.bfloat16
-            and torch.is_autocast_enabled()
-        )
+        assert layer(x).dtype == torch.get_autocast_dtype("cuda") == torch.bfloat16 and torch.is_autocast_enabled()
         with torch.autocast(device_type="cuda"):
             assert layer(x).dtype == torch.bfloat16
         with torch.amp.autocast("cuda", enabled=False):
@@ -276,9 +269,7 @@ def check_safetensors():
     from safetensors.torch import load_file, save_file
 
     save_file({"w": torch.ones(2).cuda()}, "w.safetensors")
-    assert all(
-        load_file("w.safetensors", device=device)["w"].device == CPU for device in ("cuda", "cuda:0", 0)
-    )
+    assert all(load_file("w.safetensors", device=device)["w"].device == CPU for device in ("cuda", "cuda:0", 0))
 
 
 def check_threads_and_backward():
@@ -339,9 +330,7 @@ def check_jit():
     assert scripted(torch.ones(2), torch.device("cuda")).tolist() == [3, 4]
     scripted.save("scripted.pt")
     assert torch.jit.load("scripted.pt", map_location="cuda")(torch.ones(2), CPU).tolist() == [3, 4]
-    assert (
-        torch.jit.trace(lambda x: x.cuda() + torch.ones(1, device="cuda"), torch.ones(1))(torch.ones(1)) == 2
-    )
+    assert torch.jit.trace(lambda x: x.cuda() + torch.ones(1, device="cuda"), torch.ones(1))(torch.ones(1)) == 2
 
 
 def check_what_cannot_be_mapped_says_so():

@@ -25,9 +25,7 @@ def formula(weights, tokens, labels):
     h = F.scaled_dot_product_attention(*mixed.transpose(1, 2).unbind(3), is_causal=True)
     x = x + F.linear(h.transpose(1, 2).flatten(2), *layer("layers.0.self_attention.linear_proj"))
     h = F.layer_norm(x, [WIDTH], *layer("layers.0.pre_mlp_layernorm"))
-    x = x + F.linear(
-        F.gelu(F.linear(h, *layer("layers.0.mlp.linear_fc1"))), *layer("layers.0.mlp.linear_fc2")
-    )
+    x = x + F.linear(F.gelu(F.linear(h, *layer("layers.0.mlp.linear_fc1"))), *layer("layers.0.mlp.linear_fc2"))
     logits = F.layer_norm(x, [WIDTH], *layer("final_layernorm")) @ weights["output_layer.weight"].T
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
@@ -41,9 +39,7 @@ first = torch.rand(4, device="cuda")
 with tensor_parallel.get_cuda_rng_tracker().fork():
     forked = torch.rand(4, device="cuda")
 second = torch.rand(4, device="cuda")
-streams_are_apart = torch.equal(
-    torch.cat([first, second]), torch.rand(8, generator=torch.Generator().manual_seed(3))
-)
+streams_are_apart = torch.equal(torch.cat([first, second]), torch.rand(8, generator=torch.Generator().manual_seed(3)))
 streams_are_apart &= not torch.equal(forked, first) and not torch.equal(forked, second)
 
 config = TransformerConfig(

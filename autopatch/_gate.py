@@ -1,7 +1,7 @@
 """The finder on ``sys.meta_path`` that notices when a watched module loads.
 
 This module runs at the start of every Python process. It imports only what the interpreter has
-already loaded; the engine, wrapt and the rule table wait until a watched package is imported.
+already loaded, and lies outside the engine's package because even an empty one costs 1% of start-up.
 """
 
 import atexit
