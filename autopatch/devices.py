@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+from collections.abc import Callable
 
 from autopatch._gate import GATE
 from autopatch.engine.errors import UsageError
@@ -62,7 +63,7 @@ def _from_files(requested: str) -> str | None:
 
 def from_torch(requested: str) -> str:
     """Asks torch, which has finished loading."""
-    reasons = {"npu": _why_no_npu, "cuda": _why_no_cuda, "cpu": lambda: ""}
+    reasons: dict[str, Callable[[], str]] = {"npu": _why_no_npu, "cuda": _why_no_cuda, "cpu": lambda: ""}
     if requested == "auto":
         return next(device for device, why_absent in reasons.items() if not why_absent())
     if reason := reasons[requested]():

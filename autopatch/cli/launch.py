@@ -29,9 +29,9 @@ def checked_table(options: Options) -> Table:
     return Table(options.over(Options.from_environment()))
 
 
-def become(command: list[str], options: Options) -> NoReturn:
+def become(command: list[str], options: Options, *, announce: bool) -> NoReturn:
     if not switched_off():
-        _prepare(checked_table(options))
+        _prepare(checked_table(options), announce)
     # Python ignores these, and an ignored signal stays ignored across exec.
     for name in ("SIGPIPE", "SIGXFSZ"):
         signal.signal(getattr(signal, name), signal.SIG_DFL)
@@ -42,7 +42,7 @@ def become(command: list[str], options: Options) -> NoReturn:
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # as a shell does
 
 
-def _prepare(table: Table) -> None:
+def _prepare(table: Table, announce: bool) -> None:
     from autopatch.engine.messages import Messages
 
     choice = devices.Choice(table.options.device or "auto")
@@ -53,7 +53,8 @@ def _prepare(table: Table) -> None:
     # A run started from inside another is a run of its own, with its own report.
     os.environ[MAIN_VARIABLE] = str(os.getpid())
     os.environ.pop(process.OWNER_VARIABLE, None)
-    if device := choice.if_certain():  # or else the script's process does, once torch has loaded
+    # Or else each job does, once it loads a watched package: a command may start many jobs, or none.
+    if announce and (device := choice.if_certain()):
         Messages(table).announce(device)
 
 

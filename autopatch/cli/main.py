@@ -40,8 +40,8 @@ def _dispatch(words: list[str]) -> None:
         if rest in ([], ["--"], ["-m"], ["-c"]):
             raise UsageError('nothing to run. Try "autopatch train.py", or see "autopatch --help".')
         if command == "run":
-            launch.become([sys.executable, *launch.interpreter_flags(), *rest], options)
-        launch.become(rest[1:] if rest[0] == "--" else rest, options)
+            launch.become([sys.executable, *launch.interpreter_flags(), *rest], options, announce=True)
+        launch.become(rest[1:] if rest[0] == "--" else rest, options, announce=False)
     if len(rest) != (command == "explain"):
         wanted = "the name of one rule or pack" if command == "explain" else "no arguments"
         raise UsageError(f'"autopatch {command}" takes {wanted}.')

@@ -148,7 +148,7 @@ def original(target: str) -> Any:
         except Wait as wait:
             importlib.import_module(wait.module)
         except Missing as missing:
-            raise UsageError(f"original(): {missing}") from None
+            raise UsageError(f"original(): {missing}{missing.hint()}") from None
     value = GATE.session.ledger.original_at(slot) if GATE.session else slot.read()
     if slot.in_class and isinstance(value, (staticmethod, classmethod)):
         return value.__get__(None, slot.owner)

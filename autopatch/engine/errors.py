@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class AutopatchError(RuntimeError):
@@ -25,6 +25,10 @@ class RuleProblem(Exception):
 
 class Missing(RuleProblem):
     status = "missing"
+
+    def __init__(self, fact: str, hint: Callable[[], str] = str) -> None:
+        super().__init__(fact)
+        self.hint = hint  # costly, and most targets that are missing are optional or still to come
 
 
 class Skipped(RuleProblem):

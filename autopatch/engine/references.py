@@ -94,9 +94,9 @@ def find_in_modules(searches: Sequence[Search]) -> None:
         if not wanted:
             return
         names = namespace(module) if issubclass(type(module), types.ModuleType) else {}
-        values = list(map(id, list(names.values())))
-        if not wanted.keys().isdisjoint(values):
-            concerned = _not_yet_seen(names, collections.Counter(filter(wanted.__contains__, values)), wanted)
+        if not wanted.keys().isdisjoint(map(id, names.values())):
+            counts = collections.Counter(filter(wanted.__contains__, map(id, list(names.values()))))
+            concerned = _not_yet_seen(names, counts, wanted)
             _add_slots(concerned, names)
             for search in concerned:
                 if search.unseen == 0:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from _thread import get_ident
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -30,7 +31,7 @@ class Resolver:
             if not hasattr(registry, "__setitem__") or not hasattr(registry, "keys"):
                 raise Missing(f"{name} is a {type(registry).__name__}, not a registry.")
             if must_exist and target.key not in registry:
-                raise Missing(f'{name} has no entry "{target.key}".{nearest(target.key, registry.keys())}')
+                raise Missing(f'{name} has no entry "{target.key}".', partial(nearest, target.key, registry.keys()))
             return Slot(registry, target.key)
 
         *path, attribute = target.parts
@@ -85,8 +86,11 @@ class Resolver:
 
 
 def _no_attribute(owner: Any, name: str, attribute: str, kind: str = "attribute") -> Missing:
-    import pkgutil
+    def hint() -> str:
+        import pkgutil
 
-    names = [item for item in dir(owner) if not item.startswith("__") or attribute.startswith("__")]
-    names += (module.name for module in pkgutil.iter_modules(namespace(owner).get("__path__") or []))
-    return Missing(f'{name} has no {kind} "{attribute}".{nearest(attribute, names)}')
+        names = [item for item in dir(owner) if not item.startswith("__") or attribute.startswith("__")]
+        names += (module.name for module in pkgutil.iter_modules(namespace(owner).get("__path__") or []))
+        return nearest(attribute, names)
+
+    return Missing(f'{name} has no {kind} "{attribute}".', hint)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import ModuleType
 
 ACTIONS = ("wrap", "replace", "add", "after_import")
 DEVICES = ("npu", "cuda", "cpu")
@@ -98,6 +99,11 @@ class Rule:
     @property
     def code_module(self) -> str | None:
         return self.code.module if isinstance(self.code, Reference) else None
+
+    @property
+    def adds_module(self) -> bool:
+        is_module = not self.code.attribute if isinstance(self.code, Reference) else isinstance(self.code, ModuleType)
+        return self.action == "add" and self.target.key is None and (is_module or len(self.target.parts) == 1)
 
     @property
     def selectors(self) -> list[str]:

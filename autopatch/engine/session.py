@@ -1,11 +1,11 @@
-"""One activation: takes each module from the gate, and decides what each rule does with it."""
+"""One activation: takes each module from the gate, and hands it to the rules that watch it."""
 
 from __future__ import annotations
 
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
@@ -15,22 +15,15 @@ import wrapt
 
 from autopatch import devices
 from autopatch._gate import GATE
-from autopatch.engine import loading, process, report, rule_code, versions
+from autopatch.engine import loading, process, report, rule_code
+from autopatch.engine.attempt import Attempt
 from autopatch.engine.errors import (
     AutopatchError,
-    Missing,
-    RuleProblem,
-    Skipped,
-    StrictError,
     UsageError,
-    Wait,
 )
 from autopatch.engine.ledger import Ledger
-from autopatch.engine.messages import Messages, cannot_apply
-from autopatch.engine.resolve import Resolver
-from autopatch.engine.rules import Reference, Rule
-from autopatch.engine.slots import ABSENT, AttributeSlot, Slot
-from autopatch.engine.stack import Patch, failure
+from autopatch.engine.messages import Messages
+from autopatch.engine.rules import Rule
 from autopatch.engine.state import RuleState
 from autopatch.engine.stop import exit_now, stop_run
 from autopatch.engine.table import Table
@@ -114,22 +107,28 @@ class Session:
 
     def spec_of_added(self, name: str) -> ModuleSpec | None:
         """For a module that no finder has: the spec of the one that an ``add`` rule gives."""
+        device = self.device.if_known() if name in self._watchers else None
         for state in self._watchers.get(name, ()):
-            if state.rule.target.path == name and _adds_module(state.rule) and state.status != "skipped":
-                device = self.device.if_known()
-                if not (device and self.table.why_not_on(device, state.rule)):
-                    return ModuleSpec(name, _AddedModuleLoader(self, state))  # type: ignore[arg-type]
+            rule = state.rule
+            is_off = state.status == "skipped" or (device and self.table.why_not_on(device, rule))
+            if rule.adds_module and rule.target.path == name and not is_off:
+                return ModuleSpec(name, _AddedModuleLoader(self, state))  # type: ignore[arg-type]
         return None
 
     def provide(self, state: RuleState) -> None:
         name = state.rule.target.path
         del sys.modules[name]  # the empty module that the import system made
-        with self._stopping_the_run(), self._outcome_of(state):
-            self._check_conditions(state.rule)
-            self._add(state, Slot(sys.modules, name))
+        with self._stopping_the_run():
+            Attempt(self).add_module(state)
         if name not in sys.modules:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
         self.deliver(name, sys.modules[name])
+
+    def wait_for(self, module: str, state: RuleState) -> None:
+        state.awaited = module
+        self._watch(module, state)
+        if self.is_loading(module):
+            self._deliver_when_done(module)
 
     def finish(self) -> None:
         """At exit: the warnings that only the whole run can give, and the report."""
@@ -171,144 +170,9 @@ class Session:
         states = sorted(watchers, key=lambda state: state.order)
         while states := [state for state in states if state.begin()]:
             try:
-                self._attempt(states, loaded, Resolver(self.is_loading, running))
+                Attempt(self, loaded, running).run(states)
             finally:
                 states = [state for state in states if state.end()]
-
-    def _attempt(self, states: Sequence[RuleState], loaded: str, resolver: Resolver) -> None:
-        """Additions come first, so that they can be wrapped; ``after_import`` sees the module patched."""
-        for state in states:
-            if state.rule.action == "add":
-                with self._outcome_of(state):
-                    self._try_add(state, resolver)
-        patches: dict[RuleState, Patch] = {}
-        for state in states:
-            if state.rule.action in ("wrap", "replace"):
-                with self._outcome_of(state):
-                    slot = self._locate(state.rule, resolver.slot)
-                    patches[state] = Patch(state.rule, state.order, slot, self._code(state.rule), state.tally)
-        if patches:
-            self._install(patches)
-        for state in states:
-            if state.rule.action == "after_import":
-                with self._outcome_of(state):
-                    self._after_import(state, loaded, resolver)
-
-    def _install(self, patches: dict[RuleState, Patch]) -> None:
-        with rule_code.running([state.rule for state in patches]):
-            changed = self.ledger.apply(list(patches.values()))
-        for patch in sorted(changed, key=lambda patch: (patch.problem is None, patch.order)):
-            state = self.states[patch.rule]
-            with self._outcome_of(state):
-                if patch.problem:
-                    raise patch.problem
-                if patch.overridden_by:
-                    raise Skipped(f'overridden by "{patch.overridden_by.name}"')
-                self._applied(state, patch.stale)
-
-    def _try_add(self, state: RuleState, resolver: Resolver) -> None:
-        rule = state.rule
-        if len(rule.target.parts) == 1 and rule.target.key is None:  # a top-level module: see provide()
-            if rule.target.path in sys.modules and sys.modules[rule.target.path] is not state.last:
-                raise Skipped(f"{rule.target.text} exists already")
-            return
-        slot = self._locate(rule, lambda target: resolver.slot(target, must_exist=False))
-        is_attribute = isinstance(slot, AttributeSlot)
-        present = resolver.peek(slot.owner, slot.key) if is_attribute else slot.read()
-        if rule.target.key is not None and rule.target.key not in slot.owner:
-            present = ABSENT
-        if state.status == "applied" and (present is not ABSENT or sys.modules.get(rule.target.path) is state.last):
-            return
-        parent = rule.target.path.rpartition(".")[0]
-        if present is not ABSENT or (is_attribute and resolver.is_submodule(slot.owner, parent, slot.key)):
-            raise Skipped(f"{rule.target.text} exists already")
-        self._add(state, slot)
-
-    def _add(self, state: RuleState, slot: Slot) -> None:
-        state.last = self.ledger.add(state.rule, slot, self._code(state.rule), state.tally)
-        self._applied(state)
-
-    def _after_import(self, state: RuleState, loaded: str, resolver: Resolver) -> None:
-        module = self._locate(state.rule, resolver.module)
-        if module is not state.last or loaded == state.rule.target.path:
-            function = self._code(state.rule)
-            with rule_code.running([state.rule]), self.ledger.journal.watching(module):
-                function(module)
-            state.last = module
-            state.tally.calls = (state.tally.calls or 0) + 1
-            self._applied(state)
-
-    def _locate(self, rule: Rule, resolve: Any) -> Any:
-        """Finds the target. A false condition comes first: it is often why the target is absent."""
-        try:
-            found = resolve(rule.target)
-        except Missing:
-            self._check_conditions(rule)
-            self._wait_for_packages(rule)
-            raise
-        self._check_conditions(rule)
-        return found
-
-    def _check_conditions(self, rule: Rule) -> None:
-        if self.table.needs_device(rule) or (rule.built_in and rule.device is not None):
-            for name in filter(self.is_loading, devices.PACKAGES):
-                raise Wait(name)
-            if reason := self.table.why_not_on(self.device.get(), rule):
-                raise Skipped(reason)
-        versions.check(rule.requires, self.is_loading)
-
-    def _wait_for_packages(self, rule: Rule) -> None:
-        """What a half-imported package lacks, it may still get."""
-        for name in filter(self.is_loading, rule.target.possible_modules()):
-            raise Wait(name) from None
-
-    def _code(self, rule: Rule) -> Any:
-        try:
-            return rule_code.load(rule, self.is_loading)
-        except (ImportError, AttributeError):
-            self._wait_for_packages(rule)
-            raise
-
-    def _applied(self, state: RuleState, stale: Sequence[str] = ()) -> None:
-        if not state.rule.built_in:  # it may be applied long before torch loads, if that ever does
-            self.messages.announce(self.device.if_known() or "auto")
-        was_applied = state.status == "applied"
-        state.settle("applied", f"old references remain: {'; '.join(stale)}" if stale else "")
-        if stale:
-            self.messages.warn(f"{state.rule} is applied, but {state.reason}.")
-        elif not was_applied:
-            self.messages.detail(f"applied {state.rule.name} to {state.rule.target.text}")
-
-    @contextmanager
-    def _outcome_of(self, state: RuleState) -> Iterator[None]:
-        rule = state.rule
-        try:
-            yield
-        except Wait as wait:
-            state.waits_for(wait.module)
-            self._watch(wait.module, state)
-            if self.is_loading(wait.module):
-                self._deliver_when_done(wait.module)
-        except (UsageError, StrictError):
-            raise
-        except Exception as error:
-            problem: RuleProblem = failure(error)
-            if isinstance(problem, Missing) and rule.optional:
-                problem = Skipped(f"optional, and {problem}")
-            elif isinstance(problem, Missing) and (version := versions.of_module(rule.target.parts)):
-                problem = Missing(f"{problem} (Found {version}.)")
-            state.settle(problem.status, str(problem))
-            if isinstance(problem, Skipped):
-                self.messages.detail(f"skipped {rule.name}: {problem}")
-            elif rule.speed_only:
-                self.messages.warn(cannot_apply(rule, problem))
-            else:
-                raise AutopatchError(cannot_apply(rule, problem)) from None
-
-
-def _adds_module(rule: Rule) -> bool:
-    is_module = not rule.code.attribute if isinstance(rule.code, Reference) else isinstance(rule.code, ModuleType)
-    return rule.action == "add" and rule.target.key is None and (is_module or len(rule.target.parts) == 1)
 
 
 class _AddedModuleLoader:

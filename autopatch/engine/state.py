@@ -22,9 +22,6 @@ class RuleState:
     def settle(self, status: str, reason: str) -> None:
         self.status, self.reason = status, reason
 
-    def waits_for(self, module: str) -> None:
-        self.awaited = module
-
     def begin(self) -> bool:
         """Claims the rule. It never blocks: the holder may be waiting for an import of this thread's."""
         self._again = True

@@ -69,7 +69,10 @@ def test_ray_workers(project):
 def test_another_sitecustomize_still_runs_once(project, mode, broken):
     theirs = "import os; os.environ['RAN'] = os.environ.get('RAN', '') + str(os.getpid()) + ' '\nMARK = 5\n"
     project.write({"a.py": F, "other/sitecustomize.py": theirs + "import nowhere" * broken}).rules(rule("a.f"))
-    script = "import a, os, sys; print(a.f(), len(os.environ['RAN'].split()), getattr(sys.modules.get('sitecustomize'), 'MARK', 0))"
+    script = """
+        import a, os, sys
+        print(a.f(), len(os.environ["RAN"].split()), getattr(sys.modules.get("sitecustomize"), "MARK", 0))
+    """
     result = project.run(script, mode, env={"PYTHONPATH": project.folder / "other"})
     interpreters = 1 if mode == "pythonpath" else 2  # the command line is an interpreter of its own
     assert result.words == ["10", str(interpreters), "0" if broken else "5"]

@@ -112,7 +112,8 @@ def test_ranks_write_their_own_reports_and_their_parent_leaves_them(project):
     script = """
         import a, os, subprocess, sys
         for rank in range(2):
-            subprocess.run([sys.executable, "-c", "import a" + "; a.f()" * (rank + 1)], env={**os.environ, "RANK": str(rank)})
+            code = "import a" + "; a.f()" * (rank + 1)
+            subprocess.run([sys.executable, "-c", code], env={**os.environ, "RANK": str(rank)})
     """
     assert project.run(script).ok().err.count("autopatch:") == 1
     reports = [project.report(name) for name in ("report.json", "report.1.json")]

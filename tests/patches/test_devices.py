@@ -68,7 +68,8 @@ def test_cuda_means_the_npu(project, first):
             "moved": [str(tensor.device) for tensor in moved],
             "is_cuda": [moved[0].is_cuda, x.is_cuda, x.type()],
             "calls": calls,
-            "answers": [torch.cuda.memory_allocated(), torch.cuda.get_device_capability(), torch.cuda.default_generators[0]],
+            "answers": [torch.cuda.memory_allocated(), torch.cuda.get_device_capability(),
+                        torch.cuda.default_generators[0]],
             "classes": [torch.cuda.Stream is torch.npu.Stream, torch.cuda.CUDAGraph is torch.npu.NPUGraph],
             "amp": [torch.autocast("cuda").device, torch.amp.GradScaler()._device],
         }}))

@@ -1,13 +1,16 @@
 """The engine and the device pack on the real torch and transformers."""
 
+import re
+
 import pytest
 
-from support import rule
+from support import ROOT, rule
 
 CPU = {"AUTOPATCH_DEVICE": "cpu"}
 TINY = """
 import torch, transformers
-config = transformers.LlamaConfig(vocab_size=9, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+config = transformers.LlamaConfig(
+    vocab_size=9, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
 """
 
 
@@ -34,21 +37,22 @@ LlamaForCausalLM(config)(tokens, labels=tokens)
 
 def test_libraries_hear_no_cuda_and_still_take_cuda_arguments(project):
     ask = "import torch\ndef ask(): return torch.cuda.is_available(), torch.cuda.device_count(), torch.ones(1).is_cuda"
-    project.write({"site-packages/library.py": ask, "site-packages/named.py": ask, "mine.py": ask})
+    project.write({"site-packages/library.py": ask, "site-packages/named.py": ask, "mine.py": ask, "setup.py": ask})
     script = f"""
 import sys; sys.path.append("site-packages")
-import library, named, mine
-print(*library.ask(), *named.ask(), *mine.ask())
+import library, named, mine, setup
+print(*library.ask(), *setup.ask(), *named.ask(), *mine.ask())
 {TINY}
 import accelerate
-print(transformers.utils.is_torch_cuda_available(), accelerate.utils.is_cuda_available(), torch.accelerator.is_available())
+print(transformers.utils.is_torch_cuda_available(), accelerate.utils.is_cuda_available())
+print(torch.accelerator.is_available())
 transformers.LlamaForCausalLM(config).save_pretrained("model")
 for device_map in ("cuda", "cuda:0", 0, {{"": 0}}, "auto"):
     model = transformers.LlamaForCausalLM.from_pretrained("model", device_map=device_map)
     print(model(torch.ones(1, 2, dtype=torch.long).cuda()).logits.device)
 """
     words = project.run(script, env={**CPU, "AUTOPATCH_SET": "cuda_visible_to=named"}).words
-    assert words == ["False", "0", "False", *["True", "1", "True"] * 2, *["False"] * 3, *["cpu"] * 5]
+    assert words == [*["False", "0", "False"] * 2, *["True", "1", "True"] * 2, *["False"] * 3, *["cpu"] * 5]
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -125,8 +129,9 @@ def test_deactivate_gives_back_stock_torch(project):
         import torch, autopatch
         from torch import zeros
         def state():
-            owners = [torch, torch.cuda, torch.cuda.memory, torch.Tensor, torch.device, torch.Generator, torch.nn.Module,
-                      torch.distributed, type(torch._C._VariableFunctions), torch.nn.parameter.UninitializedTensorMixin]
+            owners = [torch, torch.cuda, torch.cuda.memory, torch.Tensor, torch.device, torch.Generator,
+                      torch.nn.Module, torch.distributed, type(torch._C._VariableFunctions),
+                      torch.nn.parameter.UninitializedTensorMixin]
             return [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
         before = state()
         for _ in range(2):
@@ -140,6 +145,15 @@ def test_deactivate_gives_back_stock_torch(project):
                 print(torch.device("cuda"), zeros(1).device, state() == before)
     """
     assert project.plain(script).words == ["cpu", "cpu", "meta", "torch.float16", "cuda", "meta", "True"] * 2
+
+
+def test_the_rule_in_the_manual(project):
+    page = (ROOT / "docs/writing-a-rule.md").read_text()
+    project.write({name: text for text, name in re.findall(r"(?s)```\w+\n(# (my_fixes\.\w+).*?)```", page)})
+    script = f"{TINY}tokens = torch.ones(1, 4, dtype=torch.long)\n"
+    script += "print(transformers.LlamaForCausalLM(config)(tokens, labels=tokens).loss.item())"
+    label, logged, loss = project.run(script, env={"AUTOPATCH_RULES": "my_fixes.toml"}).words
+    assert (label, logged, project.entry("my-fixes.log-loss")["calls"]) == ("loss", loss, 1)
 
 
 def test_backend_names(project):

@@ -20,7 +20,7 @@ _OURS = layout.PACKAGE + os.sep
 # Libraries even when they run from a source checkout.
 _LIBRARIES = {
     "torch", "torch_npu", "torchvision", "torchaudio", "torchao", "triton", "transformers", "accelerate",
-    "datasets", "diffusers", "peft", "trl", "deepspeed", "bitsandbytes", "safetensors",
+    "datasets", "diffusers", "peft", "trl", "deepspeed", "bitsandbytes", "safetensors", "transformers_modules",
 }  # fmt: skip
 # Megatron has no path for any other device: like a script, it asserts that its tensors are CUDA's.
 _WRITTEN_FOR_CUDA = {"megatron"}
@@ -73,15 +73,17 @@ class Audience:
             return False
         verdict = self._verdicts.get(code.co_filename)
         if verdict is None:
-            verdict = self._verdicts[code.co_filename] = self._judge(code.co_filename, str(names.get("__name__")))
+            verdict = self._verdicts[code.co_filename] = self._judge(code.co_filename, names)
         return verdict
 
-    def _judge(self, file: str, module: str) -> bool:
+    def _judge(self, file: str, names: dict[str, Any]) -> bool:
+        module = str(names.get("__name__"))
         main = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "")
         package = (main if module == "__main__" and main else module).partition(".")[0]
         if package in self._named:
             return True
-        if package in _LIBRARIES:
+        # A package that pip is building asks in order to compile its CUDA extensions.
+        if package in _LIBRARIES or os.path.basename(str(names.get("__file__"))) == "setup.py":
             return False
         if package in ("__main__", "__mp_main__", main.partition(".")[0]):
             return True

@@ -1,0 +1,164 @@
+"""Decides what each rule does with the modules that have loaded so far: apply, wait, skip or fail."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from autopatch import devices
+from autopatch.engine import rule_code, versions
+from autopatch.engine.errors import AutopatchError, Missing, RuleProblem, Skipped, StrictError, UsageError, Wait
+from autopatch.engine.messages import cannot_apply
+from autopatch.engine.resolve import Resolver
+from autopatch.engine.rules import Rule
+from autopatch.engine.slots import ABSENT, AttributeSlot, Slot
+from autopatch.engine.stack import Patch, failure
+from autopatch.engine.state import RuleState
+
+if TYPE_CHECKING:
+    from autopatch.engine.session import Session
+
+
+class Attempt:
+    def __init__(self, session: Session, loaded: str = "", running: Mapping[str, Any] | None = None) -> None:
+        self._session = session
+        self._loaded = loaded  # the module whose load this follows
+        self._resolver = Resolver(session.is_loading, running)
+
+    def run(self, states: Sequence[RuleState]) -> None:
+        """Additions come first, so that they can be wrapped; ``after_import`` sees the module patched."""
+        for state in states:
+            if state.rule.action == "add":
+                with self._outcome_of(state):
+                    self._try_add(state)
+        patches: dict[RuleState, Patch] = {}
+        for state in states:
+            if state.rule.action in ("wrap", "replace"):
+                with self._outcome_of(state):
+                    slot = self._locate(state.rule, self._resolver.slot)
+                    patches[state] = Patch(state.rule, state.order, slot, self._code(state.rule), state.tally)
+        if patches:
+            self._install(patches)
+        for state in states:
+            if state.rule.action == "after_import":
+                with self._outcome_of(state):
+                    self._after_import(state)
+
+    def add_module(self, state: RuleState) -> None:
+        with self._outcome_of(state):
+            self._check_conditions(state.rule)
+            self._add(state, Slot(sys.modules, state.rule.target.path))
+
+    def _install(self, patches: dict[RuleState, Patch]) -> None:
+        with rule_code.running([state.rule for state in patches]):
+            changed = self._session.ledger.apply(list(patches.values()))
+        for patch in sorted(changed, key=lambda patch: (patch.problem is None, patch.order)):
+            state = self._session.states[patch.rule]
+            with self._outcome_of(state):
+                if patch.problem:
+                    raise patch.problem
+                if patch.overridden_by:
+                    raise Skipped(f'overridden by "{patch.overridden_by.name}"')
+                self._applied(state, patch.stale)
+
+    def _try_add(self, state: RuleState) -> None:
+        rule = state.rule
+        if (
+            len(rule.target.parts) == 1 and rule.target.key is None
+        ):  # a top-level module: it is added when it is imported
+            if rule.target.path in sys.modules and sys.modules[rule.target.path] is not state.last:
+                raise Skipped(f"{rule.target.text} exists already")
+            return
+        slot = self._locate(rule, lambda target: self._resolver.slot(target, must_exist=False))
+        is_attribute = isinstance(slot, AttributeSlot)
+        present = self._resolver.peek(slot.owner, slot.key) if is_attribute else slot.read()
+        if rule.target.key is not None and rule.target.key not in slot.owner:
+            present = ABSENT
+        if state.status == "applied" and (present is not ABSENT or sys.modules.get(rule.target.path) is state.last):
+            return
+        parent = rule.target.path.rpartition(".")[0]
+        if present is not ABSENT or (is_attribute and self._resolver.is_submodule(slot.owner, parent, slot.key)):
+            raise Skipped(f"{rule.target.text} exists already")
+        self._add(state, slot)
+
+    def _add(self, state: RuleState, slot: Slot) -> None:
+        state.last = self._session.ledger.add(state.rule, slot, self._code(state.rule), state.tally)
+        self._applied(state)
+
+    def _after_import(self, state: RuleState) -> None:
+        module = self._locate(state.rule, self._resolver.module)
+        if module is not state.last or self._loaded == state.rule.target.path:
+            function = self._code(state.rule)
+            with rule_code.running([state.rule]), self._session.ledger.journal.watching(module):
+                function(module)
+            state.last = module
+            state.tally.calls = (state.tally.calls or 0) + 1
+            self._applied(state)
+
+    def _locate(self, rule: Rule, resolve: Any) -> Any:
+        """Finds the target. A false condition comes first: it is often why the target is absent."""
+        try:
+            found = resolve(rule.target)
+        except Missing:
+            self._check_conditions(rule)
+            self._wait_for_packages(rule)
+            raise
+        self._check_conditions(rule)
+        return found
+
+    def _check_conditions(self, rule: Rule) -> None:
+        # An enabled built-in rule holds on any device, but its code still asks which one it is.
+        if self._session.table.needs_device(rule) or (rule.built_in and rule.device is not None):
+            for name in filter(self._session.is_loading, devices.PACKAGES):
+                raise Wait(name)
+            if reason := self._session.table.why_not_on(self._session.device.get(), rule):
+                raise Skipped(reason)
+        versions.check(rule.requires, self._session.is_loading)
+
+    def _wait_for_packages(self, rule: Rule) -> None:
+        """What a half-imported package lacks, it may still get."""
+        for name in filter(self._session.is_loading, rule.target.possible_modules()):
+            raise Wait(name) from None
+
+    def _code(self, rule: Rule) -> Any:
+        try:
+            return rule_code.load(rule, self._session.is_loading)
+        except (ImportError, AttributeError):
+            self._wait_for_packages(rule)
+            raise
+
+    def _applied(self, state: RuleState, stale: Sequence[str] = ()) -> None:
+        if not state.rule.built_in:  # it may be applied long before torch loads, if that ever does
+            self._session.messages.announce(self._session.device.if_known() or "auto")
+        was_applied = state.status == "applied"
+        state.settle("applied", f"old references remain: {'; '.join(stale)}" if stale else "")
+        if stale:
+            self._session.messages.warn(f"{state.rule} is applied, but {state.reason}.")
+        elif not was_applied:
+            self._session.messages.detail(f"applied {state.rule.name} to {state.rule.target.text}")
+
+    @contextmanager
+    def _outcome_of(self, state: RuleState) -> Iterator[None]:
+        rule = state.rule
+        try:
+            yield
+        except Wait as wait:
+            self._session.wait_for(wait.module, state)
+        except (UsageError, StrictError):
+            raise
+        except Exception as error:
+            problem: RuleProblem = failure(error)
+            if isinstance(problem, Missing) and rule.optional:
+                problem = Skipped(f"optional, and {problem}")
+            elif isinstance(problem, Missing):
+                version = versions.of_module(rule.target.parts)
+                problem = Missing(f"{problem}{problem.hint()}" + (f" (Found {version}.)" if version else ""))
+            state.settle(problem.status, str(problem))
+            if isinstance(problem, Skipped):
+                self._session.messages.detail(f"skipped {rule.name}: {problem}")
+            elif rule.speed_only:
+                self._session.messages.warn(cannot_apply(rule, problem))
+            else:
+                raise AutopatchError(cannot_apply(rule, problem)) from None
