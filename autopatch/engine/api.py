@@ -78,7 +78,7 @@ def activate(
 
 
 def deactivate() -> None:
-    """Undoes every patch, forgets the registered rules, and stops passing autopatch on to children."""
+    """Undoes every patch, forgets the registered rules, and restores the variables that ``activate`` set."""
     _stop_session()
     _registered.clear()
     for name, value in _displaced_variables.items():

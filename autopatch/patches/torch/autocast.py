@@ -26,7 +26,7 @@ def context_manager(original: Function) -> Function:
 
     @wraps(original)
     def __init__(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
-        if device_type == "cuda":
+        if isinstance(device_type, str) and device_type.partition(":")[0] == "cuda":
             module = callers.calling_module()
             if not callers.is_torch(module) or module in _ACT_FOR_THE_USER:
                 device_type, dtype = target, dtype or _dtype_on(target)

@@ -56,18 +56,6 @@ def is_cuda(original: Function) -> Function:
     return getter
 
 
-def is_cuda_while_compiling(original: Function) -> Function:
-    audience, target = callers.Audience(), context.device()
-
-    @wraps(original)
-    def attribute(self: Any, tx: Any) -> Any:
-        if self.device is not None and audience.includes(*callers.traced_code(tx)):
-            return torch._dynamo.variables.ConstantVariable.create(self.device.type == target)
-        return original(self, tx)
-
-    return attribute
-
-
 def tensor_type(original: Function) -> Function:
     called_by_script, target = callers.script_test(), context.device()
     prefix = tensor_type_prefix(target)

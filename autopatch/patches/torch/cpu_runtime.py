@@ -133,10 +133,8 @@ def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
 # Streams and events.
 
 
-class Event(torch.Event):  # type: ignore[misc]
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return super().__new__(cls, device="cpu")
-
+class Event:
+    # Not a torch.Event, which torch.compile would put in its graph.
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._recorded_at: float | None = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial, wraps
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from autopatch.patches.torch.names import map_device, map_keeping_type, map_tens
 # These of its modules build them from what the user gave.
 _ACT_FOR_THE_USER = (
     "torch.utils._device", "torch.storage", "torch.serialization", "torch._weights_only_unpickler",
-    "torch.jit._serialization", "torch.distributed.fsdp._init_utils",
+    "torch.jit._serialization", "torch.distributed.fsdp._init_utils", "torch._dynamo.variables.torch",
 )  # fmt: skip
 
 
@@ -24,7 +25,7 @@ def device_constructor(original: Function) -> Function:
     target = context.device()
 
     def construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) + len(kwargs) == 1 and type(index := (*args, *kwargs.values())[0]) is int:
+        if len(args) + len(kwargs) == 1 and isinstance(index := (*args, *kwargs.values())[0], Integral):
             return original(cls, map_device(index, target))
         device = original(cls, *args, **kwargs)  # torch parses the arguments, and refuses bad ones
         if device.type != "cuda":

@@ -9,6 +9,7 @@ import time
 import warnings
 import zipfile
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -17,7 +18,16 @@ CPU = torch.device("cpu")
 
 
 def spellings():
-    return ["cuda", "cuda:0", "cuda:3", 0, 3, torch.device("cuda"), torch.device("cuda", 1), torch.device(0)]
+    return [
+        "cuda",
+        "cuda:0",
+        "cuda:3",
+        0,
+        numpy.int64(3),
+        torch.device("cuda"),
+        torch.device("cuda", 1),
+        torch.device(0),
+    ]
 
 
 def check_every_spelling_of_the_device():
@@ -177,7 +187,7 @@ def check_autocast():
             assert layer(x).dtype == torch.bfloat16
         with torch.amp.autocast("cuda", enabled=False):
             assert layer(x).dtype == torch.float32 and not torch.is_autocast_enabled("cuda")
-    for context in (torch.autocast("cuda"), torch.cuda.amp.autocast()):
+    for context in (torch.autocast("cuda"), torch.autocast("cuda:0"), torch.cuda.amp.autocast()):
         with context:
             assert layer(x).dtype == torch.float16
 
@@ -317,6 +327,22 @@ def check_compile():
         torch.testing.assert_close(compiled(x), step(x))
         with torch.compiler.set_stance("fail_on_recompile"):
             compiled(x)
+
+
+def check_compile_with_streams_and_events():
+    start = torch.cuda.Event(enable_timing=True)
+
+    def step(x):
+        start.record()
+        with torch.cuda.device(0), torch.cuda.stream(torch.cuda.Stream()):
+            x = x + torch.ones(1, device=torch.cuda.current_device())
+        torch.cuda.synchronize()
+        end = torch.cuda.Event(enable_timing=True)
+        end.record()
+        return x, end
+
+    x, end = torch.compile(step, backend="aot_eager")(torch.ones(1))
+    assert x == 2 and start.elapsed_time(end) > 0
 
 
 class Scripted(nn.Module):
