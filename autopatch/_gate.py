@@ -147,7 +147,7 @@ class Loader:
         finally:
             GATE.loading.discard(name)
         if GATE.session is not None:
-            GATE.session.deliver(name, module)
+            GATE.session.deliver(name)
 
     def get_code(self, name: str) -> "CodeType | None":
         """``python -m name`` asks for the code and runs it itself."""

@@ -22,9 +22,8 @@ if TYPE_CHECKING:
 
 
 class Attempt:
-    def __init__(self, session: Session, loaded: str = "", running: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, session: Session, running: Mapping[str, Any] | None = None) -> None:
         self._session = session
-        self._loaded = loaded  # the module whose load this follows
         self._resolver = Resolver(session.is_loading, running)
 
     def run(self, states: Sequence[RuleState]) -> None:
@@ -68,7 +67,7 @@ class Attempt:
         if (
             len(rule.target.parts) == 1 and rule.target.key is None
         ):  # a top-level module: it is added when it is imported
-            if rule.target.path in sys.modules and sys.modules[rule.target.path] is not state.last:
+            if rule.target.path in sys.modules and sys.modules[rule.target.path] is not state.added:
                 raise Skipped(f"{rule.target.text} exists already")
             return
         slot = self._locate(rule, lambda target: self._resolver.slot(target, must_exist=False))
@@ -76,24 +75,23 @@ class Attempt:
         present = self._resolver.peek(slot.owner, slot.key) if is_attribute else slot.read()
         if rule.target.key is not None and rule.target.key not in slot.owner:
             present = ABSENT
-        if state.status == "applied" and (present is not ABSENT or sys.modules.get(rule.target.path) is state.last):
+        if state.status == "applied" and (present is not ABSENT or sys.modules.get(rule.target.path) is state.added):
             return
-        parent = rule.target.path.rpartition(".")[0]
-        if present is not ABSENT or (is_attribute and self._resolver.is_submodule(slot.owner, parent, slot.key)):
+        if present is not ABSENT or (is_attribute and self._resolver.is_submodule(slot.owner, slot.key)):
             raise Skipped(f"{rule.target.text} exists already")
         self._add(state, slot)
 
     def _add(self, state: RuleState, slot: Slot) -> None:
-        state.last = self._session.ledger.add(state.rule, slot, self._code(state.rule), state.tally)
+        state.added = self._session.ledger.add(state.rule, slot, self._code(state.rule), state.tally)
         self._applied(state)
 
     def _after_import(self, state: RuleState) -> None:
         module = self._locate(state.rule, self._resolver.module)
-        if module is not state.last or self._loaded == state.rule.target.path:
-            function = self._code(state.rule)
+        function, claim = self._code(state.rule), object()
+        load = (id(module), self._session.loads[state.rule.target.path])
+        if state.loads_seen.setdefault(load, claim) is claim:
             with rule_code.running([state.rule]), self._session.ledger.journal.watching(module):
                 function(module)
-            state.last = module
             state.tally.calls = (state.tally.calls or 0) + 1
             self._applied(state)
 
@@ -111,7 +109,7 @@ class Attempt:
     def _check_conditions(self, rule: Rule) -> None:
         # An enabled built-in rule holds on any device, but its code still asks which one it is.
         if self._session.table.needs_device(rule) or (rule.built_in and rule.device is not None):
-            for name in filter(self._session.is_loading, devices.PACKAGES):
+            for name in filter(self._session.cannot_finish_now, devices.PACKAGES):
                 raise Wait(name)
             if reason := self._session.table.why_not_on(self._session.device.get(), rule):
                 raise Skipped(reason)
@@ -124,7 +122,7 @@ class Attempt:
 
     def _code(self, rule: Rule) -> Any:
         try:
-            return rule_code.load(rule, self._session.is_loading)
+            return rule_code.load(rule, self._session.cannot_finish_now)
         except (ImportError, AttributeError):
             self._wait_for_packages(rule)
             raise

@@ -150,11 +150,11 @@ def _referrers(searches: Sequence[Search]) -> Iterator[tuple[Any, Mapping[int, i
         return
     wanted = {id(search.old) for search in searches}
     # get_referrers compares every reference in the heap with every argument.
-    few = len(searches) <= 64
-    holders = gc.get_referrers(*(search.old for search in searches)) if few else gc.get_objects()
+    objects = tuple(search.old for search in searches)
+    holders = gc.get_referrers(*objects) if len(objects) <= 64 else gc.get_objects()
     for holder in holders:
         held = [id(item) for item in gc.get_referents(holder) if id(item) in wanted]
-        if held and not issubclass(type(holder), Bookkeeping):
+        if held and holder is not objects and not issubclass(type(holder), Bookkeeping):
             yield holder, collections.Counter(held)
 
 

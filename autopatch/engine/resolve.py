@@ -37,7 +37,7 @@ class Resolver:
         *path, attribute = target.parts
         owner, name = self._walk(target, path, target.module_length)
         if must_exist and self.peek(owner, attribute) is ABSENT:
-            if self.is_submodule(owner, name, attribute):
+            if self.is_submodule(owner, attribute):
                 raise Missing(f'{target.path} is a module. Name something in it, or use "after_import".')
             raise _no_attribute(owner, name, attribute)
         return AttributeSlot(owner, attribute)
@@ -72,17 +72,18 @@ class Resolver:
         for index in range(depth + 1, len(parts)):
             part, must_be_module = parts[index], index < (module_length or 0)
             may_be_module = must_be_module or (module_length is None and part not in namespace(owner))
-            if may_be_module and self.is_submodule(owner, name, part):
-                raise Wait(f"{name}.{part}")
-            found = self.peek(owner, part)
+            if may_be_module and self.is_submodule(owner, part):
+                found = self._loaded(f"{owner.__name__}.{part}")
+            else:
+                found = self.peek(owner, part)
             if found is ABSENT or (must_be_module and not isinstance(found, ModuleType)):
                 raise _no_attribute(owner, name, part, "module" if must_be_module else "module or attribute")
             owner, name = found, f"{name}.{part}"
         return owner, name
 
-    def is_submodule(self, owner: Any, name: str, part: str) -> bool:
+    def is_submodule(self, owner: Any, part: str) -> bool:
         path = namespace(owner).get("__path__") if issubclass(type(owner), ModuleType) else None
-        return path is not None and GATE.find_unhooked(f"{name}.{part}", path) is not None
+        return path is not None and GATE.find_unhooked(f"{owner.__name__}.{part}", path) is not None
 
 
 def _no_attribute(owner: Any, name: str, attribute: str, kind: str = "attribute") -> Missing:

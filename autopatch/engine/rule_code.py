@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 import zlib
@@ -47,18 +46,17 @@ def _publish() -> None:
         os.environ.pop(_RUNNING_VARIABLE, None)
 
 
-def load(rule: Rule, is_loading: Callable[[str], bool]) -> Any:
+def load(rule: Rule, cannot_finish_now: Callable[[str], bool]) -> Any:
     reference = rule.code
     if not isinstance(reference, Reference):
         return reference
     name, folder = _where(reference.module, None if rule.built_in else rule.folder)
-    if is_loading(name):  # it is the rule's code that is importing the target
-        raise Wait(name)
-    if name in sys.modules:
-        found = sys.modules[name]
-    else:
+    if name not in sys.modules:
         with running([rule]), _on_path(folder):
-            found = importlib.import_module(name)
+            __import__(name)
+    if cannot_finish_now(name):  # it is the rule's code that is importing the target
+        raise Wait(name)
+    found: Any = sys.modules[name]
     for attribute in filter(None, reference.attribute.split(".")):
         if not hasattr(found, attribute):
             public = (item for item in dir(found) if not item.startswith("__"))
@@ -86,14 +84,23 @@ def _where(module: str, folder: str | None) -> tuple[str, str | None]:
     return f"{package}.{module}", folder
 
 
+class _PathEntry(str):
+    """Equal only to itself, so that removing it never takes out the script's entry, or another thread's."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
 @contextmanager
 def _on_path(folder: str | None) -> Iterator[None]:
-    if folder is None or folder in sys.path:
-        yield
-        return
-    sys.path.append(folder)
+    entry = _PathEntry(folder)
+    if folder is not None:
+        sys.path.append(entry)
     try:
         yield
     finally:
-        if folder in sys.path:
-            sys.path.remove(folder)
+        if entry in sys.path:
+            sys.path.remove(entry)
+        sys.path_importer_cache.pop(entry, None)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any
@@ -36,6 +36,7 @@ class Session:
         self.ledger = Ledger()
         self.states: dict[Rule, RuleState] = {}
         self.device = devices.Choice(table.options.device or "auto")
+        self.loads: Counter[str] = Counter()
         self.saw_a_module = False
         self._report = report.ReportFile(table.options.report) if table.options.report else None
         self._watchers: defaultdict[str, dict[RuleState, None]] = defaultdict(dict)
@@ -78,13 +79,21 @@ class Session:
     def is_loading(self, name: str) -> bool:
         return name not in self._delivering and loading.is_running_its_body(name)
 
-    def deliver(self, name: str, module: ModuleType) -> None:
+    def cannot_finish_now(self, name: str) -> bool:
+        """Waits for a module that another thread is importing. True if it is this thread, or that would deadlock."""
+        if self.is_loading(name):
+            with suppress(ImportError):
+                __import__(name)
+        return self.is_loading(name)
+
+    def deliver(self, name: str) -> None:
         """Called by the gate when a watched module's body has run."""
 
         def hook(_module: ModuleType) -> None:
+            self.loads[name] += 1
             self._delivering.add(name)
             try:
-                self._handle(self._watchers.get(name, ()), name)
+                self._handle(self._watchers.get(name, ()))
             finally:
                 self._delivering.discard(name)
 
@@ -103,7 +112,7 @@ class Session:
 
     def deliver_main(self, name: str, module: Any) -> None:
         with self._stopping_the_run():
-            self._handle(self._watchers[name], name, {name: module})
+            self._handle(self._watchers[name], {name: module})
 
     def spec_of_added(self, name: str) -> ModuleSpec | None:
         """For a module that no finder has: the spec of the one that an ``add`` rule gives."""
@@ -122,13 +131,15 @@ class Session:
             Attempt(self).add_module(state)
         if name not in sys.modules:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
-        self.deliver(name, sys.modules[name])
+        self.deliver(name)
 
     def wait_for(self, module: str, state: RuleState) -> None:
         state.awaited = module
         self._watch(module, state)
         if self.is_loading(module):
             self._deliver_when_done(module)
+        elif sys.modules.get(module) is not None:  # another thread has just finished it
+            state.look_again()
 
     def finish(self) -> None:
         """At exit: the warnings that only the whole run can give, and the report."""
@@ -149,7 +160,7 @@ class Session:
         GATE.watched.add(name)
 
     def _deliver_when_done(self, name: str) -> None:
-        loading.when_done(name, lambda: self.deliver(name, sys.modules[name]) if GATE.session is self else None)
+        loading.when_done(name, lambda: self.deliver(name) if GATE.session is self else None)
 
     @contextmanager
     def _stopping_the_run(self) -> Iterator[None]:
@@ -159,7 +170,7 @@ class Session:
             self._stopped = True
             stop_run(str(error), 2 if isinstance(error, UsageError) else 1, self.finish)
 
-    def _handle(self, watchers: Iterable[RuleState], loaded: str = "", running: dict[str, Any] | None = None) -> None:
+    def _handle(self, watchers: Iterable[RuleState], running: dict[str, Any] | None = None) -> None:
         if not self.saw_a_module:
             self.saw_a_module = True
             process.claim()
@@ -170,7 +181,7 @@ class Session:
         states = sorted(watchers, key=lambda state: state.order)
         while states := [state for state in states if state.begin()]:
             try:
-                Attempt(self, loaded, running).run(states)
+                Attempt(self, running).run(states)
             finally:
                 states = [state for state in states if state.end()]
 

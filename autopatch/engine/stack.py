@@ -82,7 +82,7 @@ class Stack:
         for patch in [*_replacement(usable), *(p for p in usable if p.rule.action == "wrap")]:
             if patch.rule not in layer.above:
                 try:
-                    layer.above[patch.rule] = _apply(patch, layer, journal)
+                    layer.above.setdefault(patch.rule, _apply(patch, layer, journal))
                 except Exception as error:
                     patch.problem = failure(error)
                     continue

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import threading
+from _thread import get_ident
 
 from autopatch.engine.counting import Tally
 from autopatch.engine.rules import Rule
@@ -15,22 +15,28 @@ class RuleState:
         self.reason = ""
         self.awaited = rule.target.parts[0]
         self.tally = Tally()
-        self.last: object = None  # the module that after_import last saw, or the object that add gave
-        self._busy = threading.Lock()
-        self._again = False
+        self.added: object = None  # what an ``add`` rule gave
+        self.loads_seen: dict[object, object] = {}  # the loads of its module that ``after_import`` has run for
+        # The threads that are deciding this rule now, each with whether it must look again afterwards.
+        self._deciding: dict[int, bool] = {}
 
     def settle(self, status: str, reason: str) -> None:
         self.status, self.reason = status, reason
 
     def begin(self) -> bool:
-        """Claims the rule. It never blocks: the holder may be waiting for an import of this thread's."""
-        self._again = True
-        if not self._busy.acquire(blocking=False):
-            return False
-        self._again = False
-        return True
+        """False if this thread is deciding the rule already, and its code has imported a watched module.
+
+        Threads do not wait for each other here, nor leave the rule to each other: one that did would go
+        on with an unpatched module. The ledger lets only the first of them install it.
+        """
+        is_nested = get_ident() in self._deciding
+        self._deciding[get_ident()] = is_nested
+        return not is_nested
+
+    def look_again(self) -> None:
+        if get_ident() in self._deciding:
+            self._deciding[get_ident()] = True
 
     def end(self) -> bool:
-        """Releases the rule, and says whether a module that it watches loaded meanwhile."""
-        self._busy.release()
-        return self._again
+        """Whether a module that the rule watches has loaded meanwhile."""
+        return self._deciding.pop(get_ident())

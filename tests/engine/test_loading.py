@@ -46,6 +46,30 @@ def test_engine_starts_once_when_many_threads_import_at_once(project):
         assert result.words == ["False"] + ["10"] * 16
 
 
+@pytest.mark.parametrize("action", ["wrap", "after_import"])
+def test_thread_waits_for_rule_code_that_another_is_importing(project, action):
+    own = """
+        import time
+        time.sleep(0.3)
+        from fixes import times_ten
+        def wrap(f): return times_ten(f)
+        def after_import(module): module.f = times_ten(module.f)
+    """
+    project.write({"a.py": F, "b.py": F, "own.py": own})
+    project.rules(*(rule(name + ".f" * (action == "wrap"), **{action: f"own:{action}"}) for name in "ab"))
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+        print(*ThreadPoolExecutor(2).map(lambda name: __import__(name).f(), "ab"))
+    """
+    assert project.run(script, timeout=60).words == ["10", "10"]
+
+
+def test_path_through_an_imported_package(project):
+    project.write({"a.py": "import pkg as alias", "pkg/__init__.py": "", "pkg/impl.py": F})
+    project.rules(rule("a.alias.impl.f"))
+    assert project.run("import a, pkg.impl; print(pkg.impl.f())").words == ["10"]
+
+
 def test_activation_while_the_target_is_half_imported(project):
     project.write({"a.py": "import autopatch; autopatch.activate(rules='rules.toml')\n" + F}).rules(rule("a.f"))
     script = "import a; from importlib.machinery import ModuleSpec; print(a.f(), type(a.__spec__) is ModuleSpec)"
