@@ -1,7 +1,7 @@
 """Choosing the device, and the NPU target against the stand-in in tests/stand_in."""
 
-import importlib.metadata
 import json
+import os
 
 import pytest
 
@@ -9,7 +9,7 @@ from support import ROOT, rule
 
 STAND_IN = str(ROOT / "tests/stand_in")
 without_accelerator = pytest.mark.skipif(
-    not importlib.metadata.version("torch").endswith("+cpu"), reason="needs a CPU build of torch"
+    any(map(os.path.exists, ["/dev/nvidiactl", "/dev/kfd", "/dev/davinci_manager"])), reason="has an accelerator"
 )
 
 

@@ -67,6 +67,18 @@ def device_first(original: Function) -> Function:
     return mapped
 
 
+def constructor(original: Function) -> Function:
+    construct, target = device_first(original), context.device()
+
+    def __new__(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        # Given no device, a CUDA build makes a stream or an event on the GPU.
+        if target == "cpu" and not args and kwargs.keys().isdisjoint(("device", "stream_id")):
+            kwargs["device"] = target
+        return construct(cls, *args, **kwargs)
+
+    return __new__
+
+
 def named_device(original: Function) -> Function:
     edit = partial(map_keeping_type, target=context.device())
     return editing(original, device=edit, device_type=edit)

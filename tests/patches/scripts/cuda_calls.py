@@ -154,7 +154,7 @@ def check_streams_and_events():
     torch.cuda.synchronize("cuda:0")
     assert start.elapsed_time(end) >= 10 and end.query() and stream.query()
     assert isinstance(torch.cuda.default_stream(), torch.cuda.Stream)
-    assert torch.Stream(device="cuda").device.type == "cpu"
+    assert torch.Stream(device="cuda").device.type == torch.Stream().device.type == "cpu"
 
 
 def check_memory_figures():
