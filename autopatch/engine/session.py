@@ -174,10 +174,11 @@ class Session:
         if not self.saw_a_module:
             self.saw_a_module = True
             process.claim()
-        if "torch" in sys.modules and not any(map(self.is_loading, devices.PACKAGES)):
-            self.device.get()  # a device that is not there is an error even if no rule needs it
-        if device := self.device.if_certain():
-            self.messages.announce(device)
+        if not any(map(self.is_loading, devices.PACKAGES)):
+            if "torch" in sys.modules:
+                self.device.get()  # a device that is not there is an error even if no rule needs it
+            if device := self.device.if_certain():
+                self.messages.announce(device)
         states = sorted(watchers, key=lambda state: state.order)
         while states := [state for state in states if state.begin()]:
             try:

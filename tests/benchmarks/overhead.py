@@ -3,7 +3,7 @@
     python tests/benchmarks/overhead.py [idle] [imports] [step] [--instructions]
 
 The two sides take turns, and each figure is the median of the ratios of such pairs, with a 95% interval.
-With --instructions, valgrind counts the instructions of one run of each side instead: slow, but without noise.
+With --instructions, valgrind counts one run of each side of idle and imports instead: slow, but without noise.
 """
 
 import argparse
@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PLAIN = {name: value for name, value in os.environ.items() if "AUTOPATCH" not in name and name != "PYTHONPATH"}
 PLAIN.update(OMP_NUM_THREADS="1", PYTHONHASHSEED="0")
 PATCHED = {**PLAIN, "PYTHONPATH": str(ROOT / "sitecustomize_example")}
-IMPORTS = "import torch, transformers, megatron.core"
+CODE = {"idle": "pass", "imports": "import torch, transformers, megatron.core"}
 
 # A model this small is the hard case: its step is mostly Python, which is where the patches are.
 STEP = """
@@ -34,14 +34,13 @@ config = transformers.LlamaConfig(
 model = transformers.LlamaForCausalLM(config).to(device)
 optimizer = torch.optim.AdamW(model.parameters())
 batch = torch.randint(256, (2, 64))
-for line in sys.stdin:
+for _ in sys.stdin:
     start = time.perf_counter()
-    for _ in range(int(line)):
-        tokens = batch.to(device, non_blocking=True)
-        model(tokens, labels=tokens).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+    tokens = batch.to(device, non_blocking=True)
+    model(tokens, labels=tokens).loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
     print(time.perf_counter() - start, flush=True)
 """
 
@@ -52,11 +51,11 @@ def seconds(arguments, environment):
     return time.perf_counter() - start
 
 
-def instructions(arguments, environment, stdin=""):
+def instructions(arguments, environment):
     with tempfile.TemporaryDirectory() as folder:
         valgrind = ["valgrind", "--tool=cachegrind", "--cache-sim=no", f"--cachegrind-out-file={folder}/out"]
         command = [*valgrind, sys.executable, *arguments]
-        log = subprocess.run(command, env=environment, input=stdin, check=True, capture_output=True, text=True)
+        log = subprocess.run(command, env=environment, check=True, capture_output=True, text=True)
     return int(re.findall(r"I\s+refs:\s+([\d,]+)", log.stderr)[-1].replace(",", ""))
 
 
@@ -93,7 +92,7 @@ def worker(device, environment):
 
 
 def take_step(process):
-    print(1, file=process.stdin, flush=True)
+    print(file=process.stdin, flush=True)
     return float(process.stdout.readline())
 
 
@@ -107,13 +106,7 @@ def show_times(name, samples):
 
 
 def count_instructions(name):
-    def count(device, environment):
-        if name != "step":
-            return instructions(["-c", IMPORTS if name == "imports" else "pass"], environment)
-        few, many = (instructions(["-c", STEP, device], environment, f"{steps}\n") for steps in (5, 105))
-        return (many - few) / 100
-
-    plain, patched = count("cpu", PLAIN), count("cuda", PATCHED)
+    plain, patched = (instructions(["-c", CODE[name]], environment) for environment in (PLAIN, PATCHED))
     print(f"{name:8} {patched / plain:.3f}x of {plain / 1e6:.1f} million instructions")
 
 
@@ -126,13 +119,13 @@ def main():
         compileall.compile_dir(ROOT / folder, quiet=1)  # as pip does
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     for name in arguments.names:
-        if arguments.instructions:
+        if arguments.instructions and name in CODE:
             count_instructions(name)
         elif name == "idle":
-            show_times(name, process_pairs(500, "pass"))
-            show_times("runner", process_pairs(50, "pass", ["-m", "autopatch"]))
+            show_times(name, process_pairs(500, CODE[name]))
+            show_times("runner", process_pairs(50, CODE[name], ["-m", "autopatch"]))
         else:
-            show_times(name, process_pairs(20, IMPORTS) if name == "imports" else step_pairs())
+            show_times(name, process_pairs(40, CODE[name]) if name == "imports" else step_pairs())
 
 
 if __name__ == "__main__":
