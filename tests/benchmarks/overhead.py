@@ -1,6 +1,6 @@
 """What autopatch costs, as ratios to plain Python measured side by side.
 
-    python tests/benchmarks/overhead.py [idle] [imports] [step] [--instructions]
+    python tests/benchmarks/overhead.py [idle] [imports] [nested] [step] [--instructions]
 
 The two sides take turns, and each figure is the median of the ratios of such pairs, with a 95% interval.
 With --instructions, valgrind counts one run of each side of idle and imports instead: slow, but without noise.
@@ -76,6 +76,20 @@ def process_pairs(count, code, runner=()):
     )
 
 
+def nested_pairs():
+    """The imports again, from 30 depths of the call stack.
+
+    CPython maps and unmaps a block of its frame stack whenever a call crosses the block's edge. Which loops
+    sit on an edge changes with every extra frame, such as the hook's, and that costs or saves page faults.
+    """
+    samples = []
+    for number, depth in enumerate(range(0, 150, 5)):
+        code = f"def f(n):\n    if n: return f(n - 1)\n    {CODE['imports']}\nf({depth})"
+        times = {side: seconds(["-c", code], (PLAIN, PATCHED)[side]) for side in (number % 2, 1 - number % 2)}
+        samples.append((times[0], times[1]))
+    return samples
+
+
 def step_pairs():
     """One process is a little faster than the next for life, so several of each are sampled."""
     samples = []
@@ -112,7 +126,7 @@ def count_instructions(name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=["idle", "imports", "step"])
+    parser.add_argument("names", nargs="*", default=["idle", "imports", "nested", "step"])
     parser.add_argument("--instructions", action="store_true")
     arguments = parser.parse_args()
     for folder in ("autopatch", "sitecustomize_example"):
@@ -124,8 +138,10 @@ def main():
         elif name == "idle":
             show_times(name, process_pairs(500, CODE[name]))
             show_times("runner", process_pairs(50, CODE[name], ["-m", "autopatch"]))
+        elif name == "imports":
+            show_times(name, process_pairs(40, CODE[name]))
         else:
-            show_times(name, process_pairs(40, CODE[name]) if name == "imports" else step_pairs())
+            show_times(name, {"nested": nested_pairs, "step": step_pairs}[name]())
 
 
 if __name__ == "__main__":
