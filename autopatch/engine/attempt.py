@@ -64,17 +64,14 @@ class Attempt:
 
     def _try_add(self, state: RuleState) -> None:
         rule = state.rule
-        if (
-            len(rule.target.parts) == 1 and rule.target.key is None
-        ):  # a top-level module: it is added when it is imported
+        # A top-level module is added only when it is imported.
+        if len(rule.target.parts) == 1 and rule.target.key is None:
             if rule.target.path in sys.modules and sys.modules[rule.target.path] is not state.added:
                 raise Skipped(f"{rule.target.text} exists already")
             return
         slot = self._locate(rule, lambda target: self._resolver.slot(target, must_exist=False))
         is_attribute = isinstance(slot, AttributeSlot)
         present = self._resolver.peek(slot.owner, slot.key) if is_attribute else slot.read()
-        if rule.target.key is not None and rule.target.key not in slot.owner:
-            present = ABSENT
         if state.status == "applied" and (present is not ABSENT or sys.modules.get(rule.target.path) is state.added):
             return
         if present is not ABSENT or (is_attribute and self._resolver.is_submodule(slot.owner, slot.key)):

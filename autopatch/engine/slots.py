@@ -62,6 +62,8 @@ class Slot(Bookkeeping):
 
     def stored(self) -> Any:
         """What to write back in order to undo a change."""
+        if hasattr(self.owner, "keys") and self.key not in self.owner:
+            return ABSENT  # asking a defaultdict for the item would create it
         try:
             return self.owner[self.key]
         except LookupError:

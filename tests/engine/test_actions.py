@@ -199,6 +199,13 @@ def test_missing_registry_entry_names_the_nearest(project):
     assert 'Did you mean "sdpa"?' in project.run("import a").err
 
 
+def test_add_to_a_registry_that_makes_up_entries(project):
+    project.write({"a.py": "import collections; TABLE = collections.defaultdict(list)"})
+    project.rules(rule('a.TABLE["new"]', add="fixes:seven"))
+    script = "import a, autopatch; print(a.TABLE['new']()); autopatch.deactivate(); print(len(a.TABLE))"
+    assert project.run(script).words == ["7", "0"]
+
+
 def test_add_leaves_what_exists_and_can_be_wrapped(project):
     project.write({"a.py": F}).rules(rule("a.g"), rule("a.g", add="fixes:seven"), rule("a.f", add="fixes:seven"))
     assert project.run("import a; print(a.f(), a.g())").words == ["1", "70"]
