@@ -14,6 +14,12 @@ from autopatch.engine.rules import Rule
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
 
 
+def at_trace_time(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes torch.compile run a function while it traces, and take the result as a constant."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 class Tally:
     """How often a rule's code ran; ``None`` for a class or a value, which is not called through us."""
 
@@ -26,17 +32,17 @@ def counted(function: Any, original: Any, rule: Rule, tally: Tally) -> Any:
         tally.calls = None
         return function
 
+    # Traced like any other function, a counter would force a new compilation for each call.
+    @at_trace_time
     def count() -> None:
         tally.calls += 1  # type: ignore[operator]
 
+    @at_trace_time
     def count_unless_repeated() -> bool:
         repeated = _is_called_back(sys._getframe(1))
         tally.calls += not repeated  # type: ignore[operator]
         return repeated
 
-    # torch.compile runs a function with this mark while it traces, and leaves it out of the graph.
-    # Traced like any other, the counter would force a new compilation for each call.
-    vars(count)["_dynamo_marked_constant"] = vars(count_unless_repeated)["_dynamo_marked_constant"] = True
     # Mapping a device twice does no harm, so those rules are spared the check.
     if rule.target.parts[0] == "torch" and callable(original) and rule.family != "device":
         patch = _once_only(function, original, count_unless_repeated)

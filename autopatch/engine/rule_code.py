@@ -95,9 +95,11 @@ class _PathEntry(str):
 
 @contextmanager
 def _on_path(folder: str | None) -> Iterator[None]:
+    if folder is None:
+        yield
+        return
     entry = _PathEntry(folder)
-    if folder is not None:
-        sys.path.append(entry)
+    sys.path.append(entry)
     try:
         yield
     finally:

@@ -14,6 +14,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from autopatch.engine import layout
+from autopatch.engine.counting import at_trace_time
 from autopatch.patches import context
 
 _OURS = layout.PACKAGE + os.sep
@@ -26,12 +27,6 @@ _LIBRARIES = {
 _WRITTEN_FOR_CUDA = {"megatron"}
 # Where torch.compile calls a function on behalf of the code that it is tracing.
 _COMPILER_CALLS = ("call_function", "invoke_and_store_as_constant")
-
-
-def _at_trace_time(function: Callable[..., Any]) -> Callable[..., Any]:
-    """torch.compile cannot trace a look at the stack, so it takes the result as a constant."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
 
 
 def _outside(frame: FrameType | None) -> tuple[CodeType | None, dict[str, Any]]:
@@ -52,7 +47,7 @@ def traced_code(tracer: Any) -> tuple[CodeType | None, dict[str, Any]]:
     return tracer.f_code, tracer.f_globals
 
 
-@_at_trace_time
+@at_trace_time  # torch.compile cannot trace a look at the stack
 def calling_module() -> str:
     return str(_outside(sys._getframe())[1].get("__name__"))
 
@@ -96,7 +91,7 @@ def script_test() -> Callable[[], bool]:
     """A function that tells whether the patch that calls it was called by the script."""
     audience = Audience()
 
-    @_at_trace_time
+    @at_trace_time
     def called_by_script() -> bool:
         return audience.includes(*_outside(sys._getframe(1)))
 
