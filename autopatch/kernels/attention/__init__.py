@@ -1,0 +1,106 @@
+"""Attention that never holds all the scores and never repeats a key head. A query that sees no key gives zeros."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autopatch.kernels import devices
+from autopatch.kernels.attention import blocks, npu, sdpa
+from autopatch.kernels.attention.options import Options
+
+__all__ = ["Options", "Packing", "attend", "attend_packed"]
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, options: Options, *, inference: bool = False) -> Tensor:
+    """Tensors are [batch, heads, tokens, width]. ``inference`` allows an operator with no backward, if none is due."""
+    if torch.is_autocast_enabled(query.device.type):
+        with torch.autocast(query.device.type, enabled=False):
+            return attend(*devices.autocast_inputs(query, key, value), options, inference=inference)
+    _check(query, key, value, options)
+    if not (query.numel() and key.numel()):
+        return blocks.by_formula(query, key, value, options)
+
+    queries, keys = query.size(2), key.size(2)
+    rows = slice(0, queries)
+    options = options.with_causality_as_band(queries, keys)
+    seen = options.keys_seen(rows, queries, keys)
+    options = options.within(rows, seen, queries, keys)
+    if seen.start:
+        key, value, keys = key[:, :, seen], value[:, :, seen], seen.stop - seen.start
+
+    output = None
+    if devices.is_npu(query):
+        needs_gradients = torch.is_grad_enabled() and any(part.requires_grad for part in (query, key, value))
+        if inference and not needs_gradients:
+            output = npu.infer(query, key, value, options)
+        if output is None:
+            output = npu.attend(query, key, value, options)
+    elif not sdpa.needs_square_mask(options, queries, keys):
+        output = sdpa.attend(query, key, value, options)
+    return blocks.attend(query, key, value, options) if output is None else output
+
+
+def _check(query: Tensor, key: Tensor, value: Tensor, options: Options) -> None:
+    """Cutting a mask of the wrong size into blocks could hide the fault."""
+    if query.size(1) % key.size(1) or key.shape[:3] != value.shape[:3] or query.size(0) != key.size(0):
+        raise ValueError(
+            f"queries {tuple(query.shape)} do not fit keys {tuple(key.shape)}, values {tuple(value.shape)}"
+        )
+    scores = (*query.shape[:3], key.size(2))
+    for name, given in (("mask", options.hidden), ("bias", options.bias)):
+        if given is None:
+            continue
+        if given.dim() != 4 or any(size not in (1, full) for size, full in zip(given.shape, scores, strict=True)):
+            raise ValueError(f"the attention {name} is {tuple(given.shape)}, which does not broadcast to {scores}")
+    if options.hidden is not None and options.hidden.dtype != torch.bool:
+        raise ValueError(f"the attention mask is {options.hidden.dtype}; it must be bool, where True hides a key")
+    if min(options.left or 0, options.right or 0) < 0:
+        raise ValueError(f"the attention window ({options.left}, {options.right}) has a negative side")
+
+
+class Packing(NamedTuple):
+    """Where sequences lie in one run of tokens. What they leave uncovered is padding."""
+
+    starts: Sequence[int]
+    lengths: Sequence[int]
+
+    def pieces(self, tokens: int) -> list[int]:
+        """Sizes of padding and sequences in turn, with padding first and last."""
+        ends = (edge for start, length in zip(*self, strict=True) for edge in (start, start + length))
+        sizes = [after - before for before, after in pairwise([0, *ends, tokens])]
+        if len(sizes) == 1 or min(sizes) < 0:
+            raise ValueError(f"sequences at {self.starts} of lengths {self.lengths} do not fit in {tokens} tokens")
+        return sizes
+
+
+def attend_packed(
+    query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, options: Options
+) -> Tensor:
+    """Tensors are [tokens, heads, width]. Each sequence attends to itself alone, and padding gives zeros."""
+    if options.hidden is not None or options.bias is not None:
+        raise ValueError("packed sequences take neither a mask nor a bias")
+    if len(queries.starts) != len(keys.starts):
+        raise ValueError(f"there are {len(queries.starts)} sequences of queries and {len(keys.starts)} of keys")
+    query, key, value = devices.autocast_inputs(query, key, value)
+    query_sizes, key_sizes = queries.pieces(len(query)), keys.pieces(len(key))
+    if devices.is_npu(query) and not any(query_sizes[::2] + key_sizes[::2]):
+        output = npu.attend_packed(query, key, value, query_sizes[1::2], key_sizes[1::2], options)
+        if output is not None:
+            return output
+
+    # One split has one backward; a slice for each sequence would fill a whole tensor with zeros each time.
+    sequences = zip(
+        query.split(query_sizes)[1::2], key.split(key_sizes)[1::2], value.split(key_sizes)[1::2], strict=True
+    )
+    outputs = [query.new_zeros(query_sizes[0], query.size(1), value.size(2))]
+    for parts, padding in zip(sequences, query_sizes[2::2], strict=True):
+        one_query, one_key, one_value = (part.transpose(0, 1)[None] for part in parts)
+        output = attend(one_query, one_key, one_value, options)[0].transpose(0, 1)
+        outputs.append(F.pad(output, (0, 0, 0, 0, 0, padding)) if padding else output)
+    return torch.cat(outputs)

@@ -1,0 +1,156 @@
+"""Attention for a few queries at a time, on any device. Backward works each block out again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from autopatch.kernels.attention import sdpa
+from autopatch.kernels.attention.options import Options, open_blank_rows, rectangle
+
+# Few enough to stay in a CPU's cache; an accelerator needs more to be kept busy.
+CPU_ROWS, ACCELERATOR_ROWS = 128, 1024
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    if query.size(2) <= _rows(query):
+        return _block(query, key, value, options)
+    return _Recomputed.apply(query, key, value, options.bias, options.sinks, options.hidden, options)
+
+
+def _rows(query: Tensor) -> int:
+    return CPU_ROWS if query.device.type == "cpu" else ACCELERATOR_ROWS
+
+
+def _block(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    output = sdpa.attend(query, key, value, options)
+    return by_formula(query, key, value, options) if output is None else output
+
+
+def by_formula(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    batch, heads, queries, width = query.shape
+    groups, keys, value_width = value.shape[1:]
+    rows = heads // groups * queries  # the heads of a group become rows, so that keys are not repeated
+    scores = (query * options.scale).reshape(batch, groups, rows, width) @ key.transpose(-1, -2)
+    scores = scores.view(batch, heads, queries, keys).to(torch.promote_types(query.dtype, torch.float32))
+    if options.bias is not None:
+        scores = scores + options.bias.to(scores.dtype)
+    blank = None
+    if (hidden := options.mask(queries, keys, query.device)) is not None:
+        hidden, blank = open_blank_rows(hidden)
+        scores = scores.masked_fill(hidden, -torch.inf)
+    if options.sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        sinks = options.sinks.to(scores.dtype).view(1, heads, 1, 1).expand(batch, -1, queries, -1)
+        weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :keys]
+    weights = F.dropout(weights.to(value.dtype), options.dropout)
+    output = (weights.reshape(batch, groups, rows, keys) @ value).view(batch, heads, queries, value_width)
+    return output if blank is None else output.masked_fill(blank, 0)
+
+
+def _plan(query: Tensor, key: Tensor, options: Options) -> Iterator[tuple[slice, slice, Options]]:
+    queries, keys, step = query.size(2), key.size(2), _rows(query)
+    for start in range(0, queries, step):
+        rows = slice(start, min(queries, start + step))
+        columns = options.keys_seen(rows, queries, keys)
+        if columns.stop > columns.start:
+            yield rows, columns, options.within(rows, columns, queries, keys)
+
+
+def _cut(tensors: Any, rows: slice, columns: slice) -> list[Tensor | None]:
+    """A block's share of the query, key, value, bias and sinks, or of their gradients."""
+    query, key, value, bias, sinks = tensors
+    return [
+        None if query is None else query[:, :, rows],
+        None if key is None else key[:, :, columns],
+        None if value is None else value[:, :, columns],
+        None if bias is None else rectangle(bias, rows, columns),
+        sinks,
+    ]
+
+
+def _random_state(device: torch.device) -> Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_random_state(state: Tensor, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextmanager
+def _replaying(state: Tensor | None, device: torch.device) -> Iterator[None]:
+    if state is None:
+        yield
+        return
+    current = _random_state(device)
+    _set_random_state(state, device)
+    try:
+        yield
+    finally:
+        _set_random_state(current, device)
+
+
+class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
+    """Not torch's checkpoint, which would add up hundreds of blocks' key gradients in half precision."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        sinks: Tensor | None,
+        hidden: Tensor | None,
+        options: Options,
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value, bias, sinks, hidden)
+        ctx.options = replace(options, bias=None, sinks=None, hidden=None)
+        ctx.random_state = _random_state(query.device) if options.dropout else None
+        output = query.new_zeros(*query.shape[:3], value.size(-1))
+        for rows, columns, block in _plan(query, key, options):
+            output[:, :, rows] = _same_in_both_passes(_cut((query, key, value, bias, sinks), rows, columns), block)
+        return output
+
+    @staticmethod
+    @once_differentiable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, hidden = ctx.saved_tensors
+        query, key = inputs[:2]
+        wanted = [index for index in range(len(inputs)) if ctx.needs_input_grad[index]]
+        totals: list[Tensor | None] = [None] * len(inputs)
+        for index in wanted:
+            precise = torch.promote_types(inputs[index].dtype, torch.float32)
+            totals[index] = torch.zeros_like(inputs[index], dtype=precise)
+
+        with _replaying(ctx.random_state, query.device), torch.autocast(query.device.type, enabled=False):
+            for rows, columns, block in _plan(query, key, replace(ctx.options, hidden=hidden)):
+                parts = [
+                    None if part is None else part.detach().requires_grad_(index in wanted)
+                    for index, part in enumerate(_cut(inputs, rows, columns))
+                ]
+                with torch.enable_grad():
+                    output = _same_in_both_passes(parts, block)
+                gradients = torch.autograd.grad(output, [parts[index] for index in wanted], upstream[:, :, rows])
+                shares: Any = _cut(totals, rows, columns)
+                for index, gradient in zip(wanted, gradients, strict=True):
+                    shares[index].add_(gradient)
+        return (*totals, None, None)  # autograd casts each to its input's dtype
+
+
+def _same_in_both_passes(parts: Any, options: Options) -> Tensor:
+    """SDPA picks a kernel by what needs a gradient, and two kernels would not drop the same weights."""
+    query, key, value, bias, sinks = parts
+    compute = by_formula if options.dropout else _block
+    return compute(query, key, value, replace(options, bias=bias, sinks=sinks))

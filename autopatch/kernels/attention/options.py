@@ -1,0 +1,80 @@
+"""What an attention call asks for, beside its queries, keys and values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Options:
+    """The last query lines up with the last key, as it must on top of a cache."""
+
+    scale: float
+    left: int | None = None  # how many earlier keys a query sees; None is all of them
+    right: int | None = None  # how many later ones; 0 is causal
+    hidden: Tensor | None = None  # True hides a key; 4-D, and broadcasts to [batch, heads, queries, keys]
+    bias: Tensor | None = None  # added to the scaled scores; shaped like ``hidden``
+    sinks: Tensor | None = None  # one more score for each head, which takes weight and has no value
+    dropout: float = 0.0
+
+    @property
+    def has_band(self) -> bool:
+        return self.left is not None or self.right is not None
+
+    def keys_seen(self, rows: slice, queries: int, keys: int) -> slice:
+        """The keys that the band shows to any of these queries."""
+        offset = keys - queries
+        start = 0 if self.left is None else max(0, rows.start + offset - self.left)
+        stop = keys if self.right is None else min(keys, rows.stop + offset + self.right)
+        return slice(start, max(start, stop))
+
+    def within(self, rows: slice, columns: slice, queries: int, keys: int) -> Options:
+        """The same request for a rectangle of the scores, with no limit that it cannot reach."""
+        shift = (queries - rows.stop) - (keys - columns.stop)  # the rectangle has a corner of its own
+        left = None if self.left is None else self.left + shift
+        right = None if self.right is None else self.right - shift
+        return replace(
+            self,
+            left=None if left is None or left >= columns.stop - columns.start - 1 else left,
+            right=None if right is None or right >= rows.stop - rows.start - 1 else right,
+            hidden=None if self.hidden is None else rectangle(self.hidden, rows, columns),
+            bias=None if self.bias is None else rectangle(self.bias, rows, columns),
+        )
+
+    def mask(self, queries: int, keys: int, device: torch.device) -> Tensor | None:
+        """Everything that is hidden, the band included."""
+        hidden = self.hidden
+        if self.has_band:
+            shown = torch.ones(queries, keys, dtype=torch.bool, device=device)
+            if self.left is not None:
+                shown = shown.triu_(keys - queries - self.left)
+            if self.right is not None:
+                shown = shown.tril_(keys - queries + self.right)
+            outside = shown.logical_not_()[None, None]
+            hidden = outside if hidden is None else hidden | outside
+        return hidden
+
+    def with_causality_as_band(self, queries: int, keys: int) -> Options:
+        """A band lets a kernel skip the hidden half, and a mask does not."""
+        if self.hidden is None or queries == 1 or self.hidden.shape[-2:] != (queries, keys):
+            return self
+        future = torch.ones(queries, keys, dtype=torch.bool, device=self.hidden.device).triu_(keys - queries + 1)
+        differs = self.hidden ^ future
+        right = 0 if self.right is None else min(0, self.right)
+        if not differs.any():
+            return replace(self, right=right, hidden=None)
+        return self if differs.logical_and_(future).any() else replace(self, right=right)
+
+
+def rectangle(scores: Tensor, rows: slice, columns: slice) -> Tensor:
+    """Cuts a mask or a bias, but not along a dimension that broadcasts."""
+    return scores[..., rows if scores.size(-2) > 1 else slice(None), columns if scores.size(-1) > 1 else slice(None)]
+
+
+def open_blank_rows(hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Kernels disagree on a query that sees no key. This shows it all of them; zero its output afterwards."""
+    blank = hidden.all(-1, keepdim=True)
+    return hidden & ~blank, blank

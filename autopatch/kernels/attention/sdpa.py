@@ -1,0 +1,58 @@
+"""Attention by torch's fused kernels, where one of them takes the call."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from autopatch.kernels.attention.options import Options, open_blank_rows
+
+
+def needs_square_mask(options: Options, queries: int, keys: int) -> bool:
+    """Whether SDPA would build, and keep for backward, a float for each query and key."""
+    masks = [mask for mask in (options.hidden, options.bias) if mask is not None]
+    if options.has_band:
+        return not _is_plain_causal(options, queries, keys)
+    return any(mask.size(-2) > 1 for mask in masks)
+
+
+def _is_plain_causal(options: Options, queries: int, keys: int) -> bool:
+    unmasked = options.hidden is None and options.bias is None
+    return unmasked and options.left is None and options.right == 0 and queries == keys
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor | None:
+    """None where SDPA would build the scores and repeat the key heads."""
+    batch, heads, queries, width = query.shape
+    groups, keys, value_width = value.shape[1:]
+    if options.sinks is not None or query.device.type not in ("cpu", "cuda"):
+        return None
+    if width != value_width:
+        if queries == 1:  # padding would copy the whole cache to save one row of scores
+            return None
+        query, key, value = (_widened(part, max(width, value_width)) for part in (query, key, value))
+
+    causal = _is_plain_causal(options, queries, keys)
+    hidden = None if causal else options.mask(queries, keys, query.device)
+    mask, blank = None if options.bias is None else options.bias.to(query.dtype), None
+    if hidden is not None:
+        hidden, blank = open_blank_rows(hidden)
+        mask = ~hidden if mask is None else torch.where(hidden, -torch.inf, mask)
+    if mask is not None:
+        mask = mask.expand(-1, -1, -1, keys)
+    if queries == 1 and (mask is None or mask.size(1) == 1):
+        query = query.reshape(batch, groups, heads // groups, -1)  # so each key is read once, not once a head
+
+    arguments = (query, key, value, mask, options.dropout, causal)
+    keywords = {"scale": options.scale, "enable_gqa": query.size(1) != groups}
+    if torch._fused_sdp_choice(*arguments, **keywords) == SDPBackend.MATH.value:
+        return None
+    output = F.scaled_dot_product_attention(*arguments, **keywords).reshape(batch, heads, queries, -1)
+    output = output if width <= value_width else output[..., :value_width]
+    return output if blank is None else output.masked_fill(blank, 0)
+
+
+def _widened(part: Tensor, width: int) -> Tensor:
+    return part if part.size(-1) == width else F.pad(part, (0, width - part.size(-1)))
