@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import MutableMapping
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from autopatch._gate import GATE
-from autopatch.engine.slots import AttributeSlot
+from autopatch.engine.errors import AutopatchError, Skipped
+from autopatch.engine.slots import AttributeSlot, Slot
 
 if TYPE_CHECKING:
     from autopatch.engine.rules import Value
@@ -26,6 +28,25 @@ def setting(name: str) -> Value:
     return _session().table.settings[name]
 
 
+def chosen_setting(name: str) -> Value | None:
+    """None if the user left it at its default."""
+    return setting(name) if name in _session().table.options.settings else None
+
+
+def note(message: str) -> None:
+    """Shown with ``-v``."""
+    _session().messages.detail(message)
+
+
+def skip(reason: str) -> NoReturn:
+    """From an ``after_import`` that finds it has nothing to do."""
+    raise Skipped(reason)
+
+
+def refusal(rule: str, cause: str) -> AutopatchError:
+    return AutopatchError(f'autopatch: rule "{rule}": {cause}')
+
+
 def warn(message: str) -> None:
     """Once for each message; an error under ``--strict``."""
     _session().messages.warn(message)
@@ -34,3 +55,7 @@ def warn(message: str) -> None:
 def assign(owner: object, name: str, value: Any) -> None:
     """``setattr`` that ``deactivate()`` undoes."""
     _session().ledger.journal.write(AttributeSlot(owner, name), value)
+
+
+def assign_entry(mapping: MutableMapping[str, Any], key: str, value: Any) -> None:
+    _session().ledger.journal.write(Slot(mapping, key), value)

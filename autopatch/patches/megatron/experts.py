@@ -1,0 +1,56 @@
+"""Mixture-of-experts layers."""
+
+from __future__ import annotations
+
+import copy
+from functools import wraps
+from types import MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+import autopatch
+from autopatch.kernels.grouped import grouped_matmul
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+from autopatch.patches.megatron import extensions, settings
+
+
+def _gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Tensor:
+    return grouped_matmul(a, (b.transpose(1, 2) if trans_b else b).unbind(), batch_sizes.tolist())
+
+
+def supply_grouped_gemm(module: ModuleType) -> None:
+    extensions.skip_if_works("grouped_gemm")
+    package = SimpleNamespace(ops=SimpleNamespace(gmm=_gmm))
+    context.assign(module, "grouped_gemm", package)
+    context.assign(module, "ops", package.ops)
+
+
+def in_any_dtype(original: Function) -> Function:
+    is_ours = not extensions.works("grouped_gemm")
+
+    @wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if is_ours and not self.config.bf16:
+            self.config = copy.copy(self.config)  # the layer reads this field only to assert it
+            self.config.bf16 = True
+
+    return __init__
+
+
+def stock_linears(original: Function) -> Function:
+    @wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if not settings.switch("stock_expert_linears", self.config, "megatron-layers.stock-expert-linears"):
+            return
+        from megatron.core.tensor_parallel import layers
+
+        for expert in self.local_experts:
+            for linear, kind in ((expert.linear_fc1, "ColumnParallelLinear"), (expert.linear_fc2, "RowParallelLinear")):
+                if isinstance(linear, getattr(layers, kind)):
+                    linear.forward = MethodType(autopatch.original(f"{layers.__name__}.{kind}.forward"), linear)
+
+    return __init__

@@ -1,0 +1,36 @@
+"""Where a Megatron setting comes from: ``--set``, else the model's config, else ``megatron.training``'s arguments."""
+
+from __future__ import annotations
+
+import sys
+from functools import wraps
+from typing import Any
+
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+
+NAMES = ("recompute_norm", "recompute_norm_num_layers", "noop_layers", "stock_expert_linears")
+
+
+def value(name: str, config: Any) -> Any:
+    arguments = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    sources = (context.chosen_setting(name), getattr(config, name, None), getattr(arguments, name, None))
+    return next((found for found in sources if found is not None), context.setting(name))
+
+
+def switch(name: str, config: Any, rule: str) -> bool:
+    found = value(name, config)
+    if found not in (True, False):  # the text "false" would count as true
+        raise context.refusal(rule, f"{name} must be True or False, not {found!r}.")
+    return bool(found)
+
+
+def as_keywords(original: Function) -> Function:
+    @wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        fields = self.__dataclass_fields__
+        ours = {name: kwargs.pop(name) for name in NAMES if name in kwargs and name not in fields}
+        original(self, *args, **kwargs)
+        vars(self).update(ours)
+
+    return __init__

@@ -1,0 +1,84 @@
+"""Config switches that need a CUDA extension: those for speed are turned off, and the others refused."""
+
+from __future__ import annotations
+
+from functools import wraps
+from typing import Any
+
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+from autopatch.patches.megatron import extensions
+
+_TE = "transformer_engine"
+_WEIGHT_GRADIENTS = "fused_weight_gradient_mlp_cuda"
+
+# Megatron has a plain path with the same result for each of these.
+_FOR_SPEED = {
+    "masked_softmax_fusion": "scaled_masked_softmax_cuda",
+    "gradient_accumulation_fusion": _WEIGHT_GRADIENTS,
+    "defer_embedding_wgrad_compute": _WEIGHT_GRADIENTS,
+    "apply_rope_fusion": _TE,
+    "fused_single_qkv_rope": _TE,
+    "moe_permute_fusion": _TE,
+    "moe_router_fusion": _TE,
+    "use_te_activation_func": _TE,
+    "tp_comm_overlap": _TE,
+    "delay_wgrad_compute": _TE,
+    "flash_decode": "flash_attn",
+}
+# These change the numbers or the memory, so doing without them is the user's decision.
+_NEED_TRANSFORMER_ENGINE = (
+    "fp8", "fp4", "qk_clip", "log_max_attention_logit", "cpu_offloading", "fine_grained_activation_offloading",
+    "batch_invariant_mode",
+)  # fmt: skip
+
+
+def _fall_back(config: Any) -> None:
+    for switch, extension in _FOR_SPEED.items():
+        if getattr(config, switch, False) and not extensions.works(extension):
+            setattr(config, switch, False)
+            context.note(f"{switch} is turned off: it needs {extension}")
+    if getattr(config, "cross_entropy_fusion_impl", None) == "te" and not extensions.works(_TE):
+        config.cross_entropy_fusion_impl = "native"
+        context.note(f'cross_entropy_fusion_impl is "native": "te" needs {_TE}')
+
+
+def _obstacle(config: Any) -> tuple[str, str] | None:
+    """A setting that cannot work here, and why."""
+    for switch in _NEED_TRANSFORMER_ENGINE:
+        if getattr(config, switch, None) and not extensions.works(_TE):
+            return switch, "needs Transformer Engine, which cannot run here"
+    if getattr(config, "transformer_impl", None) == "inference_optimized" and not extensions.works(_TE):
+        return "transformer_impl", "needs Transformer Engine, which cannot run here"
+    if context.device() != "cuda":
+        if getattr(config, "num_moe_experts", None) and config.moe_token_dispatcher_type == "flex":
+            return "moe_token_dispatcher_type", 'needs DeepEP, which is for CUDA only ("alltoall" is not)'
+        if getattr(config, "cuda_graph_impl", "none") != "none" and context.device() == "cpu":
+            return "cuda_graph_impl", "needs CUDA graphs, and the device is cpu"
+    return None
+
+
+def _settle(config: Any) -> None:
+    _fall_back(config)
+    if obstacle := _obstacle(config):
+        switch, cause = obstacle
+        given = f"{switch}={getattr(config, switch)!r}"
+        raise context.refusal("megatron-fallbacks.switches", f"{given} {cause}. Change that setting.")
+
+
+def before_validation(original: Function) -> Function:
+    @wraps(original)
+    def __post_init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        _settle(self)
+        original(self, *args, **kwargs)
+
+    return __post_init__
+
+
+def before_building(original: Function) -> Function:
+    @wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        _settle(self.config)
+
+    return __init__

@@ -1,0 +1,86 @@
+"""The linear layers of grouped experts, with Transformer Engine's parameter and checkpoint names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.utils import replace_prefix_for_sharding
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import layers
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from torch import Tensor
+
+from autopatch.kernels.grouped import grouped_matmul
+from autopatch.patches.megatron.te_layers import WithEmptyExtraState
+
+
+class _GroupedLinear(WithEmptyExtraState):
+    split_axes: dict[str, int]
+
+    def __init__(
+        self, num_gemms: int, input_size: int, output_size: int, *, bias: bool, skip_bias_add: bool,
+        pg_collection: Any = None, **kwargs: Any,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.num_gemms, self.use_bias, self.skip_bias_add = num_gemms, bias, skip_bias_add
+        self._groups = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
+        for index in range(num_gemms):
+            # Megatron's own layer knows how to size, draw and mark one expert's parameters.
+            single = self._single(
+                input_size, output_size, bias=bias, skip_bias_add=True, tp_group=self._groups.expt_tp, **kwargs
+            )
+            for name, parameter in single.named_parameters():
+                self.register_parameter(f"{name}{index}", parameter)
+
+    def _single(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def _each(self, name: str) -> list[Tensor]:
+        return [getattr(self, f"{name}{index}") for index in range(self.num_gemms)]
+
+    def forward(self, x: Tensor, m_splits: list[int]) -> tuple[Tensor, list[Tensor] | None]:
+        output = grouped_matmul(x, [weight.t() for weight in self._each("weight")], m_splits)
+        if not self.use_bias:
+            return output, None
+        if self.skip_bias_add:
+            return output, self._each("bias")
+        parts = zip(output.split(m_splits), self._each("bias"), strict=True)
+        return torch.cat([part + bias for part, bias in parts]), None
+
+    def backward_dw(self) -> None:
+        pass
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
+        """The experts are slices of one tensor, as they are for sequential experts."""
+        groups, metadata, sharded = self._groups, metadata or {}, {}
+        for index in range(self.num_gemms):
+            expert = groups.ep.rank() * self.num_gemms + index
+            if metadata.get("singleton_local_shards"):
+                key, offsets = f"{expert}.{prefix}", sharded_offsets
+            else:
+                key = prefix
+                offsets = (*sharded_offsets, (len(sharded_offsets), expert, groups.ep.size() * self.num_gemms))
+            state = {name: getattr(self, f"{name}{index}") for name in ("weight", "bias")[: 1 + self.use_bias]}
+            shards = make_sharded_tensors_for_checkpoint(
+                {**state, "_extra_state": None}, "", self.split_axes, offsets,
+                tp_group=groups.expt_tp, dp_cp_group=groups.expt_dp,
+            )  # fmt: skip
+            replace_prefix_for_sharding(shards, "", key)
+            for name, shard in shards.items():
+                sharded[f"{prefix}{name}{index if index or name in state else ''}"] = shard
+        return sharded
+
+
+class TEColumnParallelGroupedLinear(_GroupedLinear):
+    split_axes = {"weight": 0, "bias": 0}  # noqa: RUF012
+
+    def _single(self, *args: Any, **kwargs: Any) -> Any:
+        return layers.ColumnParallelLinear(*args, **kwargs)
+
+
+class TERowParallelGroupedLinear(_GroupedLinear):
+    split_axes = {"weight": 1}  # noqa: RUF012
+
+    def _single(self, *args: Any, **kwargs: Any) -> Any:
+        return layers.RowParallelLinear(*args, input_is_parallel=True, **kwargs)

@@ -1,0 +1,146 @@
+"""Layers that take the place of Transformer Engine's, with its parameter names, built from Megatron's own."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import layers
+from megatron.core.tensor_parallel import random as tracked
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from torch import Tensor, nn
+
+from autopatch.patches.megatron import norms
+
+
+def _placement(config: Any) -> dict[str, Any]:
+    device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
+    return {"device": device, "dtype": config.params_dtype}
+
+
+def drop_extra_state(_module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Transformer Engine saves its FP8 scales under this name."""
+    for name in [name for name in state if name.startswith(f"{prefix}_extra_state")]:
+        del state[name]
+
+
+class WithEmptyExtraState(nn.Module):  # type: ignore[misc]
+    """Saves the entry that Transformer Engine expects, and loads with or without it."""
+
+    def get_extra_state(self) -> None:
+        return None
+
+    def set_extra_state(self, state: Any) -> None:
+        pass
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        drop_extra_state(self, state, prefix)
+        state[f"{prefix}_extra_state"] = None
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
+
+class TENorm:
+    def __new__(cls, config: Any, hidden_size: int, eps: float = 1e-5, has_residual: bool = False) -> Any:
+        norm = norms.build(config, hidden_size, eps, **_placement(config))
+        norm.register_load_state_dict_pre_hook(drop_extra_state)
+        return norm
+
+
+class TEColumnParallelLinear(layers.ColumnParallelLinear):  # type: ignore[misc]
+    pass
+
+
+class TERowParallelLinear(layers.RowParallelLinear):  # type: ignore[misc]
+    pass
+
+
+class TELayerNormColumnParallelLinear(layers.ColumnParallelLinear):  # type: ignore[misc]
+    recompute_norm = False
+
+    def __init__(self, input_size: int, output_size: int, *, config: Any, **kwargs: Any) -> None:
+        super().__init__(input_size, output_size, config=config, **kwargs)
+        norm = norms.build(config, input_size, config.layernorm_epsilon, **_placement(config))
+        self.eps, self.zero_centered_gamma = norm.eps, norm.zero_centered_gamma
+        # An optimizer's saved state goes by the order of the parameters, and there the norm comes first.
+        own = {"layer_norm_weight": norm.weight, "layer_norm_bias": getattr(norm, "bias", None)}
+        self._parameters: dict[str, Any] = {**own, **self._parameters}
+
+    def _normalize(self, x: Tensor) -> Tensor:
+        return norms.normalize(x, self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not (self.recompute_norm and torch.is_grad_enabled()):
+            return super().forward(self._normalize(x), *args, **kwargs)
+        checkpoint = tracked.CheckpointWithoutOutput()
+        output, bias = super().forward(checkpoint.checkpoint(self._normalize, x), *args, **kwargs)
+        checkpoint.discard_output_and_register_recompute(output)
+        return output, bias
+
+
+class TELinear(WithEmptyExtraState):
+    """A linear layer of which every tensor-parallel rank has the whole."""
+
+    def __init__(
+        self, input_size: int, output_size: int, *, parallel_mode: str | None, config: Any, init_method: Any,
+        bias: bool, skip_bias_add: bool, skip_weight_param_allocation: bool = False,
+        tp_comm_buffer_name: str | None = None, is_expert: bool = False, tp_group: Any = None,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        if parallel_mode not in (None, "duplicated") or skip_weight_param_allocation:
+            raise ValueError(
+                'Without Transformer Engine, TELinear is only parallel_mode="duplicated", with a weight of its own. '
+                "Use TEColumnParallelLinear or TERowParallelLinear."
+            )
+        self.config, self.skip_bias_add = config, skip_bias_add
+        self.weight = nn.Parameter(torch.empty(output_size, input_size, **_placement(config)))
+        self.bias = nn.Parameter(torch.zeros(output_size, **_placement(config))) if bias else None
+        if config.perform_initialization:
+            tracker, stream = tracked.get_cuda_rng_tracker(), tracked.get_data_parallel_rng_tracker_name()
+            forks = tracker.is_initialized() and not config.use_cpu_initialization
+            with tracker.fork(stream) if forks else nullcontext():  # the stream that is the same on every rank
+                init_method(self.weight)
+        for parameter in self.parameters():
+            parameter.allreduce = not (is_expert and config.expert_model_parallel_size > 1)
+            parameter.sequence_parallel = config.sequence_parallel and not is_expert
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.skip_bias_add:
+            return F.linear(x, self.weight), self.bias
+        return F.linear(x, self.weight, self.bias), None
+
+    def backward_dw(self) -> None:
+        pass
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
+        state = self.state_dict(prefix="", keep_vars=True)
+        return make_sharded_tensors_for_checkpoint(state, prefix, None, sharded_offsets)
+
+
+class TEDotProductAttention(DotProductAttention):  # type: ignore[misc]
+    causal_whatever_the_mask = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.register_load_state_dict_pre_hook(drop_extra_state)
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if isinstance(attention_mask, (tuple, list)):  # cross-attention: the padding of queries, then of keys
+            attention_mask = attention_mask[-1]
+        if self.attn_mask_type.name in ("causal", "no_mask") and _is_placeholder(attention_mask, query, key):
+            attention_mask = None
+        return super().forward(query, key, value, attention_mask, *args, **kwargs)
+
+
+def _is_placeholder(mask: Tensor | None, query: Tensor, key: Tensor) -> bool:
+    """Transformer Engine never reads the mask for these types, so scripts pass anything, often ones or ``tril``."""
+    if mask is None or mask.dtype != torch.bool or mask.dim() != 4:
+        return True
+    if mask.size(2) not in (1, len(query)) or mask.size(3) != len(key):
+        return True
+    # No real mask hides every token from itself.
+    return bool(mask.expand(-1, -1, len(query), -1).diagonal(len(key) - len(query), 2, 3).all())
