@@ -2,8 +2,53 @@
 
 from __future__ import annotations
 
+import importlib.util
+import os
+import sys
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+from autopatch.patches import context
 from autopatch.patches.arguments import Function
+from autopatch.patches.megatron import extensions
 
 
 def uncompiled(function: Function) -> Function:
     return function
+
+
+def nothing(*_args: Any, **_kwargs: Any) -> None:
+    pass
+
+
+def only_with_a_makefile(original: Function) -> Function:
+    @wraps(original)
+    def compile_helpers(*args: Any, **kwargs: Any) -> None:
+        folder = os.path.dirname(str(sys.modules[original.__module__].__file__))
+        if os.path.exists(os.path.join(folder, "Makefile")):
+            original(*args, **kwargs)
+
+    return compile_helpers
+
+
+def only_with_transformer_engine(original: Function) -> Function:
+    return original if extensions.works("transformer_engine") else nothing
+
+
+def without_triton(package: ModuleType) -> None:
+    name = f"{package.__name__}.batch_invariant_kernels"
+    if name in sys.modules or importlib.util.find_spec("triton"):
+        context.skip("triton is installed")
+
+    def enable_batch_invariant_mode() -> None:
+        raise context.refusal("megatron-training.batch-invariant", "batch_invariant_mode needs triton.")
+
+    module = ModuleType(name)
+    vars(module).update(
+        enable_batch_invariant_mode=enable_batch_invariant_mode,
+        disable_batch_invariant_mode=nothing,
+        is_batch_invariant_mode_enabled=lambda: False,
+    )
+    context.assign_entry(sys.modules, name, module)
+    context.assign(package, "batch_invariant_kernels", module)

@@ -41,3 +41,23 @@ def refuse_context_parallelism(original: Function) -> Function:
         original(self, config, *args, **kwargs)
 
     return __init__
+
+
+def batch_in_receiving_order(original: Function) -> Function:
+    @wraps(original)
+    def _batched_p2p_ops(**kwargs: Any) -> Any:
+        if kwargs["prev_pipeline_rank"] == kwargs["next_pipeline_rank"]:
+            kwargs["tensor_send_prev"], kwargs["tensor_send_next"] = kwargs["tensor_send_next"], kwargs["tensor_send_prev"]
+        return original(**kwargs)
+
+    return _batched_p2p_ops
+
+
+def shapes_in_receiving_order(original: Function) -> Function:
+    @wraps(original)
+    def _communicate_shapes(self: Any, tensor_send_next: Any, tensor_send_prev: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.prev_rank == self.next_rank and not self.config.use_ring_exchange_p2p:
+            tensor_send_next, tensor_send_prev = tensor_send_prev, tensor_send_next
+        return original(self, tensor_send_next, tensor_send_prev, *args, **kwargs)
+
+    return _communicate_shapes

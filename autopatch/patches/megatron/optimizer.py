@@ -1,0 +1,62 @@
+"""Checkpoints of the distributed optimizer over torch's Adam, which counts steps for each parameter."""
+
+from __future__ import annotations
+
+from functools import wraps
+from typing import Any
+
+import torch
+
+from autopatch.patches.arguments import Function
+
+
+def _is_over_torch_adam(optimizer: Any) -> bool:
+    return isinstance(optimizer.optimizer, (torch.optim.Adam, torch.optim.AdamW))
+
+
+def before_the_first_step(original: Function) -> Function:
+    @wraps(original)
+    def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_over_torch_adam(self) and not self.optimizer.state:
+            self.init_state_fn(self.optimizer, self.config)
+            for state in self.optimizer.state.values():
+                state["step"] = torch.tensor(0.0)
+        return original(self, *args, **kwargs)
+
+    return state_dict
+
+
+def separate_step_counts(original: Function) -> Function:
+    @wraps(original)
+    def load_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        if _is_over_torch_adam(self):
+            for state in self.optimizer.state.values():
+                state["step"] = state["step"].clone()
+        return result
+
+    return load_state_dict
+
+
+def read_without_step(original: Function) -> Function:
+    @wraps(original)
+    def get(self: Any, *args: Any, **kwargs: Any) -> Any:
+        tensors = original(self, *args, **kwargs)
+        if _is_over_torch_adam(self):
+            tensors.pop("step", None)
+        return tensors
+
+    return get
+
+
+def write_without_step(original: Function) -> Function:
+    @wraps(original)
+    def set_(self: Any, model_param: Any, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if _is_over_torch_adam(self):
+            group, position = self.model_param_group_index_map[model_param]
+            state = self.optimizer.state[self.optimizer.param_groups[group]["params"][position]]
+            if "step" in state:
+                tensors = {**tensors, "step": state["step"]}
+        return original(self, model_param, tensors, *args, **kwargs)
+
+    return set_
