@@ -78,12 +78,14 @@ def _cut(tensors: Any, rows: slice, columns: slice) -> list[Tensor | None]:
 
 
 def _random_state(device: torch.device) -> Tensor:
-    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    if device.type == "cpu":
+        return torch.default_generator.get_state()
+    return torch.get_device_module(device).get_rng_state(device)
 
 
 def _set_random_state(state: Tensor, device: torch.device) -> None:
     if device.type == "cpu":
-        torch.set_rng_state(state)
+        torch.default_generator.set_state(state)
     else:
         torch.get_device_module(device).set_rng_state(state, device)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
+import sysconfig
 from functools import wraps
 from types import ModuleType
 from typing import Any
@@ -26,8 +27,15 @@ def only_with_a_makefile(original: Function) -> Function:
     @wraps(original)
     def compile_helpers(*args: Any, **kwargs: Any) -> None:
         folder = os.path.dirname(str(sys.modules[original.__module__].__file__))
-        if os.path.exists(os.path.join(folder, "Makefile")):
+        if not os.path.exists(os.path.join(folder, "Makefile")):
+            return
+        # The Makefile asks python3-config for the file's ending, and a virtual environment has none of its own.
+        flags = os.environ.get("MAKEFLAGS", "")
+        os.environ["MAKEFLAGS"] = f"{flags} LIBEXT={sysconfig.get_config_var('EXT_SUFFIX')}"
+        try:
             original(*args, **kwargs)
+        finally:
+            os.environ["MAKEFLAGS"] = flags
 
     return compile_helpers
 

@@ -86,7 +86,8 @@ def is_pinned(original: Function) -> Function:
 
     @wraps(original)
     def pinned(self: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
-        return called_by_script()
+        # Megatron records the answer in a checkpoint's metadata, and torch checks it against its own.
+        return called_by_script() and not callers.calling_module().startswith("megatron.")
 
     return pinned
 
