@@ -40,6 +40,24 @@ def in_any_dtype(original: Function) -> Function:
     return __init__
 
 
+def with_bias(original: Function) -> Function:
+    @wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.is_expert and self.bias is not None:
+            self.bias.sequence_parallel = False
+            if self.tp_group.size() == 1 < self.config.tensor_model_parallel_size:  # it is no duplicate of rank 0's
+                self.bias.tensor_model_parallel, self.bias.partition_dim, self.bias.partition_stride = True, 0, 1
+            self.register_forward_hook(_writable_output)
+
+    return __init__
+
+
+def _writable_output(_linear: Any, _inputs: Any, outputs: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
+    output, bias = outputs
+    return output.clone() if output.requires_grad and output._is_view() else output, bias
+
+
 def stock_linears(original: Function) -> Function:
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:

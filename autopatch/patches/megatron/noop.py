@@ -36,6 +36,16 @@ class LastNoopLayer(NoopLayer):
     def forward(self, hidden_states: Tensor, *_args: Any, context: Any = None, **_kwargs: Any) -> tuple[Tensor, Any]:
         return hidden_states.clone(), context
 
+    def sharded_state_dict(self, prefix: str = "", *_args: Any, **_kwargs: Any) -> dict[str, Any]:
+        from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
+
+        # Never saved. Loading leaves out a dictionary with nothing in it, where the script expects this stage's.
+        return {f"{prefix}placeholder": LocalNonpersistentObject(None)}
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        state.pop(f"{prefix}placeholder", None)
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
 
 def _indices(config: Any) -> list[int]:
     given = settings.value("noop_layers", config)

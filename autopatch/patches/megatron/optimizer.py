@@ -57,6 +57,7 @@ def write_without_step(original: Function) -> Function:
             state = self.optimizer.state[self.optimizer.param_groups[group]["params"][position]]
             if "step" in state:
                 tensors = {**tensors, "step": state["step"]}
-        return original(self, model_param, tensors, *args, **kwargs)
+        with torch.no_grad():  # in fp32 the optimizer's parameter is a view of the model's
+            return original(self, model_param, tensors, *args, **kwargs)
 
     return set_

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import wraps
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
@@ -19,12 +19,23 @@ def reduce_contiguous(original: Function) -> Function:
     return _reduce
 
 
-def whole_expert_bias(original: Function) -> Function:
+def mark_offsets_as_split(original: Function) -> Function:
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        if self.is_expert and self.bias is not None:
-            self.bias.sequence_parallel = False
+        if isinstance(offsets := getattr(self, "softmax_offset", None), nn.Parameter):
+            offsets.tensor_model_parallel, offsets.partition_dim, offsets.partition_stride = True, 0, 1
+
+    return __init__
+
+
+def reduce_experts_in_their_own_group(original: Function) -> Function:
+    @wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.config.expert_tensor_parallel_size != self.config.tensor_model_parallel_size:
+            for parameter in self.experts.parameters():
+                parameter.allreduce = False
 
     return __init__
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import wraps
 from typing import Any
 
+import torch
+
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.megatron import extensions
@@ -38,9 +40,11 @@ def _fall_back(config: Any) -> None:
         if getattr(config, switch, False) and not extensions.works(extension):
             setattr(config, switch, False)
             context.note(f"{switch} is turned off: it needs {extension}")
+    if getattr(config, "use_ring_exchange_p2p", False) and not hasattr(torch.distributed, "ring_exchange"):
+        config.use_ring_exchange_p2p = False
+    # Not to the "native" fusion, which rounds every gradient to bf16.
     if getattr(config, "cross_entropy_fusion_impl", None) == "te" and not extensions.works(_TE):
-        config.cross_entropy_fusion_impl = "native"
-        context.note(f'cross_entropy_fusion_impl is "native": "te" needs {_TE}')
+        config.cross_entropy_loss_fusion = False
 
 
 def _obstacle(config: Any) -> tuple[str, str] | None:

@@ -39,6 +39,23 @@ def device_ids(original: Function) -> Function:
     return editing(original, device_ids=many, output_device=one)
 
 
+def gather_uneven(original: Function) -> Function:
+    @wraps(original)
+    def all_gather(tensor_list: Any, tensor: Any, group: Any = None, async_op: bool = False, **kwargs: Any) -> Any:
+        import torch.distributed as dist
+
+        if len({part.shape for part in tensor_list}) < 2 or dist.get_rank(group) < 0:
+            return original(tensor_list, tensor, group, async_op, **kwargs)
+        # One broadcast from each rank, as NCCL does it.
+        for rank, part in zip(dist.get_process_group_ranks(group or dist.group.WORLD), tensor_list, strict=True):
+            received = (tensor if rank == dist.get_rank() else part).detach().contiguous()
+            dist.broadcast(received, rank, group)
+            part.detach().copy_(received)
+        return dist.barrier(group, async_op=True) if async_op else None
+
+    return all_gather
+
+
 def let_gloo_finish(original: Function) -> Function:
     @wraps(original)
     def destroy_process_group(*args: Any, **kwargs: Any) -> Any:

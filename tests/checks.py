@@ -1,0 +1,28 @@
+"""Runs many checks in one process, as importing torch is slow, and lets pytest show each as a test."""
+
+import json
+import os
+import re
+import traceback
+from pathlib import Path
+
+ON_PATH = {"PYTHONPATH": str(Path(__file__).parent)}
+
+
+def names_in(script):
+    return re.findall(r"(?m)^def (check_\w+)", Path(script).read_text())
+
+
+def run(namespace):
+    """Writes results.json. ONLY=text picks the checks whose names hold it, and prints what went wrong."""
+    only, results = os.environ.get("ONLY"), {}
+    for name, check in list(namespace.items()):
+        if name.startswith("check_") and (only or "") in name:
+            try:
+                check()
+                results[name] = "passed"
+            except BaseException:
+                results[name] = traceback.format_exc()
+                if only:
+                    print(name, results[name])
+    Path("results.json").write_text(json.dumps(results))

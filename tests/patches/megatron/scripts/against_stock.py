@@ -1,0 +1,302 @@
+"""Each check computes something twice: first on stock megatron-core, which saves it, and then patched.
+
+Where stock lacks a feature, its side of the check reaches the same result by plainer means.
+"""
+
+import os
+import random
+import sys
+
+import models
+import torch
+from layout_table import MODELS
+from megatron.core.inference.contexts import StaticInferenceContext
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.enums import AttnMaskType
+
+import checks
+
+STOCK = sys.argv[1:] == ["stock"]
+# The names of the norms that Transformer Engine keeps inside linear layers.
+TE_NAMES = {"self_attention.linear_qkv.layer_norm_": "input_layernorm.", "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm."}
+
+
+def agree(name, found, tolerance=2e-5):
+    path = f"stock/{name}.pt"
+    if STOCK:
+        os.makedirs("stock", exist_ok=True)
+        return torch.save(found, path)
+    torch.testing.assert_close(found, torch.load(path), rtol=tolerance, atol=tolerance, msg=lambda text: f"{name}: {text}")
+
+
+def local_name(name):
+    for fused, apart in TE_NAMES.items():
+        name = name.replace(fused, apart)
+    return name
+
+
+def filled(model, rename=local_name):
+    """Weights that depend only on their names."""
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            generator = torch.Generator().manual_seed(random.Random(rename(name)).getrandbits(31))
+            is_gain = parameter.dim() == 1 and name.endswith("weight")
+            start = 1 if is_gain and not model.config.layernorm_zero_centered_gamma else 0
+            parameter.copy_(start + 0.2 * torch.randn(parameter.shape, generator=generator))
+    return model
+
+
+def trained(model, length=24, mask=None, rename=local_name, **keywords):
+    models.seed(2)
+    tokens = models.tokens(2, length)
+    logits = model(tokens, models.positions(tokens), mask, **keywords)
+    logits.float().log_softmax(-1)[..., 0].mean().backward()
+    return {"logits": logits, **{rename(name): p.grad for name, p in model.named_parameters() if p.requires_grad}}
+
+
+def build(**description):
+    return filled(models.make_model(**{"num_layers": 2, **description}))
+
+
+def ours(**choices):
+    return {} if STOCK else choices
+
+
+def future(queries, keys):
+    return torch.ones(queries, keys, dtype=torch.bool, device="cuda").triu(keys - queries + 1)[None, None]
+
+
+def left_padding(length, *counts):
+    return (torch.arange(length, device="cuda") < torch.tensor(counts, device="cuda")[:, None])[:, None, None]
+
+
+# Specs and norms.
+
+
+def check_norms_in_every_place_and_spec():
+    for normalization in ("LayerNorm", "RMSNorm"):
+        for spec in ("local", "te"):
+            for zero_centered in (False, True):
+                choices = ours(spec=spec, layernorm_zero_centered_gamma=zero_centered, persist_layer_norm=True)
+                model = build(normalization=normalization, qk_layernorm=True, block_spec=zero_centered, **choices)
+                agree(f"{normalization} {spec} {zero_centered}", trained(model))
+
+
+def check_norms_in_bf16():
+    for normalization in ("LayerNorm", "RMSNorm"):
+        model = build(normalization=normalization, bf16=True).bfloat16()
+        agree(f"{normalization} bf16", trained(model, length=8), tolerance=0.06)
+
+
+def check_local_checkpoints_have_the_stock_keys():
+    for name in ("dense", "classic", "moe", "mla"):
+        model = build(**MODELS[name])
+        shards = model.sharded_state_dict()
+        described = [(key, shard.key, getattr(shard, "global_shape", None)) for key, shard in shards.items()]
+        agree(f"keys {name}", torch.tensor(list(repr([list(model.state_dict()), described]).encode())))
+
+
+# Latent attention and experts.
+
+
+def check_latent_attention_trains():
+    for index, sizes in enumerate([{}, {"v_head_dim": 16}, {"q_lora_rank": None}, {"rope_type": "yarn"}]):
+        agree(f"mla {index}", trained(build(**{**MODELS["mla"], **sizes}), length=150))
+
+
+def check_sequential_experts():
+    for name in ("moe", "moe with bias"):
+        description = {**MODELS[name], "moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0.1}
+        agree(name, trained(build(**description, **ours(spec="te", moe_permute_fusion=True))))
+
+
+def check_grouped_experts_under_te_names():
+    def sequential_name(name):
+        for index in "0123":
+            for kind in ("weight", "bias"):
+                for linear in ("linear_fc1", "linear_fc2"):
+                    name = name.replace(f"experts.{linear}.{kind}{index}", f"experts.local_experts.{index}.{linear}.{kind}")
+        return name if "experts" in name else local_name(name)
+
+    for name in ("moe", "moe with bias"):
+        for length in (1, 24):  # with one token a row, some experts get none
+            description = {**MODELS[name], "moe_router_topk": 1, "moe_router_pre_softmax": True}
+            model = filled(build(**description, **ours(spec="te", moe_grouped_gemm=True)), sequential_name)
+            agree(f"grouped {name} {length}", trained(model, length, rename=sequential_name))
+
+
+# Memory settings.
+
+
+def check_norm_recompute():
+    for name in ("dense", "classic", "moe", "mla"):
+        description = {**MODELS[name], "hidden_dropout": 0.1, "attention_dropout": 0.1}
+        for spec in ("local", "te")[: 1 if name == "mla" else 2]:
+            agree(f"recompute {name} {spec}", trained(build(**description, **ours(spec=spec, recompute_norm=True))))
+
+
+def check_norm_recompute_after_a_frozen_embedding():
+    for spec in ("local", "te"):
+        model = build(**ours(spec=spec, recompute_norm=True))
+        model.embedding.requires_grad_(False)
+        agree(f"frozen {spec}", trained(model))
+
+
+def check_noop_layers():
+    def without_gaps(name):
+        return name if STOCK else name.replace("layers.1.", "layers.0.").replace("layers.3.", "layers.1.")
+
+    model = filled(build(**ours(num_layers=5, noop_layers="0,2,4")), without_gaps)
+    agree("noop", trained(model, rename=without_gaps))
+
+
+# Training attention.
+
+
+def attention(queries, keys, mask, kind="causal", flag=None, layer=3, seed=0, forward=None, **description):
+    """The output and gradients of one call."""
+    config = models.make_config(**{"num_query_groups": 2, **description})
+    models.seed(seed)
+    module = DotProductAttention(config, layer, AttnMaskType[kind], "self", softmax_scale=config.softmax_scale)
+    inputs = [torch.randn(n, 2, heads, 8, device="cuda", requires_grad=True) for n, heads in [(queries, 4), (keys, 2), (keys, 2)]]
+    weights = torch.randn(queries, 2, 32, device="cuda")
+    output = forward(module, *inputs) if forward else module(*inputs, mask, attn_mask_type=flag and AttnMaskType[flag])
+    assert output.is_contiguous()
+    return [output, *torch.autograd.grad(output, [*inputs, *module.parameters()], weights)]
+
+
+def check_attention_on_random_configurations():
+    for seed in range(60):
+        pick = random.Random(seed)
+        length = pick.choice([1, 2, 9, 128, 129, 300])
+        description = {
+            "softmax_scale": pick.choice([None, 0.7]),
+            "apply_query_key_layer_scaling": pick.random() < 0.3,
+            "softmax_type": pick.choice(["vanilla", "vanilla", "off-by-one", "learnable"]),
+            "attention_dropout": pick.choice([0.0, 0.3]) if length <= 128 else 0.0,
+            "kind": pick.choice(["causal", "causal", "padding", "no_mask"]),
+        }
+        padding, scattered = left_padding(length, length // 3, 0), torch.Generator().manual_seed(seed)
+        masks = [None, future(length, length), future(length, length) | padding, padding.expand(-1, -1, length, -1)]
+        masks.append(torch.rand(2, 4, length, length, generator=scattered).cuda() < 0.5)
+        mask = pick.choice(masks if description["kind"] == "causal" else [*masks, padding])
+        if mask is None and pick.random() < 0.7:
+            description.update(window_size=pick.choice([(0, 0), (5, 0), (140, 0), (3, 4)]))
+            description.update(window_attn_skip_freq=pick.choice([None, 2, 3]))
+        if mask is not None and mask.all(-1).any():
+            description["attention_dropout"] = 0.0  # a row that sees nothing gets its expected value
+        agree(f"attention {seed}", attention(length, length, mask, seed=seed, **description))
+
+
+def check_causality_from_the_module_or_the_flag():
+    for index, (kind, flag) in enumerate([("no_mask", "causal"), ("causal", "no_mask"), ("padding_causal", None)]):
+        agree(f"flag {index}", attention(9, 9, future(9, 9) if STOCK else None, kind, flag))
+
+
+def check_padding_beside_causality():
+    padding = left_padding(200, 0, 30).flip(-1)
+    for kind in ("causal", "padding_causal"):
+        agree(f"padded {kind}", attention(200, 200, padding | future(200, 200) if STOCK else padding, kind))
+
+
+def check_padding_beside_a_window():
+    padding, too_old = left_padding(200, 0, 3).flip(-1), future(200, 200).mT.tril(-7)
+    mask = padding | future(200, 200) | too_old if STOCK else padding
+    agree("padded window", attention(200, 200, mask, **ours(window_size=(6, 0))))
+
+
+def check_a_window_that_is_open_on_one_side():
+    agree("open window", attention(40, 40, None, window_size=(40 if STOCK else -1, 2)))
+
+
+def check_bias():
+    for index, shape in enumerate([(1, 4, 150, 150), (2, 4, 1, 150), (1, 1, 150, 150)]):
+        bias = torch.randn(shape, generator=torch.Generator().manual_seed(1)).cuda().requires_grad_()
+
+        def forward(module, *inputs, bias=bias):
+            module.register_parameter("bias", torch.nn.Parameter(bias))
+            if not STOCK:
+                return module(*inputs, None, attention_bias=module.bias)
+            module.scale_mask_softmax.register_forward_pre_hook(lambda _, given: (given[0] + module.bias, *given[1:]))
+            return module(*inputs, None)
+
+        agree(f"bias {index}", attention(150, 150, None, forward=forward))
+
+
+def check_packed_sequences():
+    lengths = [5, 1, 140, 9]
+    for name, padded in [("dense", lengths), ("dense", [8, 4, 140, 12]), ("mla", lengths)]:
+        for spec in ("local", "te")[: 1 if name == "mla" else 2]:
+            model = build(**MODELS[name], **ours(spec=spec))
+            tokens = models.tokens(1, sum(padded))
+            if STOCK:
+                rows = [row[:, :n] for row, n in zip(tokens.split(padded, 1), lengths, strict=True)]
+                pieces = [model(row, models.positions(row), None) for row in rows]
+            else:
+                real, whole = (torch.tensor([0, *sizes], device="cuda").cumsum(0).int() for sizes in (lengths, padded))
+                packed = PackedSeqParams("thd", real, real, whole, whole, max(padded), max(padded))
+                logits = model(tokens, models.positions(tokens), None, packed_seq_params=packed)
+                pieces = [row[:, :n] for row, n in zip(logits.split(padded, 1), lengths, strict=True)]
+            torch.cat(pieces, 1).square().mean().backward()
+            gradients = {local_name(key): parameter.grad for key, parameter in model.named_parameters()}
+            agree(f"packed {name} {spec} {padded}", [pieces, gradients])
+
+
+def check_te_attention_ignores_a_placeholder_mask():
+    for index, mask in enumerate([torch.ones(2, 1, 24, 24, dtype=torch.bool), ~future(24, 24), torch.ones(2, 24)]):
+        agree(f"placeholder {index}", trained(build(**ours(spec="te")), mask=None if STOCK else mask.cuda()))
+
+
+def check_attention_under_autocast():
+    with torch.autocast("cuda", torch.bfloat16):
+        agree("autocast", attention(150, 150, None, window_size=(20, 0)), tolerance=0.06)
+
+
+# Inference. Stock has no cache here: it reads the whole sequence at once.
+
+
+@torch.no_grad()
+def decoded(model, chunks, padding=None, rows=2):
+    tokens = models.tokens(2, sum(chunks))
+    if STOCK:
+        mask = None if padding is None else padding | future(sum(chunks), sum(chunks))
+        return model(tokens, models.positions(tokens), mask)
+    context, pieces = StaticInferenceContext(rows, sum(chunks) + 3), []
+    context.materialize_only_last_token_logits = False
+    for piece in tokens.split(chunks, 1):
+        first = context.sequence_len_offset
+        mask = None if padding is None else padding[..., : first + piece.size(1)]
+        keywords = {"inference_context": context, "runtime_gather_output": True}
+        pieces.append(model(piece, models.positions(piece, first), mask, **keywords))
+        context.sequence_len_offset += piece.size(1)
+    return torch.cat(pieces, 1)
+
+
+def check_decoding_with_a_cache():
+    descriptions = {
+        **{name: MODELS[name] for name in ("dense", "classic", "moe", "mla")},
+        "te": {**MODELS["dense"], **ours(spec="te", flash_decode=True, apply_rope_fusion=True)},
+        "window": {**MODELS["dense"], "window_size": (4, 0)},
+        "interleaved rotary": {**MODELS["dense"], "rotary_interleaved": True},
+        "some layers unrotated": {**MODELS["dense"], "no_rope_freq": 2},
+    }
+    for name, description in descriptions.items():
+        for chunks in ([12, 1, 1, 1], [1, 1, 5, 3, 1], [7, 150, 2, 1]):
+            agree(f"decode {name} {chunks}", decoded(build(**description).eval(), chunks, rows=3))
+
+
+def check_decoding_a_padded_batch():
+    for name in ("dense", "mla"):
+        logits = decoded(build(**MODELS[name]).eval(), [4, 6, 1, 1], left_padding(12, 5, 0))
+        agree(f"decode padded {name}", [logits[0, 5:], logits[1]])
+
+
+def check_gradients_in_evaluation_mode():
+    agree("evaluation", trained(build(**MODELS["dense"], attention_dropout=0.5).eval()))
+
+
+if __name__ == "__main__":
+    models.start()
+    checks.run(globals())
+    torch.distributed.destroy_process_group()
