@@ -25,4 +25,5 @@ def run(namespace):
                 results[name] = traceback.format_exc()
                 if only:
                     print(name, results[name])
-    Path("results.json").write_text(json.dumps(results))
+    rank = int(os.environ.get("RANK", 0))
+    Path(f"results{rank or ''}.json").write_text(json.dumps(results))

@@ -1,14 +1,13 @@
 """Each check in scripts/cuda_calls.py is one test. They share a process, as importing torch is slow."""
 
-import re
 from pathlib import Path
 
 import pytest
 
+import checks
 from support import Project
 
 SCRIPT = Path(__file__).parent / "scripts/cuda_calls.py"
-CHECKS = re.findall(r"(?m)^def (check_\w+)", SCRIPT.read_text())
 LATE = f"""
 import runpy, torch, torch._dynamo, autopatch
 with torch.device("meta"): torch.zeros(1)
@@ -24,12 +23,12 @@ pytestmark = pytest.mark.xdist_group("cuda calls")
 def results(request, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("calls"))
     if request.param == "from the start":
-        project.autopatch("--device", "cpu", SCRIPT, timeout=600).ok()
+        project.autopatch("--device", "cpu", SCRIPT, env=checks.ON_PATH, timeout=600).ok()
     else:
-        project.plain(LATE, timeout=600).ok()
+        project.plain(LATE, env=checks.ON_PATH, timeout=600).ok()
     return project.report("results.json")
 
 
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("check", checks.names_in(SCRIPT))
 def test_call(results, check):
     assert results[check] == "passed", results[check]

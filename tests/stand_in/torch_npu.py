@@ -11,6 +11,7 @@ import types
 _autoload = os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1")
 os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
 import torch  # noqa: E402
+from npu_operators import npu_fused_infer_attention_score, npu_fusion_attention, npu_rms_norm  # noqa: E402, F401
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend  # noqa: E402
 
 os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = _autoload
@@ -21,10 +22,6 @@ npu = sys.modules["torch_npu.npu"] = types.ModuleType("torch_npu.npu")
 
 def autoload():
     pass
-
-
-def npu_fusion_attention(*args, **kwargs):
-    raise NotImplementedError("transformers imports this name; the stand-in computes nothing")
 
 
 def _provide(name, result=None):

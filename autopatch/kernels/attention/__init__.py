@@ -20,8 +20,9 @@ __all__ = ["Options", "Packing", "attend", "attend_packed"]
 def attend(query: Tensor, key: Tensor, value: Tensor, options: Options, *, inference: bool = False) -> Tensor:
     """Tensors are [batch, heads, tokens, width]. ``inference`` allows an operator with no backward, if none is due."""
     if torch.is_autocast_enabled(query.device.type):
+        query, key, value = devices.autocast_inputs(query, key, value)
         with torch.autocast(query.device.type, enabled=False):
-            return attend(*devices.autocast_inputs(query, key, value), options, inference=inference)
+            return attend(query, key, value, options, inference=inference)
     _check(query, key, value, options)
     if not (query.numel() and key.numel()):
         return blocks.by_formula(query, key, value, options)

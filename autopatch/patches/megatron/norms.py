@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.megatron import extensions
+from autopatch.patches.megatron.extra_state import IgnoresExtraState
 
 KINDS = ("LayerNorm", "RMSNorm")
 
@@ -37,7 +38,7 @@ def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_c
     return getattr(home, "_autopatch_rms_norm", _stock_rms_norm)(x, weight, eps)
 
 
-class _Norm(nn.Module):  # type: ignore[misc]
+class _Norm(IgnoresExtraState):
     zero_centered_gamma = False
 
     def reset_parameters(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from autopatch.patches.arguments import Function
+from autopatch.patches.arguments import Function, editing
 
 
 def _is_over_torch_adam(optimizer: Any) -> bool:
@@ -36,6 +36,11 @@ def separate_step_counts(original: Function) -> Function:
         return result
 
     return load_state_dict
+
+
+def reshardable_by_default(original: Function) -> Function:
+    key = "distrib_optim_sharding_type"
+    return editing(original, metadata=lambda metadata: {key: "fully_reshardable", **(metadata or {})})
 
 
 def read_without_step(original: Function) -> Function:

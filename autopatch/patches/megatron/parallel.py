@@ -58,7 +58,10 @@ def batch_in_receiving_order(original: Function) -> Function:
     @wraps(original)
     def _batched_p2p_ops(**kwargs: Any) -> Any:
         if kwargs["prev_pipeline_rank"] == kwargs["next_pipeline_rank"]:
-            kwargs["tensor_send_prev"], kwargs["tensor_send_next"] = kwargs["tensor_send_next"], kwargs["tensor_send_prev"]
+            kwargs["tensor_send_prev"], kwargs["tensor_send_next"] = (
+                kwargs["tensor_send_next"],
+                kwargs["tensor_send_prev"],
+            )
         return original(**kwargs)
 
     return _batched_p2p_ops

@@ -12,7 +12,7 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
 from autopatch.kernels.grouped import grouped_matmul
-from autopatch.patches.megatron.te_layers import WithEmptyExtraState
+from autopatch.patches.megatron.extra_state import WithEmptyExtraState
 
 
 class _GroupedLinear(WithEmptyExtraState):

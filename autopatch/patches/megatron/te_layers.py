@@ -14,6 +14,7 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from autopatch.patches.megatron import norms
+from autopatch.patches.megatron.extra_state import IgnoresExtraState, WithEmptyExtraState
 
 
 def _placement(config: Any) -> dict[str, Any]:
@@ -21,32 +22,9 @@ def _placement(config: Any) -> dict[str, Any]:
     return {"device": device, "dtype": config.params_dtype}
 
 
-def drop_extra_state(_module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Transformer Engine saves its FP8 scales under this name."""
-    for name in [name for name in state if name.startswith(f"{prefix}_extra_state")]:
-        del state[name]
-
-
-class WithEmptyExtraState(nn.Module):  # type: ignore[misc]
-    """Saves the entry that Transformer Engine expects, and loads with or without it."""
-
-    def get_extra_state(self) -> None:
-        return None
-
-    def set_extra_state(self, state: Any) -> None:
-        pass
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        drop_extra_state(self, state, prefix)
-        state[f"{prefix}_extra_state"] = None
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
-
-
 class TENorm:
     def __new__(cls, config: Any, hidden_size: int, eps: float = 1e-5, has_residual: bool = False) -> Any:
-        norm = norms.build(config, hidden_size, eps, **_placement(config))
-        norm.register_load_state_dict_pre_hook(drop_extra_state)
-        return norm
+        return norms.build(config, hidden_size, eps, **_placement(config))
 
 
 class TEColumnParallelLinear(layers.ColumnParallelLinear):  # type: ignore[misc]
@@ -119,12 +97,8 @@ class TELinear(WithEmptyExtraState):
         return make_sharded_tensors_for_checkpoint(state, prefix, None, sharded_offsets)
 
 
-class TEDotProductAttention(DotProductAttention):  # type: ignore[misc]
+class TEDotProductAttention(IgnoresExtraState, DotProductAttention):  # type: ignore[misc]
     causal_whatever_the_mask = True
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.register_load_state_dict_pre_hook(drop_extra_state)
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any

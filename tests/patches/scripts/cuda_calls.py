@@ -14,6 +14,8 @@ import pytest
 import torch
 from torch import nn
 
+import checks
+
 CPU = torch.device("cpu")
 
 
@@ -378,16 +380,4 @@ def check_what_cannot_be_mapped_says_so():
 
 
 if __name__ == "__main__":
-    import json
-    import traceback
-
-    results = {}
-    for name, check in list(globals().items()):
-        if name.startswith("check_"):
-            try:
-                check()
-                results[name] = "passed"
-            except BaseException:
-                results[name] = traceback.format_exc()
-    with open("results.json", "w") as file:
-        json.dump(results, file)
+    checks.run(globals())

@@ -19,7 +19,10 @@ import checks
 
 STOCK = sys.argv[1:] == ["stock"]
 # The names of the norms that Transformer Engine keeps inside linear layers.
-TE_NAMES = {"self_attention.linear_qkv.layer_norm_": "input_layernorm.", "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm."}
+TE_NAMES = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
 
 
 def agree(name, found, tolerance=2e-5):
@@ -27,7 +30,9 @@ def agree(name, found, tolerance=2e-5):
     if STOCK:
         os.makedirs("stock", exist_ok=True)
         return torch.save(found, path)
-    torch.testing.assert_close(found, torch.load(path), rtol=tolerance, atol=tolerance, msg=lambda text: f"{name}: {text}")
+    torch.testing.assert_close(
+        found, torch.load(path), rtol=tolerance, atol=tolerance, msg=lambda text: f"{name}: {text}"
+    )
 
 
 def local_name(name):
@@ -116,7 +121,9 @@ def check_grouped_experts_under_te_names():
         for index in "0123":
             for kind in ("weight", "bias"):
                 for linear in ("linear_fc1", "linear_fc2"):
-                    name = name.replace(f"experts.{linear}.{kind}{index}", f"experts.local_experts.{index}.{linear}.{kind}")
+                    name = name.replace(
+                        f"experts.{linear}.{kind}{index}", f"experts.local_experts.{index}.{linear}.{kind}"
+                    )
         return name if "experts" in name else local_name(name)
 
     for name in ("moe", "moe with bias"):
@@ -159,7 +166,10 @@ def attention(queries, keys, mask, kind="causal", flag=None, layer=3, seed=0, fo
     config = models.make_config(**{"num_query_groups": 2, **description})
     models.seed(seed)
     module = DotProductAttention(config, layer, AttnMaskType[kind], "self", softmax_scale=config.softmax_scale)
-    inputs = [torch.randn(n, 2, heads, 8, device="cuda", requires_grad=True) for n, heads in [(queries, 4), (keys, 2), (keys, 2)]]
+    inputs = [
+        torch.randn(n, 2, heads, 8, device="cuda", requires_grad=True)
+        for n, heads in [(queries, 4), (keys, 2), (keys, 2)]
+    ]
     weights = torch.randn(queries, 2, 32, device="cuda")
     output = forward(module, *inputs) if forward else module(*inputs, mask, attn_mask_type=flag and AttnMaskType[flag])
     assert output.is_contiguous()

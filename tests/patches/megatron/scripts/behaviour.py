@@ -33,6 +33,8 @@ def kept_for_backward(model, length=16, **keywords):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         logits = logits_of(model, length, **keywords)
     sizes = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in saved}
+    for parameter in model.parameters():
+        sizes.pop(parameter.untyped_storage().data_ptr(), None)
     logits.sum().backward()
     return list(sizes.values())
 
@@ -100,7 +102,7 @@ def check_megatrons_own_fused_norm_needs_no_apex():
 def check_zero_centred_gamma_keeps_its_precision_in_bf16():
     norm = te.TENorm(models.make_config(normalization="RMSNorm", layernorm_zero_centered_gamma=True, bf16=True), 4096)
     torch.nn.init.constant_(norm.weight, 0.003)  # in bf16, 1 + 0.003 is 1
-    x = torch.randn(8, 4096, device="cuda").bfloat16()
+    x = (torch.randn(256, 4096, device="cuda") * torch.rand(256, 1, device="cuda").exp()).bfloat16()
     gain = norm(x).double().norm() / torch.nn.functional.rms_norm(x.double(), [4096], eps=norm.eps).norm()
     assert norm(x).dtype == torch.bfloat16 and gain.item() == pytest.approx(1.003, abs=5e-4)
 

@@ -105,10 +105,14 @@ RESUMES = {
     "sharded optimizer": ("classic", {**SHARDED, **DROPOUT}, None),
     "bf16 reshardable optimizer": ("bf16", {**RESHARDABLE, **TE, **DROPOUT}, None),
     "gathered optimizer": ("dense", {**SHARDED, "sharding": "dp_zero_gather_scatter"}, None),
-    "default": ("dense", {**SHARDED, "sharding": "fully_sharded_model_space"}, None),
+    "no format named": ("dense", {**SHARDED, "sharding": None}, None),
     "grouped experts": ("moe", {**EP, **TE, **GROUPED, **SHARDED, **DROPOUT}, None),
     "no-op layers": ("dense", {**PP, "num_layers": 6, "noop_layers": "1,4", **DROPOUT}, None),
     "data to tensor": ("dense", RESHARDABLE, {**RESHARDABLE, **SP}),
     "te to local": ("classic", {**TE, **TP}, PP),
-    "no-op layers to none": ("dense", {**PP, "num_layers": 6, "noop_layers": "0,3", "numbered": True}, {"numbered": True}),
+    "no-op layers to none": (
+        "dense",
+        {**PP, "num_layers": 6, "noop_layers": "0,3", "numbered": True},
+        {"numbered": True},
+    ),
 }

@@ -31,6 +31,7 @@ class Run:
             "non_homogeneous_layers": description.get("numbered", False),
             "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
         }
+        self.metadata = {name: value for name, value in self.metadata.items() if value is not None}
 
     def weights(self):
         return {f"part{n}": part.sharded_state_dict(metadata=self.metadata) for n, part in enumerate(self.parts)}
@@ -47,7 +48,9 @@ class Run:
                 renamed["mlp.linear_fc1.layer_norm_"] = "pre_mlp_layernorm."
                 for kind in ("q", "kv"):
                     renamed[f"self_attention.linear_{kind}_up_proj.layer_norm_"] = f"self_attention.{kind}_layernorm."
-            apply_prefix_mapping(wanted, {f"decoder.layers.{old}": f"decoder.layers.{new}" for old, new in renamed.items()})
+            apply_prefix_mapping(
+                wanted, {f"decoder.layers.{old}": f"decoder.layers.{new}" for old, new in renamed.items()}
+            )
         if self.description.get("numbered"):
             return self  # the reference stacks its layers
         self.take(dist_checkpointing.load(wanted, f"weights/{name}"))
@@ -64,7 +67,11 @@ class Run:
         self.wrapped = [DistributedDataParallel(config, ddp, part) for part in halves]
         # A larger epsilon keeps Adam from blowing up the rounding of gradients that are zero in theory.
         settings = OptimizerConfig(
-            lr=3e-3, adam_eps=1e-5, bf16=config.bf16, params_dtype=config.params_dtype, use_distributed_optimizer=sharded
+            lr=3e-3,
+            adam_eps=1e-5,
+            bf16=config.bf16,
+            params_dtype=config.params_dtype,
+            use_distributed_optimizer=sharded,
         )
         self.optimizer = get_megatron_optimizer(settings, self.wrapped)
         config.finalize_model_grads_func = finalize_model_grads

@@ -1,0 +1,22 @@
+from pathlib import Path
+
+import pytest
+
+import checks
+
+SCRIPTS = Path(__file__).parent / "scripts"
+# Stock Megatron on a CPU, with only the rules without which experts and latent attention raise.
+STOCK = {
+    "AUTOPATCH_DISABLE": "kernels*,megatron*",
+    "AUTOPATCH_ENABLE": "megatron-fallbacks.router-gemm,megatron-fallbacks.te-layers,"
+    "megatron-layers.head-sizes,megatron-layers.expert-bias",
+}
+
+
+@pytest.fixture(scope="session")
+def launch():
+    def launch(project, script, *arguments, ranks=1, stock=False, **variables):
+        environment = {"AUTOPATCH_DEVICE": "cpu", **checks.ON_PATH, **(STOCK if stock else {}), **variables}
+        return project.start("runner", SCRIPTS / script, *arguments, ranks=ranks, env=environment, timeout=600)
+
+    return launch

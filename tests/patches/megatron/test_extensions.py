@@ -1,0 +1,41 @@
+"""Machines where Transformer Engine or Apex is installed, and the helpers that Megatron builds."""
+
+import os
+
+import pytest
+
+from support import ROOT
+
+BUILD = """
+import torch, models
+from megatron.core.datasets.utils import compile_helpers
+from megatron.core.transformer.custom_layers import batch_invariant_kernels
+
+compile_helpers()
+models.start()
+tokens = models.tokens(2, 8)
+models.make_model(spec="te")(tokens, models.positions(tokens), None, labels=tokens).mean().backward()
+print("trained")
+torch.distributed.destroy_process_group()
+"""
+NO_DRIVER = "raise OSError('libcuda.so.1: cannot open shared object file')"
+
+
+def test_an_extension_that_cannot_load_is_done_without(project):
+    project.write({"transformer_engine/__init__.py": NO_DRIVER, "apex/__init__.py": "", "main.py": BUILD})
+    path = {"PYTHONPATH": ROOT / "tests/patches/megatron/scripts", "AUTOPATCH_DEVICE": "cpu"}
+    assert project.start("runner", "main.py", ranks=1, env=path).words == ["trained"]
+    assert project.entry("megatron-fallbacks.hide-unusable")["status"] == "applied"
+
+
+@pytest.mark.parametrize("device, code, hidden", [("npu", "", False), ("npu", NO_DRIVER, True), ("cpu", "", True)])
+def test_only_an_unusable_extension_is_hidden(project, device, code, hidden):
+    project.write({"transformer_engine/__init__.py": "", "transformer_engine/pytorch.py": code})
+    script = """
+    import sys, autopatch, megatron
+    print(sys.modules["transformer_engine"] is None)
+    autopatch.deactivate()
+    import transformer_engine
+    """
+    path = os.fspath(ROOT / "tests/stand_in")
+    assert project.run(script, env={"AUTOPATCH_DEVICE": device, "PYTHONPATH": path}).words == [str(hidden)]

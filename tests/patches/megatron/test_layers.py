@@ -1,0 +1,58 @@
+"""Each check in three of the scripts is one test."""
+
+from pathlib import Path
+
+import pytest
+
+import checks
+from support import Project
+
+SCRIPTS = Path(__file__).parent / "scripts"
+
+pytestmark = pytest.mark.xdist_group("megatron layers")
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory, launch):
+    project = Project(tmp_path_factory.mktemp("stock"))
+    launch(project, "against_stock.py", "stock", stock=True).ok()
+    assert set(project.report("results.json").values()) == {"passed"}
+    return project
+
+
+@pytest.fixture(scope="module", params=["", "kernels*"], ids=["kernels", "no kernels"])
+def compared(request, stock, launch):
+    launch(stock, "against_stock.py", AUTOPATCH_DISABLE=request.param, AUTOPATCH_STRICT=1).ok()
+    calls = [stock.entry(f"kernels-megatron.{rule}")["calls"] for rule in ("attention", "rotate-once", "rms-norm")]
+    assert not any(calls) if request.param else all(calls)
+    return stock.report("results.json")
+
+
+@pytest.fixture(scope="module")
+def behaviour(tmp_path_factory, launch):
+    project = Project(tmp_path_factory.mktemp("behaviour"))
+    launch(project, "behaviour.py").ok()
+    return project.report("results.json")
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory, launch):
+    project = Project(tmp_path_factory.mktemp("ranks"))
+    launch(project, "two_ranks.py", ranks=2, AUTOPATCH_SET="recompute_norm=1,recompute_norm_num_layers=1").ok()
+    return [project.report(name) for name in ("results.json", "results1.json")]
+
+
+@pytest.mark.parametrize("check", checks.names_in(SCRIPTS / "against_stock.py"))
+def test_against_stock(compared, check):
+    assert compared[check] == "passed", compared[check]
+
+
+@pytest.mark.parametrize("check", checks.names_in(SCRIPTS / "behaviour.py"))
+def test_behaviour(behaviour, check):
+    assert behaviour[check] == "passed", behaviour[check]
+
+
+@pytest.mark.parametrize("check", checks.names_in(SCRIPTS / "two_ranks.py"))
+def test_on_two_ranks(two_ranks, check):
+    for results in two_ranks:
+        assert results[check] == "passed", results[check]

@@ -1,0 +1,77 @@
+"""Every parallel layout trains as stock Megatron does on one rank, and checkpoints resume."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from support import Project
+
+TABLE = runpy.run_path(str(Path(__file__).parent / "scripts/layout_table.py"))
+LAYOUTS, RESUMES = TABLE["LAYOUTS"], TABLE["RESUMES"]
+# Rules against faults that raise nothing, and a layout that shows each.
+SILENT_FAULTS = {
+    "latent-shared-key": "mla te tensor",
+    "latent-query-norm": "mla tensor",
+    "split-softmax-offsets": "classic tensor",
+    "expert-replicas": "moe whole experts",
+    "two-stage-order": "dense interleaved",
+}
+
+pytestmark = pytest.mark.xdist_group("megatron layouts")
+
+
+def largest_error(found, expected):
+    """Over the loss and the gradient norm of every step."""
+    steps = zip(found, expected, strict=True)
+    return max(abs(one / other - 1) for pair in steps for one, other in zip(*pair, strict=True))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, launch):
+    project = Project(tmp_path_factory.mktemp("layouts"))
+    launch(project, "train.py", "reference", stock=True).ok()
+    return project
+
+
+@pytest.fixture(scope="module")
+def errors(folder, launch):
+    def run(ranks, *names, **variables):
+        launch(folder, "train.py", "layout", *names, ranks=ranks, **variables).ok()
+        reference, found = folder.report("reference1.json"), folder.report(f"layout{ranks}.json")
+        return {name: largest_error(steps, reference[LAYOUTS[name][1]]) for name, steps in found.items()}
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def every_layout(errors):
+    return {**errors(2), **errors(4)}
+
+
+@pytest.fixture(scope="module")
+def resumed(folder, launch):
+    launch(folder, "train.py", "resumed", ranks=2).ok()
+    return folder.report("resumed2.json")
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layout(every_layout, name):
+    assert every_layout[name] < (0.02 if LAYOUTS[name][1] == "bf16" else 5e-6)
+
+
+def test_the_layouts_show_each_silent_fault(errors):
+    # The first fault would hide the second, which shows in the same layout.
+    for rules in (["latent-query-norm"], [rule for rule in SILENT_FAULTS if rule != "latent-query-norm"]):
+        disabled = ",".join(f"megatron-parallel.{rule}" for rule in rules)
+        found = errors(2, *(SILENT_FAULTS[rule] for rule in rules), AUTOPATCH_DISABLE=disabled)
+        assert len(found) == len(rules) and min(found.values()) > 5e-6, found
+
+
+@pytest.mark.parametrize("name", RESUMES)
+def test_resume(resumed, name):
+    went_on, came_back = resumed[name]
+    if RESUMES[name][2] is None:
+        assert came_back == went_on
+    else:
+        assert largest_error(came_back, went_on) < 5e-6
