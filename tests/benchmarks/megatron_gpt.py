@@ -115,9 +115,7 @@ def main():
             print(f"{kind}, 4,096 tokens, dropout {dropout}: {sizes}, {ours[kind] / stock[kind]:.3f}x")
     for length in (4096, 10240, 20480, 40960):
         found = measure("memory", length)
-        print(
-            f"{length:,} tokens: {found['kept'] / length:,.0f} bytes kept and {found['peak'] / length:,.0f} at the peak, each"
-        )
+        print(f"bytes a token at {length:,}: {found['kept'] / length:,.0f} kept, {found['peak'] / length:,.0f} at peak")
     saving = measure("memory", 4096)["kept"] - measure("memory", 4096, options=["--set", "recompute_norm=1"])["kept"]
     formula = 2 * LAYERS * 4096 * (HIDDEN + 2) * 4
     print(f"norm recompute saves {saving:,} bytes; 2 x layers x tokens x (hidden + 2) x 4 is {formula:,}")

@@ -76,6 +76,9 @@ class _Call:
         from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
         options = self._options()
+        if self.value.requires_grad and self.value._base is not self.query._base:
+            # As views, they would keep the whole output of the projection alive until backward.
+            self.key, self.value = self.key.contiguous(), self.value.contiguous()
         # With sequence parallelism, the whole block runs on the rank's own random stream already.
         forks = options.dropout and not self.module.config.sequence_parallel
         with get_cuda_rng_tracker().fork() if forks else nullcontext():
