@@ -40,6 +40,23 @@ def reduce_experts_in_their_own_group(original: Function) -> Function:
     return __init__
 
 
+def refuse_experts_without_sequence_parallelism(original: Function) -> Function:
+    @wraps(original)
+    def get_megatron_optimizer(config: Any, model_chunks: Any, *args: Any, **kwargs: Any) -> Any:
+        for module in (module for chunk in model_chunks for module in chunk.modules()):
+            is_split = type(module).__name__ == "MoELayer" and module.config.tensor_model_parallel_size > 1
+            if is_split and module.training and not module.config.sequence_parallel:
+                raise context.refusal(
+                    "megatron-parallel.experts-need-sequence",
+                    f"experts cannot train with tensor_model_parallel_size={module.config.tensor_model_parallel_size} "
+                    "and sequence_parallel=False, as every rank would send them the same tokens. "
+                    "Set sequence_parallel=True.",
+                )
+        return original(config, model_chunks, *args, **kwargs)
+
+    return get_megatron_optimizer
+
+
 def refuse_context_parallelism(original: Function) -> Function:
     @wraps(original)
     def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:

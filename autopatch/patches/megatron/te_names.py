@@ -6,8 +6,10 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
+from autopatch.patches.arguments import Function, editing
 from autopatch.patches.megatron import extensions
 
 _TE = "transformer_engine"
@@ -32,10 +34,20 @@ def supply_provider(module: ModuleType) -> None:
     context.assign(module, "TEFusedMLP", MLP)
 
 
-def provide_everything(module: ModuleType) -> None:
-    """The provider asks for the version only to avoid what an old Transformer Engine lacks."""
+def as_if_installed(module: ModuleType) -> None:
+    """For a module that asks about Transformer Engine only in order to choose among its layers."""
     supply_layers(module)
+    context.assign(module, "HAVE_TE", True)
     context.assign(module, "is_te_min_version", lambda *args, **kwargs: True)
+
+
+def norms_that_take_a_config(original: Function) -> Function:
+    from autopatch.patches.megatron.te_layers import TENorm
+
+    def buildable(norm: Any) -> Any:
+        return TENorm if norm is torch.nn.LayerNorm else norm
+
+    return editing(original, ln_pre_impl=buildable, ln_post_impl=buildable)
 
 
 def no_router_gemm(module: ModuleType) -> None:

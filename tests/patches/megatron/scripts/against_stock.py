@@ -102,6 +102,30 @@ def check_local_checkpoints_have_the_stock_keys():
         agree(f"keys {name}", torch.tensor(list(repr([list(model.state_dict()), described]).encode())))
 
 
+def check_the_te_specs_of_other_models():
+    from megatron.core.models.bert import bert_layer_specs as bert
+    from megatron.core.models.bert.bert_model import BertModel
+    from megatron.core.models.vision import vit_layer_specs as vit
+    from megatron.core.models.vision.clip_vit_model import CLIPViTModel
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    def with_gradients(model, output):
+        output.square().mean().backward()
+        return [output, {local_name(name): p.grad for name, p in model.named_parameters() if p.grad is not None}]
+
+    spec = bert.bert_layer_local_spec if STOCK else bert.get_bert_layer_with_transformer_engine_spec()
+    model = filled(BertModel(models.make_config(), 0, spec, models.VOCABULARY, 16).cuda())
+    real = ~left_padding(16, 5, 0).flip(-1)[:, 0, 0]
+    agree("bert", with_gradients(model, model(models.tokens(2, 16), real.long())[0][real]))
+
+    spec = vit.get_vit_layer_with_local_spec() if STOCK else vit.get_vit_layer_with_transformer_engine_spec()
+    spec.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.no_mask
+    norms = {"ln_pre_impl": WrappedTorchNorm} if STOCK else {}
+    model = filled(CLIPViTModel(models.make_config(), spec, img_h=28, img_w=28, **norms).cuda())
+    models.seed(1)
+    agree("vit", with_gradients(model, model(torch.randn(2, 3, 28, 28, device="cuda"))))
+
+
 # Latent attention and experts.
 
 

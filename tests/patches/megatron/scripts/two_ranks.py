@@ -1,11 +1,13 @@
 """Checks that need two ranks. Run with recompute_norm set for one layer."""
 
 import models
+import pytest
 import torch
 import torch.distributed as dist
 from layout_table import MODELS, PP, TP
 from megatron.core import tensor_parallel
 from megatron.core.inference.contexts import StaticInferenceContext
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 import checks
 
@@ -59,6 +61,12 @@ def check_cached_decoding():
             logits = model(piece, places, None, inference_context=context, runtime_gather_output=True)
             context.sequence_len_offset += piece.size(1)
             torch.testing.assert_close(logits[:, -1], expected[:, context.sequence_len_offset - 1])
+
+
+def check_experts_with_tensor_parallelism_alone_are_refused_before_training():
+    models.start(**TP)
+    with pytest.raises(RuntimeError, match=r"tensor_model_parallel_size=2 and sequence_parallel=False, as every"):
+        get_megatron_optimizer(OptimizerConfig(lr=0.1), [models.make_model(**MODELS["moe"], **TP)])
 
 
 def check_set_beats_the_config_and_counts_in_each_stage():
