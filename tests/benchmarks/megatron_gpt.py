@@ -1,4 +1,4 @@
-"""Megatron with autopatch's kernels, beside ``--disable 'kernels*'``. Run it with no arguments; it takes ten minutes.
+"""Megatron with autopatch's kernels, beside ``--disable 'kernels*'``. It takes no arguments, and 15 minutes.
 
 Two layers, hidden size 512, 8 heads in 2 groups, rotary positions, 1,024 words, fp32, one sequence, one thread.
 The rest is Megatron's default (LayerNorm, a GELU MLP of width 2,048), but for dropout where the table says so.
