@@ -81,11 +81,13 @@ def nested_pairs():
 
     CPython maps and unmaps a block of its frame stack whenever a call crosses the block's edge. Which loops
     sit on an edge changes with every extra frame, such as the hook's, and that costs or saves page faults.
+    One rule is off: it spares Megatron the import of torch's compiler, which would hide what the hook costs.
     """
+    sides = (PLAIN, {**PATCHED, "AUTOPATCH_DISABLE": "device-megatron.no-compile"})
     samples = []
     for number, depth in enumerate(range(0, 150, 5)):
         code = f"def f(n):\n    if n: return f(n - 1)\n    {CODE['imports']}\nf({depth})"
-        times = {side: seconds(["-c", code], (PLAIN, PATCHED)[side]) for side in (number % 2, 1 - number % 2)}
+        times = {side: seconds(["-c", code], sides[side]) for side in (number % 2, 1 - number % 2)}
         samples.append((times[0], times[1]))
     return samples
 
