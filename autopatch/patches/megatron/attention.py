@@ -47,15 +47,26 @@ class _Call:
         mask = self.attention_mask
         has_row_for_each_query = mask is not None and mask.dim() > 1 and mask.size(-2) > 1
         if has_row_for_each_query and self.packed_seq_params is None:
-            return bool(getattr(self.module, "causal_whatever_the_mask", False))
+            return self.causality_always_holds
         return True
+
+    @property
+    def causality_always_holds(self) -> bool:
+        """In Transformer Engine's layer it does. In the stock one, a square mask or a window takes its place."""
+        return bool(getattr(self.module, "causality_always_holds", False))
+
+    @property
+    def band(self) -> tuple[int, int]:
+        """How many keys a query sees on each side; -1 is all."""
+        left, right = self.window or (-1, -1)
+        return left, 0 if self.is_causal and (right == -1 or self.causality_always_holds) else right
 
     def is_beyond_stock(self) -> bool:
         """Whether Megatron's own forward would raise, or would overlook part of what is asked."""
         if self.attention_bias is not None or self.packed_seq_params is not None:
             return True
         if self.window is not None:
-            return self.attention_mask is not None or min(self.window) < 0
+            return self.attention_mask is not None or min(self.window) < 0 or self.band != tuple(self.window)
         if len(self.query) == 1 or not self.is_causal:
             return False
         builds_the_mask = self.attention_mask is None and self.module.attn_mask_type.name == "causal"
@@ -86,7 +97,7 @@ class _Call:
 
     def _options(self) -> Options:
         module = self.module
-        left, right = self.window or (-1, 0 if self.is_causal else -1)
+        left, right = self.band
         sinks = getattr(module, "softmax_offset", None)
         return Options(
             # Scaling by layer divides the first factor and multiplies the second.

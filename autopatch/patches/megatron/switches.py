@@ -38,13 +38,18 @@ _NEED_TRANSFORMER_ENGINE = (
 def _fall_back(config: Any) -> None:
     for switch, extension in _FOR_SPEED.items():
         if getattr(config, switch, False) and not extensions.works(extension):
-            setattr(config, switch, False)
-            context.note(f"{switch} is turned off: it needs {extension}")
+            _turn_off(config, switch, extension)
     if getattr(config, "use_ring_exchange_p2p", False) and not hasattr(torch.distributed, "ring_exchange"):
-        config.use_ring_exchange_p2p = False
+        _turn_off(config, "use_ring_exchange_p2p", "a torch with ring_exchange")
     # Not to the "native" fusion, which rounds every gradient to bf16.
-    if getattr(config, "cross_entropy_fusion_impl", None) == "te" and not extensions.works(_TE):
-        config.cross_entropy_loss_fusion = False
+    fuses_loss = getattr(config, "cross_entropy_loss_fusion", False)
+    if fuses_loss and getattr(config, "cross_entropy_fusion_impl", None) == "te" and not extensions.works(_TE):
+        _turn_off(config, "cross_entropy_loss_fusion", _TE)
+
+
+def _turn_off(config: Any, switch: str, needs: str) -> None:
+    setattr(config, switch, False)
+    context.note(f"{switch} is turned off: it needs {needs}")
 
 
 def _obstacle(config: Any) -> tuple[str, str] | None:

@@ -98,7 +98,7 @@ class TELinear(WithEmptyExtraState):
 
 
 class TEDotProductAttention(IgnoresExtraState, DotProductAttention):  # type: ignore[misc]
-    causal_whatever_the_mask = True
+    causality_always_holds = True
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any

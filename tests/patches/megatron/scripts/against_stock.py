@@ -244,6 +244,13 @@ def check_a_window_that_is_open_on_one_side():
     agree("open window", attention(40, 40, None, window_size=(40 if STOCK else -1, 2)))
 
 
+def check_an_open_window_and_te_keep_causality():
+    for spec, window, meant in [("local", (5, -1), (5, 0)), ("local", (-1, -1), None), ("te", (5, 3), (5, 0))]:
+        agree(
+            f"causal window {spec} {window}", trained(build(window_size=meant if STOCK else window, **ours(spec=spec)))
+        )
+
+
 def check_bias():
     for index, shape in enumerate([(1, 4, 150, 150), (2, 4, 1, 150), (1, 1, 150, 150)]):
         bias = torch.randn(shape, generator=torch.Generator().manual_seed(1)).cuda().requires_grad_()
