@@ -1,1 +1,1 @@
-"""Tensors in, tensors out. Each kernel has an NPU form and a portable one, and knows no model."""
+"""Tensors in, tensors out. A kernel knows no model, and runs on any device."""

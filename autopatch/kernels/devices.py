@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+NPU_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
 
 def is_npu(tensor: Tensor) -> bool:
     return bool(tensor.device.type == "npu")

@@ -11,12 +11,10 @@ from torch.autograd.function import once_differentiable
 
 from autopatch.kernels import devices
 
-_NPU_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Over the last dimension. The weight has the input's dtype."""
-    if devices.is_npu(x) and x.dtype in _NPU_DTYPES and 2 <= x.dim() <= 8 and x.numel():
+    if devices.is_npu(x) and x.dtype in devices.NPU_FLOATS and 2 <= x.dim() <= 8 and x.numel():
         import torch_npu
 
         return torch_npu.npu_rms_norm(x, weight, epsilon=eps)[0]

@@ -42,7 +42,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: Options, *, infer
             output = npu.infer(query, key, value, options)
         if output is None:
             output = npu.attend(query, key, value, options)
-    elif not sdpa.needs_square_mask(options, queries, keys):
+    elif not (blocks.is_one_block(query) or sdpa.needs_square_mask(options, queries, keys)):
+        # Not for one block, which tries SDPA itself.
         output = sdpa.attend(query, key, value, options)
     return blocks.attend(query, key, value, options) if output is None else output
 

@@ -20,9 +20,13 @@ CPU_ROWS, ACCELERATOR_ROWS = 128, 1024
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-    if query.size(2) <= _rows(query):
+    if is_one_block(query):
         return _block(query, key, value, options)
     return _Recomputed.apply(query, key, value, options.bias, options.sinks, options.hidden, options)
+
+
+def is_one_block(query: Tensor) -> bool:
+    return bool(query.size(2) <= _rows(query))
 
 
 def _rows(query: Tensor) -> int:

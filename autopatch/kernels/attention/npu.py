@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopatch.kernels import devices
 from autopatch.kernels.attention.options import Options, open_blank_rows
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -66,7 +67,7 @@ def infer(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor
 def _can_train(query: Tensor, value: Tensor, options: Options) -> bool:
     fits = value.size(-1) <= query.size(-1) <= 768 and query.size(1) <= 256
     plain = options.bias is None and options.sinks is None and options.dropout < 1
-    return bool(fits and plain and query.dtype in (*_HALF, torch.float32))
+    return bool(fits and plain and query.dtype in devices.NPU_FLOATS)
 
 
 def _masking(query: Tensor, key: Tensor, options: Options, spelling: str) -> tuple[dict[str, Any], Tensor | None]:

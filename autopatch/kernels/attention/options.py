@@ -63,10 +63,9 @@ class Options:
             return self
         future = torch.ones(queries, keys, dtype=torch.bool, device=self.hidden.device).triu_(keys - queries + 1)
         differs = self.hidden ^ future
-        right = 0 if self.right is None else min(0, self.right)
         if not differs.any():
-            return replace(self, right=right, hidden=None)
-        return self if differs.logical_and_(future).any() else replace(self, right=right)
+            return replace(self, right=0, hidden=None)
+        return self if differs.logical_and_(future).any() else replace(self, right=0)
 
 
 def rectangle(scores: Tensor, rows: slice, columns: slice) -> Tensor:

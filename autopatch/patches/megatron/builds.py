@@ -41,7 +41,7 @@ def only_with_a_makefile(original: Function) -> Function:
 
 
 def only_with_transformer_engine(original: Function) -> Function:
-    return original if extensions.works("transformer_engine") else nothing
+    return original if extensions.works(extensions.TE) else nothing
 
 
 def without_triton(package: ModuleType) -> None:

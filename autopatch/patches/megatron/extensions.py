@@ -9,9 +9,10 @@ from types import ModuleType
 
 from autopatch.patches import context
 
+TE = "transformer_engine"
 # What must import for Megatron to get any use from a package.
 _PROOF = {
-    "transformer_engine": ("transformer_engine.pytorch",),
+    TE: ("transformer_engine.pytorch",),
     "apex": ("apex", "amp_C", "fused_layer_norm_cuda"),
     "grouped_gemm": ("grouped_gemm",),
 }

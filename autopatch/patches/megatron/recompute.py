@@ -51,7 +51,7 @@ def _turn_on(layer: Any) -> None:
             module.recompute_norm = True
 
 
-def fp8_only_if_asked(original: Function) -> Function:
+def fp8_only_with_transformer_engine(original: Function) -> Function:
     @wraps(original)
     def __init__(self: Any, fp8: Any = False, *args: Any, **kwargs: Any) -> None:
         from megatron.core.tensor_parallel import random

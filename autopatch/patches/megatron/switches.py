@@ -11,7 +11,6 @@ from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.megatron import extensions
 
-_TE = "transformer_engine"
 _WEIGHT_GRADIENTS = "fused_weight_gradient_mlp_cuda"
 
 # Megatron has a plain path with the same result for each of these.
@@ -19,13 +18,13 @@ _FOR_SPEED = {
     "masked_softmax_fusion": "scaled_masked_softmax_cuda",
     "gradient_accumulation_fusion": _WEIGHT_GRADIENTS,
     "defer_embedding_wgrad_compute": _WEIGHT_GRADIENTS,
-    "apply_rope_fusion": _TE,
-    "fused_single_qkv_rope": _TE,
-    "moe_permute_fusion": _TE,
-    "moe_router_fusion": _TE,
-    "use_te_activation_func": _TE,
-    "tp_comm_overlap": _TE,
-    "delay_wgrad_compute": _TE,
+    "apply_rope_fusion": extensions.TE,
+    "fused_single_qkv_rope": extensions.TE,
+    "moe_permute_fusion": extensions.TE,
+    "moe_router_fusion": extensions.TE,
+    "use_te_activation_func": extensions.TE,
+    "tp_comm_overlap": extensions.TE,
+    "delay_wgrad_compute": extensions.TE,
     "flash_decode": "flash_attn",
 }
 # These change the numbers or the memory, so doing without them is the user's decision.
@@ -43,8 +42,12 @@ def _fall_back(config: Any) -> None:
         _turn_off(config, "use_ring_exchange_p2p", "a torch with ring_exchange")
     # Not to the "native" fusion, which rounds every gradient to bf16.
     fuses_loss = getattr(config, "cross_entropy_loss_fusion", False)
-    if fuses_loss and getattr(config, "cross_entropy_fusion_impl", None) == "te" and not extensions.works(_TE):
-        _turn_off(config, "cross_entropy_loss_fusion", _TE)
+    if (
+        fuses_loss
+        and getattr(config, "cross_entropy_fusion_impl", None) == "te"
+        and not extensions.works(extensions.TE)
+    ):
+        _turn_off(config, "cross_entropy_loss_fusion", extensions.TE)
 
 
 def _turn_off(config: Any, switch: str, needs: str) -> None:
@@ -55,9 +58,9 @@ def _turn_off(config: Any, switch: str, needs: str) -> None:
 def _obstacle(config: Any) -> tuple[str, str] | None:
     """A setting that cannot work here, and why."""
     for switch in _NEED_TRANSFORMER_ENGINE:
-        if getattr(config, switch, None) and not extensions.works(_TE):
+        if getattr(config, switch, None) and not extensions.works(extensions.TE):
             return switch, "needs Transformer Engine, which cannot run here"
-    if getattr(config, "transformer_impl", None) == "inference_optimized" and not extensions.works(_TE):
+    if getattr(config, "transformer_impl", None) == "inference_optimized" and not extensions.works(extensions.TE):
         return "transformer_impl", "needs Transformer Engine, which cannot run here"
     if context.device() != "cuda":
         if getattr(config, "num_moe_experts", None) and config.moe_token_dispatcher_type == "flex":

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from megatron.core.dist_checkpointing.utils import replace_prefix_for_sharding
@@ -16,7 +17,8 @@ from autopatch.patches.megatron.extra_state import WithEmptyExtraState
 
 
 class _GroupedLinear(WithEmptyExtraState):
-    split_axes: dict[str, int]
+    split_axes: ClassVar[dict[str, int]]
+    single_layer: ClassVar[Any]
 
     def __init__(
         self, num_gemms: int, input_size: int, output_size: int, *, bias: bool, skip_bias_add: bool,
@@ -27,14 +29,11 @@ class _GroupedLinear(WithEmptyExtraState):
         self._groups = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
         for index in range(num_gemms):
             # Megatron's own layer knows how to size, draw and mark one expert's parameters.
-            single = self._single(
+            single = self.single_layer(
                 input_size, output_size, bias=bias, skip_bias_add=True, tp_group=self._groups.expt_tp, **kwargs
             )
             for name, parameter in single.named_parameters():
                 self.register_parameter(f"{name}{index}", parameter)
-
-    def _single(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
 
     def _each(self, name: str) -> list[Tensor]:
         return [getattr(self, f"{name}{index}") for index in range(self.num_gemms)]
@@ -73,14 +72,10 @@ class _GroupedLinear(WithEmptyExtraState):
 
 
 class TEColumnParallelGroupedLinear(_GroupedLinear):
-    split_axes = {"weight": 0, "bias": 0}  # noqa: RUF012
-
-    def _single(self, *args: Any, **kwargs: Any) -> Any:
-        return layers.ColumnParallelLinear(*args, **kwargs)
+    split_axes: ClassVar = {"weight": 0, "bias": 0}
+    single_layer = layers.ColumnParallelLinear
 
 
 class TERowParallelGroupedLinear(_GroupedLinear):
-    split_axes = {"weight": 1}  # noqa: RUF012
-
-    def _single(self, *args: Any, **kwargs: Any) -> Any:
-        return layers.RowParallelLinear(*args, input_is_parallel=True, **kwargs)
+    split_axes: ClassVar = {"weight": 1}
+    single_layer = staticmethod(partial(layers.RowParallelLinear, input_is_parallel=True))

@@ -12,11 +12,9 @@ from autopatch.patches import context
 from autopatch.patches.arguments import Function, editing
 from autopatch.patches.megatron import extensions
 
-_TE = "transformer_engine"
-
 
 def supply_layers(module: ModuleType) -> None:
-    extensions.skip_if_works(_TE)
+    extensions.skip_if_works(extensions.TE)
     from autopatch.patches.megatron import te_grouped, te_layers
 
     for source in (te_layers, te_grouped):
@@ -51,12 +49,12 @@ def norms_that_take_a_config(original: Function) -> Function:
 
 
 def no_router_gemm(module: ModuleType) -> None:
-    extensions.skip_if_works(_TE)
+    extensions.skip_if_works(extensions.TE)
     context.assign(module, "te_general_gemm", None)
 
 
 def false_if_absent(original: Function) -> Function:
-    present = extensions.works(_TE)
+    present = extensions.works(extensions.TE)
 
     @wraps(original)
     def is_te_min_version(*args: Any, **kwargs: Any) -> Any:
