@@ -9,7 +9,7 @@ from dataclasses import replace as changed
 from typing import Any
 
 from autopatch._gate import GATE
-from autopatch.engine import boot, process, report
+from autopatch.engine import boot, outcomes, process, report
 from autopatch.engine.errors import AutopatchError, Missing, UsageError, Wait
 from autopatch.engine.options import Options, split_names, switched_off
 from autopatch.engine.resolve import Resolver
@@ -179,6 +179,7 @@ def _stop_session() -> None:
     GATE.close()
     if session is not None:
         session.ledger.undo()
+    outcomes.forget()
 
 
 def _switch_to(session: Session) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from autopatch import __version__
 from autopatch._gate import GATE
-from autopatch.engine import process, versions
+from autopatch.engine import outcomes, process, versions
 from autopatch.engine.errors import nearest
 from autopatch.engine.state import RuleState
 
@@ -49,6 +49,8 @@ def build(session: Session) -> dict[str, Any]:
         "versions": found,
         "settings": dict(session.table.settings),
         "rules": rules,
+        "layers": outcomes.layers(),
+        "fallbacks": outcomes.fallbacks(),
     }
 
 

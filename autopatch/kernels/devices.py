@@ -5,17 +5,35 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from autopatch.engine import outcomes
+
 NPU_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+NOT_AN_NPU_FLOAT = "a dtype other than float16, bfloat16 or float32"
 
 
 def is_npu(tensor: Tensor) -> bool:
     return bool(tensor.device.type == "npu")
 
 
-def autocast_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """In the dtype that autocast gives to a matrix product."""
-    kind = query.device.type
-    if not torch.is_autocast_enabled(kind) or query.dtype == torch.float64:
-        return query, key, value
-    dtype = torch.get_autocast_dtype(kind)
-    return query.to(dtype), key.to(dtype), value.to(dtype)
+def within_contract(operator: str, limits: dict[str, bool]) -> bool:
+    """``limits`` says of each thing that the operator cannot take whether this call has it. The report counts one."""
+    for reason, is_broken in limits.items():
+        if is_broken:
+            outcomes.count_fallback(operator, reason)
+            return False
+    return True
+
+
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product takes it, autocast considered."""
+    kind = tensor.device.type
+    is_cast = torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
+
+
+def autocast_inputs(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.to(product_dtype(tensor)) for tensor in tensors]
+
+
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32

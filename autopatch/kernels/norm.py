@@ -7,20 +7,32 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from autopatch.kernels import devices
+from autopatch.kernels.gradients import gradients_of
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Over the last dimension. The weight has the input's dtype."""
-    if devices.is_npu(x) and x.dtype in devices.NPU_FLOATS and 2 <= x.dim() <= 8 and x.numel():
-        import torch_npu
+    if devices.is_npu(x):
+        limits = {
+            devices.NOT_AN_NPU_FLOAT: x.dtype not in devices.NPU_FLOATS,
+            "an input that is empty, or has not 2 to 8 dimensions": not (2 <= x.dim() <= 8 and x.numel()),
+        }
+        if devices.within_contract("npu_rms_norm", limits):
+            import torch_npu
 
-        return torch_npu.npu_rms_norm(x, weight, epsilon=eps)[0]
-    if x.device.type == "cpu" and torch.is_grad_enabled():
-        return _LeanRMSNorm.apply(x, weight, eps)
+            return torch_npu.npu_rms_norm(x, weight, epsilon=eps)[0]
+    if x.device.type == "cpu" and x.numel():
+        return _LeanRMSNorm.apply(x, weight, eps) if torch.is_grad_enabled() else _normalised(x, weight, eps)[0]
     return F.rms_norm(x, weight.shape, weight, eps)
+
+
+def _normalised(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    precise = x.to(devices.at_least_float32(x.dtype))
+    output = precise * precise
+    inverse = output.mean(-1, keepdim=True).add_(eps).rsqrt_()
+    return torch.mul(precise, inverse, out=output).mul_(weight).to(x.dtype), inverse
 
 
 class _LeanRMSNorm(torch.autograd.Function):  # type: ignore[misc]
@@ -28,17 +40,23 @@ class _LeanRMSNorm(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        precise = x.to(torch.promote_types(x.dtype, torch.float32))
-        inverse = precise.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+        output, inverse = _normalised(x, weight, eps)
         ctx.save_for_backward(x, weight, inverse)
-        return (precise * inverse).mul_(weight).to(x.dtype)
+        ctx.eps = eps
+        return output
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverse = ctx.saved_tensors
+        if torch.is_grad_enabled():
+
+            def formula(x: Tensor, weight: Tensor) -> Tensor:
+                return F.rms_norm(x, weight.shape, weight, ctx.eps)
+
+            return (*gradients_of(formula, (x, weight), ctx.needs_input_grad, upstream), None)
         upstream, normed = upstream.to(inverse.dtype), x * inverse
         product = upstream * normed
-        of_weight = product.reshape(-1, weight.numel()).sum(0)
+        of_weight = product.reshape(-1, weight.numel()).sum(0) if ctx.needs_input_grad[1] else None
         along_input = product.mul_(weight).mean(-1, keepdim=True)
-        return (upstream * weight).addcmul_(normed, along_input, value=-1).mul_(inverse), of_weight, None
+        of_input = torch.mul(upstream, weight, out=product).addcmul_(normed, along_input, value=-1).mul_(inverse)
+        return of_input, of_weight, None

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopatch.kernels import devices
-from autopatch.kernels.attention import blocks, npu, sdpa
+from autopatch.kernels.attention import blocks, cpu, npu, sdpa
 from autopatch.kernels.attention.options import Options
 
 __all__ = ["Options", "Packing", "attend", "attend_packed"]
@@ -42,6 +42,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: Options, *, infer
             output = npu.infer(query, key, value, options)
         if output is None:
             output = npu.attend(query, key, value, options)
+    elif cpu.takes(query, key, options):
+        output = cpu.attend(query, key, value, options)
     elif not (blocks.is_one_block(query) or sdpa.needs_square_mask(options, queries, keys)):
         # Not for one block, which tries SDPA itself.
         output = sdpa.attend(query, key, value, options)
@@ -91,8 +93,8 @@ def attend_packed(
         raise ValueError(f"there are {len(queries.starts)} sequences of queries and {len(keys.starts)} of keys")
     query, key, value = devices.autocast_inputs(query, key, value)
     query_sizes, key_sizes = queries.pieces(len(query)), keys.pieces(len(key))
-    if devices.is_npu(query) and not any(query_sizes[::2] + key_sizes[::2]):
-        output = npu.attend_packed(query, key, value, query_sizes[1::2], key_sizes[1::2], options)
+    if devices.is_npu(query):
+        output = npu.attend_packed(query, key, value, query_sizes, key_sizes, options)
         if output is not None:
             return output
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from autopatch.kernels.attention import sdpa
 from autopatch.kernels.attention.options import Options, open_blank_rows, rectangle
+from autopatch.kernels.gradients import gradients_of
 
 # Few enough to stay in a CPU's cache; an accelerator needs more to be kept busy.
 CPU_ROWS, ACCELERATOR_ROWS = 128, 1024
@@ -61,12 +62,7 @@ def by_formula(query: Tensor, key: Tensor, value: Tensor, options: Options) -> T
 
 
 def _plan(query: Tensor, key: Tensor, options: Options) -> Iterator[tuple[slice, slice, Options]]:
-    queries, keys, step = query.size(2), key.size(2), _rows(query)
-    for start in range(0, queries, step):
-        rows = slice(start, min(queries, start + step))
-        columns = options.keys_seen(rows, queries, keys)
-        if columns.stop > columns.start:
-            yield rows, columns, options.within(rows, columns, queries, keys)
+    return options.plan(query.size(2), key.size(2), _rows(query))
 
 
 def _cut(tensors: Any, rows: slice, columns: slice) -> list[Tensor | None]:
@@ -125,15 +121,17 @@ class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
         ctx.options = replace(options, bias=None, sinks=None, hidden=None)
         ctx.random_state = _random_state(query.device) if options.dropout else None
         output = query.new_zeros(*query.shape[:3], value.size(-1))
+        # SDPA picks a kernel by what needs a gradient, and two kernels would not drop the same weights.
+        compute = by_formula if options.dropout else _block
         for rows, columns, block in _plan(query, key, options):
-            output[:, :, rows] = _same_in_both_passes(_cut((query, key, value, bias, sinks), rows, columns), block)
+            output[:, :, rows] = _on_parts(compute, block, *_cut((query, key, value, bias, sinks), rows, columns))
         return output
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, hidden = ctx.saved_tensors
         query, key = inputs[:2]
+        keeps_graph = torch.is_grad_enabled()
         wanted = [index for index in range(len(inputs)) if ctx.needs_input_grad[index]]
         totals: list[Tensor | None] = [None] * len(inputs)
         for index in wanted:
@@ -142,21 +140,16 @@ class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
 
         with _replaying(ctx.random_state, query.device), torch.autocast(query.device.type, enabled=False):
             for rows, columns, block in _plan(query, key, replace(ctx.options, hidden=hidden)):
-                parts = [
-                    None if part is None else part.detach().requires_grad_(index in wanted)
-                    for index, part in enumerate(_cut(inputs, rows, columns))
-                ]
                 with torch.enable_grad():
-                    output = _same_in_both_passes(parts, block)
-                gradients = torch.autograd.grad(output, [parts[index] for index in wanted], upstream[:, :, rows])
+                    parts = _cut(inputs, rows, columns)
+                formula = partial(_on_parts, by_formula if keeps_graph or block.dropout else _block, block)
+                gradients = gradients_of(formula, parts, ctx.needs_input_grad, upstream[:, :, rows])
                 shares: Any = _cut(totals, rows, columns)
-                for index, gradient in zip(wanted, gradients, strict=True):
-                    shares[index].add_(gradient)
+                for index in wanted:
+                    shares[index].add_(gradients[index])
         return (*totals, None, None)  # autograd casts each to its input's dtype
 
 
-def _same_in_both_passes(parts: Any, options: Options) -> Tensor:
-    """SDPA picks a kernel by what needs a gradient, and two kernels would not drop the same weights."""
+def _on_parts(compute: Callable[..., Tensor], options: Options, *parts: Any) -> Tensor:
     query, key, value, bias, sinks = parts
-    compute = by_formula if options.dropout else _block
     return compute(query, key, value, replace(options, bias=bias, sinks=sinks))

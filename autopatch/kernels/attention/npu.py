@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -12,35 +13,41 @@ from torch import Tensor
 from autopatch.kernels import devices
 from autopatch.kernels.attention.options import Options, open_blank_rows
 
+_TRAINING = "npu_fusion_attention"
 _HALF = (torch.float16, torch.bfloat16)
 _UNLIMITED = 2**31 - 1
 _MASK, _BOTTOM_RIGHT_CAUSAL, _BOTTOM_RIGHT_BAND = 0, 3, 4  # values of sparse_mode
-_MOST_PACKED_SEQUENCES = 1000
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor | None:
     import torch_npu
 
-    if not _can_train(query, value, options):
+    if not devices.within_contract(_TRAINING, _training_limits(query, value, options)):
         return None
     masking, blank = _masking(query, key, options, "tockens")
     output = torch_npu.npu_fusion_attention(
-        query, key, value, query.size(1), "BNSD", scale=options.scale, keep_prob=1 - options.dropout, **masking
+        query, key, value, query.size(1), "BNSD", **_weighting(options), **masking
     )[0]
     return output if blank is None else output.masked_fill(blank, 0)
 
 
 def attend_packed(
-    query: Tensor, key: Tensor, value: Tensor, query_lengths: list[int], key_lengths: list[int], options: Options
+    query: Tensor, key: Tensor, value: Tensor, query_sizes: list[int], key_sizes: list[int], options: Options
 ) -> Tensor | None:
+    """The sizes are those of padding and sequences in turn."""
     import torch_npu
 
-    # The operator forbids a query that sees no key.
-    all_see_a_key = all(0 < queries <= keys for queries, keys in zip(query_lengths, key_lengths, strict=True))
-    if not (_can_train(query, value, options) and all_see_a_key and len(query_lengths) <= _MOST_PACKED_SEQUENCES):
+    query_lengths, key_lengths = query_sizes[1::2], key_sizes[1::2]
+    lengths = zip(query_lengths, key_lengths, strict=True)
+    limits = {
+        "padding between packed sequences": any(query_sizes[::2] + key_sizes[::2]),
+        "a packed sequence with no query, or fewer keys": not all(0 < queries <= keys for queries, keys in lengths),
+        "over 1,000 packed sequences": len(query_lengths) > 1000,
+    }
+    if not devices.within_contract(_TRAINING, _training_limits(query, value, options) | limits):
         return None
     return torch_npu.npu_fusion_attention(
-        query, key, value, query.size(1), "TND", scale=options.scale, keep_prob=1 - options.dropout,
+        query, key, value, query.size(1), "TND", **_weighting(options),
         actual_seq_qlen=list(accumulate(query_lengths)), actual_seq_kvlen=list(accumulate(key_lengths)),
         **_band(options, query.device, "tockens"),
     )[0]  # fmt: skip
@@ -51,10 +58,15 @@ def infer(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor
     import torch_npu
 
     _, heads, queries, width = query.shape
-    plain = options.bias is None and options.sinks is None and not options.dropout
-    one_mask_for_all_heads = options.hidden is None or options.hidden.size(1) == 1
-    fits = width == value.size(-1) <= 512 and (queries == 1 or width % 16 == 0) and heads // key.size(1) <= 64
-    if not (plain and one_mask_for_all_heads and fits and query.dtype in _HALF):
+    limits = {
+        "a dtype other than float16 or bfloat16": query.dtype not in _HALF,
+        "a bias, sinks or dropout": options.bias is not None or options.sinks is not None or options.dropout > 0,
+        "a mask for each head": options.hidden is not None and options.hidden.size(1) > 1,
+        "unequal head sizes": width != value.size(-1),
+        "a head size over 512, or no multiple of 16": width > 512 or (queries > 1 and width % 16 > 0),
+        "over 64 query heads for each key head": heads // key.size(1) > 64,
+    }
+    if not devices.within_contract("npu_fused_infer_attention_score", limits):
         return None
     masking, blank = _masking(query, key, options, "tokens")
     output = torch_npu.npu_fused_infer_attention_score(
@@ -64,10 +76,32 @@ def infer(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor
     return output if blank is None else output.masked_fill(blank, 0)
 
 
-def _can_train(query: Tensor, value: Tensor, options: Options) -> bool:
-    fits = value.size(-1) <= query.size(-1) <= 768 and query.size(1) <= 256
-    plain = options.bias is None and options.sinks is None and options.dropout < 1
-    return bool(fits and plain and query.dtype in devices.NPU_FLOATS)
+def _training_limits(query: Tensor, value: Tensor, options: Options) -> dict[str, bool]:
+    return {
+        devices.NOT_AN_NPU_FLOAT: query.dtype not in devices.NPU_FLOATS,
+        "a bias": options.bias is not None,
+        "sinks, which need CANN 8.5 and a torch_npu that takes them": options.sinks is not None and not _has_sinks(),
+        "a dropout of 1": options.dropout >= 1,
+        "values wider than queries": value.size(-1) > query.size(-1),
+        "a head size over 768": query.size(-1) > 768,
+        "over 256 heads": query.size(1) > 256,
+    }
+
+
+@cache
+def _has_sinks() -> bool:
+    import torch_npu
+
+    arguments = torch.ops.npu.npu_fusion_attention.default._schema.arguments
+    if not any(argument.name == "sink" for argument in arguments):
+        return False
+    version = re.match(r"(\d+)\.(\d+)", torch_npu.utils.get_cann_version())
+    return version is not None and (int(version[1]), int(version[2])) >= (8, 5)
+
+
+def _weighting(options: Options) -> dict[str, Any]:
+    sinks = {} if options.sinks is None else {"sink": options.sinks.float()}
+    return {"scale": options.scale, "keep_prob": 1 - options.dropout, **sinks}
 
 
 def _masking(query: Tensor, key: Tensor, options: Options, spelling: str) -> tuple[dict[str, Any], Tensor | None]:
@@ -75,9 +109,13 @@ def _masking(query: Tensor, key: Tensor, options: Options, spelling: str) -> tup
     queries, keys = query.size(2), key.size(2)
     if options.hidden is None and (1 < queries <= keys or not options.has_band):
         return _band(options, query.device, spelling), None
-    hidden, blank = open_blank_rows(options.mask(queries, keys, query.device))
-    batch = query.size(0) if hidden.size(1) > 1 or queries == 1 else -1
-    return {"atten_mask": hidden.expand(batch, -1, queries, keys).contiguous(), "sparse_mode": _MASK}, blank
+    shared = {} if options.shared is None else options.shared
+    if (name := (queries, keys, query.device)) not in shared:
+        hidden, blank = open_blank_rows(options.mask(queries, keys, query.device))
+        batch = query.size(0) if hidden.size(1) > 1 or queries == 1 else -1
+        shared[name] = hidden.expand(batch, -1, queries, keys).contiguous(), blank
+    mask, blank = shared[name]
+    return {"atten_mask": mask, "sparse_mode": _MASK}, blank
 
 
 def _band(options: Options, device: torch.device, spelling: str) -> dict[str, Any]:

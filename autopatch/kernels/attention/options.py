@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -19,6 +22,8 @@ class Options:
     bias: Tensor | None = None  # added to the scaled scores; shaped like ``hidden``
     sinks: Tensor | None = None  # one more score for each head, which takes weight and has no value
     dropout: float = 0.0
+    # Calls with one band, mask and size may pass one dict, so that an operator's form of the mask is built once.
+    shared: dict[Any, Any] | None = None
 
     @property
     def has_band(self) -> bool:
@@ -56,6 +61,27 @@ class Options:
             outside = shown.logical_not_()[None, None]
             hidden = outside if hidden is None else hidden | outside
         return hidden
+
+    def blank_rows(self, queries: int, keys: int) -> Tensor | None:
+        """The queries for which ``hidden`` leaves no key in the band. Broadcasts to the output."""
+        if self.hidden is None:
+            return None
+        if not self.has_band or self.hidden.size(2) > 1:
+            return self.mask(queries, keys, self.hidden.device).all(-1, keepdim=True)  # type: ignore[union-attr]
+        shown_before = F.pad((~self.hidden).expand(-1, -1, -1, keys).cumsum(-1), (1, 0))
+        own_key = torch.arange(keys - queries, keys, device=self.hidden.device)
+        reach = queries + keys
+        start = (own_key - (reach if self.left is None else self.left)).clamp(0, keys)
+        stop = (own_key + (reach if self.right is None else self.right) + 1).clamp(0, keys)
+        return (shown_before[..., start] == shown_before[..., stop]).transpose(2, 3)
+
+    def plan(self, queries: int, keys: int, step: int) -> Iterator[tuple[slice, slice, Options]]:
+        """Blocks of ``step`` queries, each with the keys that it can see and its own request."""
+        for start in range(0, queries, step):
+            rows = slice(start, min(queries, start + step))
+            columns = self.keys_seen(rows, queries, keys)
+            if columns.stop > columns.start:
+                yield rows, columns, self.within(rows, columns, queries, keys)
 
     def with_causality_as_band(self, queries: int, keys: int) -> Options:
         """A band lets a kernel skip the hidden half, and a mask does not."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,12 +30,13 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tenso
     """None where SDPA would build the scores and repeat the key heads."""
     batch, heads, queries, width = query.shape
     groups, keys, value_width = value.shape[1:]
-    if options.sinks is not None or query.device.type not in ("cpu", "cuda"):
+    if query.device.type not in ("cpu", "cuda"):
         return None
-    if width != value_width:
-        if queries == 1:  # padding would copy the whole cache to save one row of scores
-            return None
-        query, key, value = (_widened(part, max(width, value_width)) for part in (query, key, value))
+    if queries == 1 and (width != value_width or options.sinks is not None):
+        return None  # padding would copy the whole cache to save one row of scores
+    if options.sinks is not None:
+        return _with_sink_as_key(query, key, value, options)
+    query, key, value = equally_wide(query, key, value)
 
     causal = _is_plain_causal(options, queries, keys)
     hidden = None if causal else options.mask(queries, keys, query.device)
@@ -54,5 +58,27 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tenso
     return output if blank is None else output.masked_fill(blank, 0)
 
 
-def _widened(part: Tensor, width: int) -> Tensor:
-    return part if part.size(-1) == width else F.pad(part, (0, width - part.size(-1)))
+def _with_sink_as_key(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor | None:
+    """A first key, of value zero, that a further channel of each query scores with the sink."""
+    assert options.sinks is not None
+    queries, keys, width = query.size(2), key.size(2), query.size(3)
+    spare = 8 - width % 8  # CUDA's kernels take multiples of 8
+    channel = (options.sinks / options.scale).to(query.dtype).view(1, -1, 1, 1).expand(*query.shape[:3], 1)
+    query = F.pad(torch.cat([query, channel], -1), (0, spare - 1))
+    key, value = F.pad(key, (0, spare, 1, 0)), F.pad(value, (0, 0, 1, 0))
+    key[:, :, 0, width] = 1
+    if _is_plain_causal(options, queries, keys):  # one more query keeps the triangle square
+        output = attend(F.pad(query, (0, 0, 1, 0)), key, value, replace(options, sinks=None))
+        return None if output is None else output[:, :, 1:]
+    hidden, bias = (
+        None if mask is None else F.pad(mask.expand(-1, -1, -1, keys), (1, 0))
+        for mask in (options.mask(queries, keys, query.device), options.bias)
+    )
+    return attend(query, key, value, Options(options.scale, hidden=hidden, bias=bias, dropout=options.dropout))
+
+
+def equally_wide(query: Tensor, key: Tensor, value: Tensor) -> Iterator[Tensor]:
+    width = max(query.size(-1), value.size(-1))
+    for part in (query, key, value):
+        part = part if part.size(-1) == width else F.pad(part, (0, width - part.size(-1)))
+        yield part if part.stride(-1) == 1 else part.contiguous()

@@ -1,0 +1,43 @@
+"""What kernels did with each call, for the report. A rule that is in place may still leave a call to other code."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from autopatch.engine.counting import at_trace_time
+
+_layers: Counter[tuple[str, str, str]] = Counter()
+_fallbacks: Counter[tuple[str, str]] = Counter()
+
+
+@at_trace_time
+def count_layer(rule: str, layer: str, why_stock: str = "") -> None:
+    _layers[rule, layer, why_stock] += 1
+
+
+@at_trace_time
+def count_fallback(operator: str, reason: str) -> None:
+    """An NPU operator could not take a call, and the portable code did."""
+    _fallbacks[operator, reason] += 1
+
+
+def layers() -> list[dict[str, Any]]:
+    entries: dict[tuple[str, str], dict[str, Any]] = {}
+    for (rule, layer, why_stock), calls in sorted(_layers.copy().items()):
+        entry = entries.setdefault((rule, layer), {"rule": rule, "layer": layer, "fused": 0, "stock": {}})
+        if why_stock:
+            entry["stock"][why_stock] = calls
+        else:
+            entry["fused"] = calls
+    return list(entries.values())
+
+
+def fallbacks() -> list[dict[str, Any]]:
+    counted = sorted(_fallbacks.copy().items())
+    return [{"operator": operator, "reason": reason, "calls": calls} for (operator, reason), calls in counted]
+
+
+def forget() -> None:
+    _layers.clear()
+    _fallbacks.clear()

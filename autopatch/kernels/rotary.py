@@ -1,0 +1,74 @@
+"""The rotary embedding: each pair of channels is turned by an angle that depends on the token."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopatch.kernels import devices
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
+    """The tables have ``x``'s dtype and width, and broadcast to it. A pair is a channel from each half, or neighbours."""
+    if devices.is_npu(x):
+        if devices.within_contract("npu_rotary_mul", _npu_limits(x, cos, sin, interleaved)):
+            import torch_npu
+
+            return torch_npu.npu_rotary_mul(x, cos, sin, rotary_mode="interleave" if interleaved else "half")
+    elif not (cos.requires_grad or sin.requires_grad):
+        return _Rotation.apply(x, cos, sin, interleaved) if x.requires_grad else _turned(x, cos, sin, interleaved)
+    return by_formula(x, cos, sin, interleaved=interleaved)
+
+
+def by_formula(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
+    first, second = _pairs(x, interleaved)
+    partners = torch.stack([-second, first], -1 if interleaved else -2).flatten(-2)
+    return x * cos + partners * sin
+
+
+def _npu_limits(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> dict[str, bool]:
+    if not (x.dim() == cos.dim() == 4 and cos.shape == sin.shape and x.numel()):
+        return {"an input that is empty, or has not 4 dimensions": True}
+    tokens_first = cos.size(2) == 1 < x.size(2) and cos.size(1) == x.size(1)
+    batch, heads, width = x.size(0), x.size(2 if tokens_first else 1), x.size(3)
+    tokens_axis = 1 if tokens_first else 2
+    is_per_token = cos.size(3 - tokens_axis) == 1 and cos.size(tokens_axis) == x.size(tokens_axis)
+    return {
+        devices.NOT_AN_NPU_FLOAT: x.dtype not in devices.NPU_FLOATS,
+        "tables that are not one row for each token": not is_per_token,
+        "a head size of 896 or more": width >= 896,
+        "a head size that is no multiple of 32 bytes": not tokens_first and width * x.element_size() % 32 > 0,
+        "1,000 or more sequences or heads": (batch * heads if interleaved else max(batch, heads)) >= 1000,
+        "interleaved pairs with a table for each sequence": interleaved and cos.size(0) > 1,
+    }
+
+
+def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
+    half = x.size(-1) // 2
+    return (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backwards: bool = False) -> Tensor:
+    output = x * cos
+    (first, second), (first_sin, second_sin) = _pairs(x, interleaved), _pairs(sin, interleaved)
+    first_output, second_output = _pairs(output, interleaved)
+    first_output.addcmul_(second, second_sin if backwards else first_sin, value=1 if backwards else -1)
+    second_output.addcmul_(first, first_sin if backwards else second_sin, value=-1 if backwards else 1)
+    return output
+
+
+class _Rotation(torch.autograd.Function):  # type: ignore[misc]
+    """Autograd's backward for each half would fill a whole tensor with zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.interleaved = interleaved
+        return _turned(x, cos, sin, interleaved)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _turned(upstream, cos, sin, ctx.interleaved, backwards=True), None, None, None

@@ -1,0 +1,59 @@
+"""SwiGLU: ``silu(gate) * up``, which keeps only its inputs for backward."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autopatch.kernels import devices
+from autopatch.kernels.gradients import gradients_of
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """The two have one shape and dtype."""
+    if _suits_npu(gate):
+        return _on_npu(torch.cat([gate, up], -1))
+    return _portable(gate, up)
+
+
+def swiglu_of_halves(gate_and_up: Tensor) -> Tensor:
+    return _on_npu(gate_and_up) if _suits_npu(gate_and_up) else _portable(*gate_and_up.chunk(2, -1))
+
+
+def _suits_npu(x: Tensor) -> bool:
+    return devices.is_npu(x) and devices.within_contract(
+        "npu_swiglu",
+        {
+            devices.NOT_AN_NPU_FLOAT: x.dtype not in devices.NPU_FLOATS,
+            "an input that is empty, or has over 8 dimensions": x.dim() > 8 or not x.numel(),
+        },
+    )
+
+
+def _on_npu(gate_and_up: Tensor) -> Tensor:
+    import torch_npu
+
+    return torch_npu.npu_swiglu(gate_and_up, dim=-1)
+
+
+def _portable(gate: Tensor, up: Tensor) -> Tensor:
+    return _LeanSwiGLU.apply(gate, up) if torch.is_grad_enabled() else F.silu(gate).mul_(up)
+
+
+class _LeanSwiGLU(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return (*gradients_of(lambda gate, up: F.silu(gate) * up, (gate, up), ctx.needs_input_grad, upstream),)
+        of_gate = upstream * up
+        torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate)
+        return of_gate, F.silu(gate).mul_(upstream)
