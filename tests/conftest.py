@@ -1,6 +1,33 @@
 import pytest
+from targets import CPU, STAND_IN_NPU, Target
 
 from support import MODES, Project
+
+
+def pytest_addoption(parser):
+    about = "run the tests that take a device on this real one, and not on the CPU and the stand-in NPU"
+    parser.addoption("--device", choices=["cpu", "npu", "cuda"], help=about)
+
+
+def _targets(config):
+    device = config.getoption("--device")
+    return [Target(device)] if device else [CPU, STAND_IN_NPU]
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        metafunc.parametrize("target", _targets(metafunc.config), ids=str, indirect=True, scope="session")
+
+
+@pytest.fixture(scope="session")
+def target(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def npu(request):
+    found = next((target for target in _targets(request.config) if target.name == "npu"), None)
+    return found or pytest.skip("--device names another device")
 
 
 @pytest.fixture

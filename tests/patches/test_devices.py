@@ -4,10 +4,10 @@ import json
 import os
 
 import pytest
+from targets import STAND_IN
 
-from support import ROOT, rule
+from support import rule
 
-STAND_IN = str(ROOT / "tests/stand_in")
 without_accelerator = pytest.mark.skipif(
     any(map(os.path.exists, ["/dev/nvidiactl", "/dev/kfd", "/dev/davinci_manager"])), reason="has an accelerator"
 )
@@ -46,54 +46,45 @@ def test_on_cuda_the_device_packs_are_off(project):
 
 
 @pytest.mark.parametrize("first", ["torch", "torch_npu"])
-def test_cuda_means_the_npu(project, first):
-    # With this entry point, torch loads torch_npu before it has finished loading itself.
-    project.write(
-        {
-            "torch_npu-0.dist-info/METADATA": "Name: torch_npu\nVersion: 0\n",
-            "torch_npu-0.dist-info/entry_points.txt": "[torch.backends]\ntorch_npu = torch_npu:autoload\n",
-        }
-    )
+def test_cuda_means_the_npu(project, npu, first):
+    # Through its entry point, torch loads torch_npu before it has finished loading itself.
     script = f"""
         import {first}
-        import json, torch, torch_npu
-        x = torch.empty(2)
-        moved = [torch.empty(2, device="cuda"), torch.empty(2, device=0), x.cuda(), x.to("cuda:0"), x.to(0)]
-        torch.cuda.set_device(3)
-        torch.cuda.synchronize("cuda:1")
-        torch.cuda.manual_seed_all(5)
-        calls = list(torch_npu.calls)
+        import json, torch
+        stream = torch.accelerator.current_stream()
         print(json.dumps({{
             "devices": [str(torch.device(d)) for d in ("cuda", "cuda:1", 2, "cpu")],
-            "moved": [str(tensor.device) for tensor in moved],
-            "is_cuda": [moved[0].is_cuda, x.is_cuda, x.type()],
-            "calls": calls,
-            "answers": [torch.cuda.memory_allocated(), torch.cuda.get_device_capability(),
-                        torch.cuda.default_generators[0]],
+            "moved": str(torch.empty(2).cuda().device),
+            "capability": torch.cuda.get_device_capability(),
+            "stream": torch.Stream(stream.stream_id, stream.device_index, stream.device_type) == stream,
             "classes": [torch.cuda.Stream is torch.npu.Stream, torch.cuda.CUDAGraph is torch.npu.NPUGraph],
             "amp": [torch.autocast("cuda").device, torch.amp.GradScaler()._device],
         }}))
     """
-    result = project.run(script, "runner", env={"PYTHONPATH": STAND_IN, "AUTOPATCH_DEVICE": "npu"})
-    assert json.loads(result.ok().out) == {
+    assert json.loads(project.run(script, "runner", env=npu.env).ok().out) == {
         "devices": ["npu", "npu:1", "npu:2", "cpu"],
-        "moved": ["npu:0"] * 5,
-        "is_cuda": [True, False, "torch.FloatTensor"],
-        "calls": ["set_device 3", "synchronize npu:1", "manual_seed_all 5"],
-        "answers": [123, [8, 0], "the npu's generator"],
+        "moved": "npu:0",
+        "capability": [8, 0],
+        "stream": True,
         "classes": [True, True],
         "amp": ["npu", "npu"],
     }
 
 
-def test_trainer_and_accelerate_choose_the_npu_and_hccl(project):
+def test_trainer_and_accelerate_choose_the_npu_and_hccl(project, npu):
     script = """
-        import torch
+        import pytest, torch
         from accelerate import Accelerator
         from transformers import TrainingArguments
+        accelerator = Accelerator()
+        ranks = accelerator.gather(torch.tensor([accelerator.process_index], device="cuda")).tolist()
+        chosen = accelerator.device.type, accelerator.distributed_type.value, torch.distributed.get_backend()
+        with pytest.raises(RuntimeError, match="device type cpu"):
+            torch.distributed.all_reduce(torch.ones(1))
         settings = TrainingArguments("out", ddp_backend="nccl", tf32=True)
-        print(settings.device, Accelerator().device, torch.distributed.get_backend())
+        if settings.process_index == 1:
+            print(*chosen, *ranks, torch.cuda.current_device(), settings.device)
     """
     project.write({"main.py": script})
-    result = project.start("runner", "main.py", ranks=1, env={"PYTHONPATH": STAND_IN, "AUTOPATCH_DEVICE": "npu"})
-    assert result.words == ["npu:0", "npu:0", "hccl"]
+    result = project.start("runner", "main.py", ranks=2, env=npu.env)
+    assert result.words == ["npu", "MULTI_NPU", "hccl", "0", "1", "1", "npu:1"]

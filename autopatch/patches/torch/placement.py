@@ -71,6 +71,8 @@ def constructor(original: Function) -> Function:
     construct, target = device_first(original), context.device()
 
     def __new__(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        if issubclass(cls, torch.Stream) and len(args) + len(kwargs) == 3:
+            return original(cls, *args, **kwargs)  # a stream's id, its device's index and its device's type
         # Given no device, a CUDA build makes a stream or an event on the GPU.
         if target == "cpu" and not args and kwargs.keys().isdisjoint(("device", "stream_id")):
             kwargs["device"] = target

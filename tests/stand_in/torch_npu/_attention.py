@@ -1,0 +1,113 @@
+"""The two attention operators in float64. Their traps are kept: a scale of 1, True hides, and modes are ignored."""
+
+import re
+from itertools import pairwise
+
+import torch
+
+from ._contract import HALF, one_dtype, operator_calls, require
+from .utils import get_cann_version
+
+UNLIMITED = 2**31 - 1
+
+
+def _hidden(mask, mode, before, after, query, key):
+    """Which keys each query does not see. Tensors are BNSD."""
+    queries, keys = query.size(2), key.size(2)
+    require(mode in range(5), "sparse_mode 0 to 4; the others are not simulated")
+    if mask is None:
+        return query.new_zeros(queries, keys, dtype=torch.bool)  # whatever the mode
+    require(mask.dtype in (torch.bool, torch.uint8) and mask.is_contiguous(), "a contiguous bool or uint8 mask")
+    distance = torch.arange(keys, device=key.device) - torch.arange(queries, device=key.device)[:, None]
+    if mode in (0, 1):
+        require(mask.shape[-2:] == (queries, keys), f"a mask of {queries} by {keys}, not {tuple(mask.shape)}")
+        return mask.bool() | ((distance < -before) | (distance > after) if mode == 0 else False)
+    compressed = torch.ones(2048, 2048, dtype=torch.bool).triu_(1)
+    require(torch.equal(mask.cpu().bool(), compressed), "sparse modes 2 to 4 take triu(ones(2048, 2048), 1)")
+    require(mode != 4 or before + after >= 0, "a band that is not empty")
+    distance = distance - (0 if mode == 2 else keys - queries)
+    return (distance < -before) | (distance > after) if mode == 4 else distance > 0
+
+
+def _attend(query, key, value, scale, hidden, keep=1.0, sink=None):
+    """Gives the output, and each row's largest score and sum of exponentials."""
+    require(len(query) == len(key) and key.shape[:3] == value.shape[:3], "one batch size, and a value for each key")
+    require(query.size(1) % key.size(1) == 0, "query heads are a multiple of key heads")
+    require(not hidden.all(-1).any(), "no fully hidden row")
+    key, value = (part.double().repeat_interleave(query.size(1) // key.size(1), 1) for part in (key, value))
+    scores = (query.double() @ key.mT * scale).masked_fill(hidden, -torch.inf)
+    if sink is not None:
+        scores = torch.cat([scores, sink.double().view(-1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+    weights = torch.nn.functional.dropout(scores.softmax(-1)[..., : key.size(2)], 1 - keep)
+    largest = scores.detach().amax(-1, keepdim=True)
+    total = (scores.detach() - largest).exp().sum(-1, keepdim=True)
+    return (weights @ value).to(query.dtype), *(row.float().repeat(1, 1, 1, 8) for row in (largest, total))
+
+
+def _lengths(ends, tokens):
+    require(ends and len(ends) <= 1024, "TND takes the ends of 1 to 1,024 sequences")
+    lengths = [end - start for start, end in pairwise([0, *ends])]
+    require(ends[0] > 0 and ends[-1] == tokens and min(lengths) >= 0, "cumulative lengths with no leading 0")
+    return lengths
+
+
+def npu_fusion_attention(
+    query, key, value, head_num, input_layout, atten_mask=None, scale=1.0, keep_prob=1.0, pre_tockens=UNLIMITED,
+    next_tockens=UNLIMITED, actual_seq_qlen=None, actual_seq_kvlen=None, sparse_mode=0, sink=None,
+):  # fmt: skip
+    require(input_layout in ("BNSD", "BSND", "TND"), "layout BNSD, BSND or TND; the others are not simulated")
+    parts, mask = (query, key, value), atten_mask
+    one_dtype(parts)
+    require(all(part.dim() == len(input_layout) and part.numel() for part in parts), f"{input_layout}, and not empty")
+    require(value.size(-1) <= key.size(-1) == query.size(-1) <= 768, "Dv <= Dk == Dq <= 768")
+    require(head_num == query.size(input_layout.index("N")) <= 256, "head_num is the query's N, at most 256")
+    require(0 < keep_prob <= 1, "0 < keep_prob <= 1")
+    operator_calls[f"npu_fusion_attention {input_layout}"] += 1
+    if sink is not None:
+        require([*map(int, re.findall(r"\d+", get_cann_version())[:2])] >= [8, 5], "a sink needs CANN 8.5")
+        require(sink.dtype == torch.float32 and sink.shape == (head_num,), "a sink is float32 [head_num]")
+        operator_calls["npu_fusion_attention sink"] += 1
+
+    def attend(query, key, value, mask):
+        hidden = _hidden(mask, sparse_mode, pre_tockens, next_tockens, query, key)
+        return _attend(query, key, value, scale, hidden, keep_prob, sink)
+
+    if input_layout == "TND":
+        queries, keys = _lengths(actual_seq_qlen, len(query)), _lengths(actual_seq_kvlen, len(key))
+        require(len(queries) == len(keys), "as many sequences of keys as of queries")
+        is_whole = mask is not None and sparse_mode in (0, 1)
+        require(not is_whole or mask.shape == (max(queries), max(keys)), "a TND mask is [longest query, longest key]")
+        results = []
+        for one in zip(query.split(queries), key.split(keys), value.split(keys), strict=True):
+            if len(one[0]):
+                corner = mask[: len(one[0]), : len(one[1])].contiguous() if is_whole else mask
+                results.append(attend(*(part.transpose(0, 1)[None] for part in one), corner))
+        output, largest, total = (torch.cat(pieces, 2)[0].transpose(0, 1) for pieces in zip(*results, strict=True))
+    else:
+        leading = ((), (1, 1), (len(query), 1), (len(query), head_num))
+        require(mask is None or mask.shape[:-2] in leading, "a mask is SS, 11SS, B1SS or BNSS")
+        heads = input_layout.index("N")
+        output, largest, total = attend(*(part.transpose(1, heads) for part in parts), mask)
+        output = output.transpose(1, heads)
+    return output.contiguous(), largest, total, query.new_empty(0), 0, 0, 0
+
+
+def npu_fused_infer_attention_score(
+    query, key, value, atten_mask=None, num_heads=1, scale=1.0, pre_tokens=UNLIMITED, next_tokens=UNLIMITED,
+    input_layout="BSH", num_key_value_heads=0, sparse_mode=0,
+):  # fmt: skip
+    require(input_layout in ("BNSD", "BSND"), "layout BNSD or BSND; the others are not simulated")
+    parts, axis = (query, key, value), input_layout.index("N")
+    one_dtype(parts, HALF)
+    require(all(part.dim() == 4 and part.is_contiguous() for part in parts), "contiguous 4-D tensors")
+    query, key, value = (part.transpose(1, axis) for part in parts)
+    batch, heads, queries, width = query.shape
+    require((num_heads, num_key_value_heads or num_heads) == (heads, key.size(1)), "the tensors' numbers of heads")
+    require(heads // key.size(1) <= 64, "at most 64 query heads for a key head")
+    require(width == key.size(-1) == value.size(-1) <= 512, "one D, at most 512")
+    require(queries == 1 or width % 16 == 0, "a prefill's D is a multiple of 16")
+    leading = ((batch, 1),) if queries == 1 else ((), (1, 1), (batch, 1))
+    require(atten_mask is None or atten_mask.shape[:-2] in leading, "a mask is B1SS, or for a prefill SS or 11SS")
+    mode = 1 if queries == 1 else sparse_mode  # whatever was asked
+    output = _attend(query, key, value, scale, _hidden(atten_mask, mode, pre_tokens, next_tokens, query, key))[0]
+    return output.transpose(1, axis).contiguous(), query.new_empty(0, dtype=torch.float32)
