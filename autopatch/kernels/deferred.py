@@ -1,0 +1,112 @@
+"""A tensor whose values are worked out only if someone needs them.
+
+A kernel that knows what such a tensor stands for never builds it. Any other code gets what stock would have given.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_map_only
+
+aten = torch.ops.aten
+_Kind = TypeVar("_Kind", bound="Deferred")
+
+
+def shaped(*shape: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+class Deferred(Tensor):  # type: ignore[misc]
+    """It works below autograd, so its views, hooks and gradients are torch's own."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    _form: Tensor
+    _build: Callable[[], Tensor] | None
+    _values: Tensor | None
+    _family: list[weakref.ref[Deferred]]
+
+    def __new__(cls: type[_Kind], form: Tensor, device: torch.device, build: Callable[[], Tensor]) -> _Kind:
+        """``form`` is a meta tensor with the shape, strides and dtype of what ``build`` gives."""
+        self: _Kind = Tensor._make_wrapper_subclass(
+            cls, form.shape, form.stride(), form.storage_offset(), dtype=form.dtype, device=device
+        )
+        self._form, self._build, self._values, self._family = form, build, None, [weakref.ref(self)]
+        return self
+
+    @property
+    def is_pending(self) -> bool:
+        return self._build is not None
+
+    def resolved(self) -> Tensor:
+        """The values, outside autograd."""
+        if self._values is None:
+            # All at once: a later write to one of them must not reach a copy that was taken before it.
+            family, self._family[:] = self._family[:], []
+            try:
+                for reference in family:
+                    if (member := reference()) is not None and member._build is not None:
+                        member._run(member._build)
+            except BaseException:
+                self._family[:] = family
+                raise
+        assert self._values is not None
+        return self._values
+
+    def _run(self, build: Callable[[], Tensor]) -> None:
+        with torch.inference_mode(self.is_inference()), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            self._values, self._build = build(), None
+
+    def derived(self: _Kind, form: Tensor, operator: Any, args: Any, kwargs: dict[str, Any]) -> _Kind:
+        """The result of an operator on this tensor, deferred as well."""
+        result = type(self)(form, self.device, partial(_on_values, operator, args, kwargs))
+        result._family = self._family
+        self._family.append(weakref.ref(result))
+        return result
+
+    def defer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
+        """For an operator whose first argument is this tensor. None if it needs the values."""
+        return self.derived(self._form, operator, args, kwargs) if operator is aten.detach.default else None
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, first = kwargs or {}, args[0] if args else None
+        if isinstance(first, Deferred) and first.is_pending:
+            result = first.defer(operator, args, kwargs)
+            if result is not None:
+                return result
+        output = _on_values(operator, args, kwargs)
+        if torch.Tag.inplace_view in operator.tags:  # such as squeeze_, which changes our own shape
+            return return_and_correct_aliasing(operator, args, kwargs, output)
+        return output
+
+    def plain(self) -> Tensor:
+        """An ordinary tensor with the same memory and history."""
+        self.resolved()
+        return aten.alias(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.resolved().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+def _on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(Deferred, Deferred.resolved, (args, kwargs))
+    return operator(*args, **kwargs)
+
+
+def _through_plain(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self.plain(), name)(*args, **kwargs)
+
+
+# These read a tensor's memory without an operator.
+for _name in (
+    "numpy", "tolist", "data_ptr", "storage", "untyped_storage", "share_memory_", "__deepcopy__", "__dlpack__",
+    "__repr__",
+):  # fmt: skip
+    setattr(Deferred, _name, _through_plain(_name))

@@ -1,0 +1,97 @@
+"""The losses of some tokens, and their gradients, a chunk of tokens at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from autopatch.kernels import devices
+
+Step = Callable[[Tensor], Tensor]
+
+
+class Head(NamedTuple):
+    """The output layer's operands, in one dtype."""
+
+    hidden: Tensor  # [tokens, width]
+    weight: Tensor  # [vocabulary, width]
+    bias: Tensor | None
+
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        if self.bias is None:
+            return torch.mm(hidden, self.weight.t(), out=out)
+        return torch.addmm(self.bias, hidden, self.weight.t(), out=out)
+
+
+class Task(NamedTuple):
+    head: Head
+    steps: Sequence[Step]  # applied to each logit on its own, before the softmax
+    rows: Tensor  # the tokens that count, each at most once
+    targets: Tensor  # one for each of them
+    smoothing: float
+
+
+def _rows_per_chunk(task: Task) -> int:
+    """Each chunk reads the whole weight and its gradient, which pays off once the chunk is about as large."""
+    vocabulary, width = task.head.weight.shape
+    fewest = 128 if task.rows.device.type == "cpu" else 1024
+    return int(max(fewest, min(width, len(task.head.hidden) // 4), 2**20 // vocabulary))
+
+
+def losses_and_gradients(
+    task: Task, needed: Sequence[bool] = (False, False, False), upstream: Tensor | None = None
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Gradients are those of the head's operands, for the sum of the losses, each times its ``upstream``."""
+    head, step = task.head, _rows_per_chunk(task)
+    precise = devices.at_least_float32(head.weight.dtype)
+    losses = head.hidden.new_empty(len(task.rows), dtype=precise)
+    of_hidden = torch.zeros_like(head.hidden) if needed[0] else None
+    of_weight = torch.zeros_like(head.weight, dtype=precise) if needed[1] else None
+    of_bias = torch.zeros_like(head.bias, dtype=precise) if needed[2] else None
+    buffer = head.hidden.new_empty(min(step, len(task.rows)), len(head.weight))
+
+    with torch.autocast(head.hidden.device.type, enabled=False):
+        for start in range(0, len(task.rows), step):
+            chunk = slice(start, start + step)
+            rows, targets = task.rows[chunk], task.targets[chunk, None]
+            hidden = head.hidden.index_select(0, rows)
+            scores = logits = head.logits(hidden, out=buffer[: len(rows)]).detach()
+            if task.steps:
+                with torch.set_grad_enabled(any(needed)):
+                    logits.requires_grad_(any(needed))
+                    for apply in task.steps:
+                        scores = apply(scores)
+            if scores is logits and scores.dtype == precise and scores.device.type == "cpu":
+                log_odds = torch._log_softmax(scores, -1, False, out=scores)
+            else:
+                log_odds = scores.log_softmax(-1, dtype=precise)
+            losses[chunk] = -log_odds.gather(1, targets)[:, 0]
+            if task.smoothing:
+                losses[chunk].lerp_(-log_odds.mean(1), task.smoothing)
+            if not any(needed):
+                continue
+
+            gradient = gradient_in_place(log_odds, targets, task.smoothing)
+            gradient = (gradient if upstream is None else gradient.mul_(upstream[chunk, None])).to(scores.dtype)
+            if task.steps:
+                (gradient,) = torch.autograd.grad(scores, logits, gradient)
+            if of_hidden is not None:
+                of_hidden.index_copy_(0, rows, gradient @ head.weight)
+            if of_weight is not None and gradient.dtype == precise:
+                of_weight.addmm_(gradient.t(), hidden)
+            elif of_weight is not None:
+                of_weight.add_(gradient.t() @ hidden)
+            if of_bias is not None:
+                of_bias.add_(gradient.sum(0, dtype=precise))
+    return losses, [of_hidden, of_weight, of_bias]
+
+
+def gradient_in_place(log_odds: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    """Turns each row's log-probabilities into the gradient of its loss. ``targets`` is a column."""
+    gradient = log_odds.exp_()
+    if smoothing:
+        gradient.sub_(smoothing / gradient.size(1))
+    return gradient.scatter_(1, targets, gradient.gather(1, targets) - (1 - smoothing))

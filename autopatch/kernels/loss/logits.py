@@ -1,0 +1,251 @@
+"""Logits that remember how they came from the output layer, and the gradient that finds its way back to it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autopatch.kernels import devices
+from autopatch.kernels.deferred import Deferred, aten, shaped
+from autopatch.kernels.gradients import gradients_of
+from autopatch.kernels.loss import chunks
+
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
+_SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
+
+
+@dataclass
+class Origin:
+    """One call of the output layer."""
+
+    head: chunks.Head
+    needs_gradient: list[bool]
+    was_fused: bool = False
+    was_built: bool = False
+
+    def build(self, shape: tuple[int, ...]) -> Tensor:
+        self.was_built = True
+        return self.head.logits(self.head.hidden).view(shape)
+
+
+class _Recipe(NamedTuple):
+    origin: Origin
+    rows: Tensor  # shaped like the logits, with a last dimension of 1: the token that each row belongs to
+    steps: tuple[chunks.Step, ...] = ()
+
+
+def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Logits:
+    """``F.linear``, deferred. It copies its operands: the logits may be read after an optimizer has changed those."""
+    operands = [
+        None if part is None else part.to(devices.product_dtype(part), memory_format=torch.contiguous_format, copy=True)
+        for part in (hidden.reshape(-1, hidden.size(-1)), weight, bias)
+    ]
+    needed = [part is not None and part.requires_grad for part in operands]
+    origin = Origin(chunks.Head(*(None if part is None else part.detach() for part in operands)), needed)
+    logits: Logits = _Projection.apply(*operands, origin, (*hidden.shape[:-1], len(weight)))
+    return logits
+
+
+def _pointwise(source: Deferred, operator: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The form of the result, if this is a cast, or a scaling by a plain number."""
+    form = source._form
+    if operator in _SCALINGS and isinstance(args[1], int | float):
+        return torch.empty_like(form)
+    dtype = kwargs.get("dtype") or form.dtype
+    stays = (kwargs.get("device") or source.device) == source.device and not kwargs.get("pin_memory")
+    if operator is aten._to_copy.default and stays and dtype.is_floating_point:
+        return torch.empty_like(form, dtype=dtype, memory_format=kwargs.get("memory_format") or torch.preserve_format)
+    return None
+
+
+class Logits(Deferred):
+    _recipe: _Recipe | None = None
+
+    @property
+    def origin(self) -> Origin:
+        assert self._recipe is not None
+        return self._recipe.origin
+
+    def defer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
+        recipe, form, rest = self._recipe, self._form, args[1:]
+        if operator in _RESHAPES or operator is aten.slice.Tensor or operator is aten.alias.default:
+            result = operator(form, *rest)
+            if result.shape[-1:] != form.shape[-1:]:
+                return None
+            if recipe is not None:
+                # Any other slice is along a dimension that the rows have too.
+                keeps_all = result.numel() == form.numel()
+                rows = recipe.rows.reshape(*result.shape[:-1], 1) if keeps_all else operator(recipe.rows, *rest)
+                recipe = recipe._replace(rows=rows)
+        elif operator is aten.clone.default:
+            result = torch.empty_like(form, **kwargs)
+        elif operator is aten.detach.default:
+            result, recipe = form, None
+        else:
+            result = torch.empty_like(form) if operator is aten.tanh.default else _pointwise(self, operator, args, kwargs)
+            if result is None:
+                return None
+            if recipe is not None:
+                recipe = recipe._replace(steps=(*recipe.steps, lambda logits: operator(logits, *rest, **kwargs)))
+        derived = self.derived(result, operator, args, kwargs)
+        derived._recipe = recipe
+        return derived
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with torch._C.DisableTorchFunctionSubclass():
+            loss = _fused(*args, **kwargs or {}) if function is F.cross_entropy else None
+            return function(*args, **kwargs or {}) if loss is None else loss
+
+
+def _fused(
+    logits: Tensor,
+    target: Tensor,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    **others: Any,
+) -> Tensor | None:
+    """None leaves the call to torch, which also has the errors for a wrong one."""
+    if not (isinstance(logits, Logits) and logits.is_pending and logits._recipe is not None and logits.dim() == 2):
+        return None
+    has_classes = type(target) is Tensor and target.dtype == torch.int64 and target.shape == logits.shape[:1]
+    is_plain = all(value is None for value in others.values()) and reduction in ("mean", "sum", "none")
+    if not (has_classes and is_plain and 0 <= label_smoothing <= 1 and target.device == logits.device):
+        return None
+    counted = (target != ignore_index).nonzero()[:, 0]
+    targets = target[counted]
+    if ((targets < 0) | (targets >= logits.size(1))).any():
+        return None
+
+    origin, rows, steps = logits._recipe
+    origin.was_fused = True
+    task = chunks.Task(origin.head, steps, rows[counted, 0], targets, label_smoothing)
+    # Not in float16, where the gradient must be scaled before it is rounded.
+    is_early = reduction != "none" and torch.float16 not in (logits.dtype, origin.head.weight.dtype)
+    is_early = is_early and torch.is_grad_enabled() and logits.requires_grad
+    loss = _CrossEntropy.apply(logits.clone(), origin, task, counted, reduction, is_early)
+    return loss if torch.is_autocast_enabled(logits.device.type) else loss.to(logits.dtype)
+
+
+class _Gradient(Deferred):
+    """The loss's gradient, on its way back through the steps of the recipe."""
+
+    origin: Origin
+    of_head: Callable[[], list[Tensor | None]]
+    steps_to_undo: int  # off at the end if a hook has scaled it on the way
+
+    def defer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
+        form, undone = self._form, 0
+        if operator in _RESHAPES or operator in (aten.detach.default, aten.alias.default):
+            result = operator(form, *args[1:])
+        elif operator is aten.clone.default:
+            result = torch.empty_like(form, **kwargs)
+        elif operator is aten.slice_backward.default:
+            result = shaped(*args[1], dtype=form.dtype)
+        elif operator is aten.tanh_backward.default and form.is_contiguous():
+            result, undone = torch.empty_like(form), 1
+        else:
+            result, undone = _pointwise(self, operator, args, kwargs), 1
+        if result is None:
+            return None
+        derived = self.derived(result, operator, args, kwargs)
+        derived.origin, derived.of_head, derived.steps_to_undo = self.origin, self.of_head, self.steps_to_undo - undone
+        return derived
+
+
+class _Projection(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, origin: Origin, shape: tuple[int, ...]
+    ) -> Logits:
+        ctx.save_for_backward(hidden, weight)
+        ctx.origin = id(origin)  # the node outlives backward, and must not keep the operands
+        logits = Logits(shaped(*shape, dtype=weight.dtype), weight.device, partial(origin.build, shape))
+        logits._recipe = _Recipe(origin, torch.arange(len(hidden), device=hidden.device).view(*shape[:-1], 1))
+        return logits
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        is_ours = isinstance(upstream, _Gradient) and id(upstream.origin) == ctx.origin
+        if is_ours and upstream.is_pending and upstream.steps_to_undo == 0:
+            return (*upstream.of_head(), None, None)
+        hidden, weight = ctx.saved_tensors
+        upstream = upstream.reshape(len(hidden), len(weight))
+        needed = ctx.needs_input_grad
+        return (
+            upstream @ weight if needed[0] else None,
+            upstream.t() @ hidden if needed[1] else None,
+            upstream.sum(0) if needed[2] else None,
+            None,
+            None,
+        )
+
+
+@dataclass
+class _Loss:
+    """What backward needs."""
+
+    origin: Origin
+    task: chunks.Task
+    counted: Tensor
+    early: list[Tensor | None] | None
+
+    def of_head(self, upstream: Tensor) -> list[Tensor | None]:
+        early, self.early = self.early, None
+        if early is not None:
+            return [None if gradient is None else gradient.mul_(upstream) for gradient in early]
+        each = upstream.expand(len(self.counted))
+        return chunks.losses_and_gradients(self.task, self.origin.needs_gradient, each)[1]
+
+    def of_logits(self, logits: Tensor, upstream: Tensor) -> Tensor:
+        log_odds = logits[self.counted].log_softmax(-1, dtype=upstream.dtype)
+        gradient = chunks.gradient_in_place(log_odds, self.task.targets[:, None], self.task.smoothing)
+        gradient = gradient.mul_(upstream.reshape(-1, 1)).to(logits.dtype)
+        return gradient.new_zeros(logits.shape).index_copy_(0, self.counted, gradient)
+
+
+class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
+    """A single number's gradient only scales the rest, so forward works those out while it has each chunk."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Logits, origin: Origin, task: chunks.Task, counted: Tensor, reduction: str, is_early: bool
+    ) -> Tensor:
+        losses, gradients = chunks.losses_and_gradients(task, origin.needs_gradient if is_early else [False] * 3)
+        ctx.save_for_backward(logits)
+        ctx.loss, ctx.reduction = _Loss(origin, task, counted, gradients if is_early else None), reduction
+        if reduction == "none":
+            return losses.new_zeros(len(logits)).index_copy_(0, counted, losses)
+        return losses.sum() if reduction == "sum" else losses.sum() / (len(losses) or math.nan)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (logits,), loss = ctx.saved_tensors, ctx.loss
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            del ctx.loss  # a script may keep its losses for a whole epoch
+        if ctx.reduction == "none":
+            upstream = upstream[loss.counted]
+        elif ctx.reduction == "mean":
+            upstream = upstream / max(1, len(loss.counted))
+
+        if torch.is_grad_enabled():
+
+            def formula(logits: Tensor) -> Tensor:
+                precise = logits[loss.counted].to(upstream.dtype)
+                return F.cross_entropy(precise, loss.task.targets, reduction="none", label_smoothing=loss.task.smoothing)
+
+            (gradient,) = gradients_of(formula, [logits], [True], upstream.expand(len(loss.counted)))
+        else:
+            form = shaped(*logits.shape, dtype=logits.dtype)
+            gradient = _Gradient(form, logits.device, partial(loss.of_logits, logits, upstream))
+            gradient.origin, gradient.of_head = loss.origin, partial(loss.of_head, upstream)
+            gradient.steps_to_undo = len(loss.task.steps)
+        return gradient, None, None, None, None, None

@@ -1,0 +1,192 @@
+"""Sends the ``sdpa`` and ``eager`` functions of transformers' attention interface to the attention kernel."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from autopatch.engine import outcomes
+from autopatch.kernels import devices
+from autopatch.kernels.attention import Options, attend, attend_packed
+from autopatch.kernels.deferred import Deferred, shaped
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+from autopatch.patches.transformers import eager, layers, recognition
+from autopatch.patches.transformers.layers import Stock
+from autopatch.patches.transformers.masks import Mask
+
+RULE = "kernels-transformers.attention"
+_SDPA_PARAMETERS = {
+    "module", "query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal", "position_bias", "kwargs",
+}  # fmt: skip
+
+
+def through_interface(original: Function) -> Function:
+    @wraps(original)
+    def get_interface(self: Any, attn_implementation: Any, default: Any, *args: Any, **kwargs: Any) -> Any:
+        function = original(self, attn_implementation, default, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            outcomes.count_layer(RULE, "attention", layers.COMPILED)
+            return function
+        return _fused(function, function is default) if inspect.isfunction(function) else function
+
+    return get_interface
+
+
+@cache
+def _fused(function: Function, is_eager: bool) -> Function:
+    if is_eager:
+        return layers.guarded(function, partial(_eager, function, eager.Recogniser(function)), RULE)
+    code = function.__code__  # a wrap copies names, but not the code's
+    is_sdpa = code.co_name == "sdpa_attention_forward" and function.__globals__["__name__"].startswith("transformers.")
+    if is_sdpa and inspect.signature(function).parameters.keys() <= _SDPA_PARAMETERS:
+        return layers.guarded(function, _sdpa, RULE)
+    return layers.guarded(function, lambda *_args, **_kwargs: Stock(f"it runs {function.__name__}"), RULE)
+
+
+def _why_not(tensors: tuple[Any, ...], keywords: dict[str, Any]) -> str:
+    """``tensors`` are the query, key and value, and the mask unless that is a keyword."""
+    if len(tensors) + ("attention_mask" in keywords) != 4 or len(tensors) < 3:
+        return "it is called in another way"
+    query, key, value = tensors[:3]
+    if reason := recognition.why_no_kernel(query, key, value):
+        return reason
+    if not query.dim() == key.dim() == value.dim() == 4 or not (query.numel() and key.numel()):
+        return "its inputs are empty, or have not 4 dimensions"
+    fit = key.shape[:3] == value.shape[:3] and (len(query), query.size(3)) == (len(key), key.size(3))
+    if not fit or query.size(1) % key.size(1) or len(set(map(devices.product_dtype, (query, key, value)))) > 1:
+        return "its keys or values do not match its queries"
+    mask = tensors[3] if len(tensors) == 4 else keywords["attention_mask"]
+    if mask is None:
+        return ""
+    if type(mask) not in (Tensor, Mask) or mask.dim() != 4 or mask.device != query.device or mask.requires_grad:
+        return "its mask is not a constant of 4 dimensions"
+    scores = (*query.shape[:3], key.size(2))
+    return "" if all(size in (1, full) for size, full in zip(mask.shape, scores, strict=True)) else "its mask does not fit"
+
+
+def _sdpa(layer: nn.Module, *tensors: Any, **keywords: Any) -> Any:
+    if reason := _why_not(tensors, keywords):
+        return Stock(reason)
+    query, key, value, mask = (*tensors, keywords.get("attention_mask"))[:4]
+    for name in ("softcap", "position_bias", "s_aux"):
+        if keywords.get(name) is not None:
+            return Stock(f"it uses {name}")
+    if keywords.get("output_attentions"):  # stock warns that it has none
+        return Stock("its weights were asked for")
+    scale, is_causal = keywords.get("scaling"), keywords.get("is_causal")
+    options = Options(query.size(3) ** -0.5 if scale is None else scale, dropout=keywords.get("dropout", 0.0))
+    is_causal = getattr(layer, "is_causal", True) if is_causal is None else is_causal
+    if mask is None and is_causal and query.size(2) > 1:
+        # This triangle starts at the first key: further keys are the empty part of a static cache.
+        if key.size(2) < query.size(2):
+            return Stock("it is causal, with fewer keys than queries")
+        if key.size(2) > query.size(2):
+            key, value = key[:, :, : query.size(2)], value[:, :, : query.size(2)]
+        options = replace(options, right=0)
+    if mask is not None and mask.dtype != torch.bool:
+        if not devices.is_npu(query):
+            return Stock("its mask is a bias, which SDPA takes as it is")
+        if isinstance(_hidden(mask), Stock):  # on an NPU, stock would take every nonzero entry for a hidden key
+            mask, options = None, replace(options, bias=mask)
+    output = _attend(layer, query, key, value, mask, options)
+    return output if isinstance(output, Stock) else (output, None)
+
+
+def _eager(function: Function, recogniser: eager.Recogniser, layer: nn.Module, *tensors: Any, **keywords: Any) -> Any:
+    if reason := _why_not(tensors, keywords):
+        return Stock(reason)
+    if keywords.get("output_attentions") or getattr(getattr(layer, "config", None), "output_attentions", False):
+        return Stock("its weights were asked for")
+    if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in layer._forward_hooks.values()):
+        return Stock("a hook may read its weights")
+    query, key, value, mask = (*tensors, keywords.pop("attention_mask", None))[:4]
+    if mask is not None and not mask.is_floating_point():
+        return Stock("its mask is not additive")
+    plan = recogniser.plan(layer, {"query": query, "key": key, "value": value, "mask": mask}, keywords)
+    if isinstance(plan, str):
+        return Stock(plan)
+    sinks = plan.find_sinks(layer, keywords)
+    if sinks is not None and (reason := recognition.why_no_kernel(query, sinks)):
+        return Stock(reason)
+
+    output = _attend(layer, query, key, value, mask, Options(plan.scale, sinks=sinks, dropout=plan.dropout))
+    if isinstance(output, Stock):
+        return output
+    if plan.weights_dtype is None:
+        return output, None
+    form = shaped(*query.shape[:3], key.size(2), dtype=plan.weights_dtype)
+    return output, _Weights.of(lambda: function(layer, query, key, value, mask, **keywords)[1], form, query, key)
+
+
+def _hidden(mask: Tensor) -> Tensor | Stock:
+    if mask.dtype == torch.bool:
+        return ~mask
+    hidden = mask <= torch.finfo(mask.dtype).min
+    return hidden if hidden.equal(mask != 0) else Stock("its mask holds a bias")
+
+
+def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Options) -> Any:
+    """The output is [batch, tokens, heads, width]."""
+    if not isinstance(options.scale, int | float):
+        return Stock("its scale is a tensor")
+    if options.dropout and query.device.type == "cpu":
+        return Stock("it has dropout, which no fused kernel has on a CPU")
+    if isinstance(mask, Mask) and mask.is_pending and mask.shape == (len(query), 1, query.size(2), key.size(2)):
+        left, right, packing, padding = mask.pattern
+        options = replace(options, left=left, right=right, hidden=padding, shared=mask.shared)
+        if packing is not None:
+            parts = [part.transpose(1, 2).flatten(0, 1) for part in (query, key, value)]
+            return attend_packed(parts[0], parts[1], parts[2], packing, packing, options).unflatten(0, (len(query), -1))
+    elif mask is not None:
+        if isinstance(hidden := _hidden(mask), Stock):
+            return hidden
+        options = replace(options, hidden=hidden)
+    output = attend(query, key, value, options, inference=not layer.training)
+    if mask is not None and mask.dtype != torch.bool:
+        output = eager.with_blank_rows_as_eager(output, query, key, value, options)
+    return output.transpose(1, 2).contiguous()
+
+
+class _Weights(Deferred):
+    """Nobody asked for them, yet the caller gets them. If it reads them after all, the stock function makes them."""
+
+    stock: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, function: Callable[[], Tensor], form: Tensor, *inputs: Tensor) -> _Weights:
+        kind, has_grad, versions = inputs[0].device.type, torch.is_grad_enabled(), _versions(inputs)
+        autocast = {"enabled": torch.is_autocast_enabled(kind), "dtype": torch.get_autocast_dtype(kind)}
+        built: list[Tensor] = []
+
+        def stock() -> Tensor:
+            if not built:
+                if _versions(inputs) != versions:
+                    cause = "attention weights were read after their keys had changed. Pass output_attentions=True."
+                    raise context.refusal(RULE, cause)
+                with torch.set_grad_enabled(has_grad), torch.autocast(kind, **autocast):
+                    built.append(function())
+            return built[0]
+
+        weights = cls(form, inputs[0].device, stock)
+        weights.stock = stock
+        return weights
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name = getattr(getattr(function, "__self__", function), "__name__", "")
+        if name not in ("shape", "size", "dim", "ndim", "device"):
+            args, kwargs = tree_map_only(_Weights, lambda weights: weights.stock(), (args, kwargs))
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+
+def _versions(tensors: tuple[Tensor, ...]) -> list[int]:
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]

@@ -1,0 +1,72 @@
+"""Puts a kernel in front of a function of each model, as the model is built.
+
+The wrap goes on the class or the module. A layer gets no state, so it copies, pickles and shards as before.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from autopatch.engine import outcomes
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+
+COMPILED = "torch.compile traced it"
+
+
+class Stock(str):
+    """From a kernel: the reason to leave this call to the original."""
+
+
+def for_each_layer(post_init: Function, visit: Callable[[nn.Module], None]) -> Function:
+    @functools.wraps(post_init)
+    def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        for layer in self.modules():
+            visit(layer)
+        return post_init(self, *args, **kwargs)
+
+    return wrapper
+
+
+def guarded(original: Function, kernel: Function, rule: str, name: str | None = None) -> Function:
+    """Calls ``kernel``, or ``original`` if that gives ``Stock``. The report names the first argument's class."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        label = name or (type(args[0]).__name__ if args else "")
+        if torch.compiler.is_compiling():
+            outcomes.count_layer(rule, label, COMPILED)
+            return original(*args, **kwargs)
+        result = kernel(*args, **kwargs)
+        if type(result) is not Stock:
+            outcomes.count_layer(rule, label)
+            return result
+        outcomes.count_layer(rule, label, str(result))
+        return original(*args, **kwargs)
+
+    return looking_like(original, call, rule)
+
+
+def looking_like(original: Function, wrapper: Function, rule: str) -> Function:
+    # A code object for each, since torch.compile keeps its cache and its limits there.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=getattr(original, "__name__", "call"))
+    functools.update_wrapper(wrapper, original)
+    rules = {rule, *getattr(original, "_autopatch_kernels", ())}
+    vars(wrapper).update(_autopatch_stock=getattr(original, "_autopatch_stock", original), _autopatch_kernels=rules)
+    return wrapper
+
+
+def wrap_once(owner: Any, name: str, rule: str, wrap: Callable[[Function], Function]) -> None:
+    """``owner`` is a module's globals, or a class, where the wrap goes on the base that defines the method."""
+    if isinstance(owner, type):
+        owner = next(base for base in owner.__mro__ if name in vars(base))
+        if owner.__module__.startswith("torch."):
+            return
+    original = (owner if isinstance(owner, dict) else vars(owner))[name]
+    if inspect.isfunction(original) and rule not in getattr(original, "_autopatch_kernels", ()):
+        (context.assign_entry if isinstance(owner, dict) else context.assign)(owner, name, wrap(original))

@@ -1,0 +1,99 @@
+"""Defers a model's logits while it works out its own loss, so that its cross-entropy finds the fused kernel."""
+
+from __future__ import annotations
+
+import inspect
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from autopatch.engine import outcomes
+from autopatch.kernels import devices, loss
+from autopatch.patches.arguments import Function
+from autopatch.patches.transformers import layers, recognition
+
+RULE = "kernels-transformers.loss"
+
+
+def in_every_model(post_init: Function) -> Function:
+    @wraps(post_init)
+    def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if "labels" in inspect.signature(type(self).forward).parameters:
+            layers.wrap_once(type(self), "forward", RULE, _wrap)
+        return post_init(self, *args, **kwargs)
+
+    return wrapper
+
+
+def _wrap(original: Function) -> Function:
+    position = list(inspect.signature(original).parameters).index("labels") - 1
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        name = type(self).__name__
+        if torch.compiler.is_compiling():
+            outcomes.count_layer(RULE, name, layers.COMPILED)
+            return original(self, *args, **kwargs)
+        labels = args[position] if position < len(args) else kwargs.get("labels")
+        head = None if labels is None else self.get_output_embeddings()
+        if isinstance(getattr(head, "forward", None), _Deferring):  # by a subclass, or a model around this one
+            return original(self, *args, **kwargs)
+        if reason := "it was given no labels" if labels is None else _why_not(head):
+            outcomes.count_layer(RULE, name, reason)
+            return original(self, *args, **kwargs)
+
+        deferring = vars(head)["forward"] = _Deferring(head)
+        try:
+            output = original(self, *args, **kwargs)
+        finally:
+            vars(head).pop("forward", None)
+        outcomes.count_layer(RULE, name, deferring.why_stock())
+        return output
+
+    return layers.looking_like(original, forward, RULE)
+
+
+def _why_not(head: Any) -> str:
+    if not isinstance(head, nn.Module):
+        return "it has no output layer over a vocabulary"
+    if type(head).forward is not nn.Linear.forward or "forward" in vars(head):
+        return "its output layer is not a plain Linear"
+    return ""
+
+
+class _Deferring:
+    """The output layer's ``forward``, for one call of the model."""
+
+    def __init__(self, head: Any) -> None:
+        self._head = head
+        self._origins: list[loss.Origin] = []
+        self._refusal = "it did not call its output layer"
+
+    def __call__(self, input: Tensor) -> Tensor:
+        weight, bias = self._head.weight, self._head.bias
+        if torch.compiler.is_compiling():
+            return F.linear(input, weight, bias)
+        operands = [input, weight] if bias is None else [input, weight, bias]
+        self._refusal = recognition.why_no_kernel(*operands) or _why_not_worth_it(operands)
+        if self._refusal:
+            return F.linear(input, weight, bias)
+        logits = loss.linear(input, weight, bias)
+        self._origins.append(logits.origin)
+        return logits
+
+    def why_stock(self) -> str:
+        if not self._origins:
+            return self._refusal
+        if any(origin.was_built for origin in self._origins):
+            return "it does more to its logits than scale or cap them"
+        return "" if any(origin.was_fused for origin in self._origins) else "its loss is not cross-entropy"
+
+
+def _why_not_worth_it(operands: list[Tensor]) -> str:
+    hidden, weight = operands[:2]
+    if hidden.shape[-1:] != weight.shape[1:] or len(set(map(devices.product_dtype, operands))) > 1:
+        return "its input does not fit its output layer"
+    # The kernel holds a copy of the weight, which would then be the larger tensor.
+    return "it had fewer tokens than its hidden size" if hidden.numel() < weight.size(1) ** 2 else ""

@@ -1,0 +1,140 @@
+"""Finds the rotary embedding among the functions that a model's layers call."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from itertools import product
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from autopatch.kernels import rotary
+from autopatch.patches.arguments import Function
+from autopatch.patches.transformers import layers, recognition
+from autopatch.patches.transformers.layers import Stock
+from autopatch.patches.transformers.tracing import PLAIN, Trace, Unlike
+
+RULE = "kernels-transformers.rotary"
+_OPERATIONS = recognition.COMMON_OPERATIONS | {"cat", "concat", "stack", "chunk", "unbind", "repeat_interleave"}
+
+
+class _Form(NamedTuple):
+    """One of the ways in which models write the same rotation."""
+
+    heads_axis: int | None  # the dimension that the tables lack
+    pairs: str  # "halves", "neighbours", or "regrouped": neighbours in the input and halves in the output
+    tables: str  # an angle for each "channel", for each "pair", or for each pair in the "first half" of the table
+
+    def table(self, table: Tensor) -> Tensor:
+        table = table if self.heads_axis is None else table.unsqueeze(self.heads_axis)
+        if self.tables == "channel":
+            return table
+        table = table if self.tables == "pair" else table[..., : table.size(-1) // 2]
+        return torch.stack([table, table], -1 if self.pairs == "neighbours" else -2).flatten(-2)
+
+    def apply(self, rotate: Callable[..., Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if (width := cos.size(-1)) < x.size(-1):
+            turned, kept = x.split([width, x.size(-1) - width], -1)
+            return torch.cat([self.apply(rotate, turned, cos, sin), kept], -1)
+        if self.pairs == "regrouped":
+            x = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+        return rotate(x, cos, sin, interleaved=self.pairs == "neighbours")
+
+
+class _Plan(NamedTuple):
+    form: _Form
+    precision: torch.dtype
+    outputs: list[tuple[str, torch.dtype, bool]]  # each one's input, its dtype, and whether it is contiguous
+    is_sequence: bool
+
+
+def in_every_model(post_init: Function) -> Function:
+    seen: WeakSet[type] = WeakSet()
+
+    def visit(layer: nn.Module) -> None:
+        if type(layer) in seen:
+            return
+        seen.add(type(layer))
+        bases = [base for base in type(layer).__mro__ if not base.__module__.startswith("torch.")]
+        methods = [inspect.unwrap(value) for base in bases for value in vars(base).values() if inspect.isfunction(value)]
+        for method in filter(inspect.isfunction, methods):
+            for name in method.__code__.co_names:
+                function = method.__globals__.get(name)
+                if inspect.isfunction(function) and {"cos", "sin"} <= inspect.signature(function).parameters.keys():
+                    layers.wrap_once(method.__globals__, name, RULE, _wrap)
+
+    return layers.for_each_layer(post_init, visit)
+
+
+def _wrap(original: Function) -> Function:
+    verdicts = recognition.Verdicts[_Plan]()
+    names = list(inspect.signature(original).parameters)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False), **kwargs)
+        tensors = {name: value for name, value in given.items() if not isinstance(value, PLAIN)}
+        if reason := recognition.why_no_kernel(*tensors.values()):
+            return Stock(reason)
+        if len(given) != len(args) + len(kwargs) or not {"cos", "sin"} < tensors.keys():
+            return Stock("it was not given its tables")
+
+        def recognise(trace: Trace) -> _Plan:
+            trace.run(original, **{**given, **{name: trace.tensor(name) for name in tensors}})
+            return _recognise(trace, tensors)
+
+        kinds = {name: (tensor.dim(), tensor.shape[-1:], tensor.dtype) for name, tensor in tensors.items()}
+        plan = verdicts.get(tuple({**given, **kinds}.items()), None, recognise)
+        return Stock(plan) if isinstance(plan, str) else _run(plan, tensors)
+
+    return layers.guarded(original, kernel, RULE, f"{original.__module__.rpartition('.')[2]}.{original.__name__}")
+
+
+def _run(plan: _Plan, tensors: dict[str, Tensor]) -> Any:
+    cos, sin = (plan.form.table(tensors[name].to(plan.precision)) for name in ("cos", "sin"))
+    for name, _, _ in plan.outputs:
+        sizes = zip(cos.shape[:3], tensors[name].shape, strict=False)
+        if cos.shape != sin.shape or any(size not in (1, full) for size, full in sizes):
+            return Stock("its tables do not match its input")
+    outputs = []
+    for name, dtype, is_contiguous in plan.outputs:
+        output = plan.form.apply(rotary.rotate, tensors[name].to(plan.precision), cos, sin).to(dtype)
+        outputs.append(output.contiguous() if is_contiguous else output)
+    return tuple(outputs) if plan.is_sequence else outputs[0]
+
+
+def _recognise(trace: Trace, tensors: dict[str, Tensor]) -> _Plan:
+    trace.require_only(_OPERATIONS, slices_channels=True)
+    turned = [name for name in tensors if name not in ("cos", "sin")]
+    if any(tensors[name].dim() != 4 for name in turned) or tensors["cos"].dim() not in (3, 4):
+        raise Unlike("its input has not 4 dimensions, or its tables not 3 or 4")
+    # As many heads as tokens, so that either may come first.
+    inputs = recognition.random_tensors(
+        **{name: (2, *[5] * (tensor.dim() - 2), tensor.size(-1)) for name, tensor in tensors.items()}
+    )
+    inputs.update({name: inputs[name].transpose(1, 2) for name in turned})
+    values = trace.evaluate({name: inputs[name].to(tensor.dtype) for name, tensor in tensors.items()})
+    is_sequence = not isinstance(values[None], Tensor)
+
+    def traced(given: dict[str, Tensor]) -> Any:
+        result = trace.evaluate(given)[None]
+        return result if is_sequence else [result]
+
+    axes = (1, 2) if tensors["cos"].dim() == 3 else (None,)
+    for parts in product(axes, ("halves", "neighbours", "regrouped"), ("channel", "pair", "first half")):
+        form = _Form(*parts)
+        width = form.table(inputs["cos"]).size(-1)
+
+        def standard(given: dict[str, Tensor], form: _Form = form) -> list[Tensor]:
+            cos, sin = form.table(given["cos"]), form.table(given["sin"])
+            return [form.apply(rotary.by_formula, given[name], cos, sin) for name in turned]
+
+        fits = width % 2 == 0 and all(0 < width <= inputs[name].size(-1) for name in turned)
+        if fits and recognition.agree(traced, standard, inputs):
+            dtypes = {value.dtype for value in values.values() if isinstance(value, Tensor)}
+            results = zip(turned, values[None] if is_sequence else [values[None]], strict=True)
+            outputs = [(name, result.dtype, result.is_contiguous()) for name, result in results]
+            return _Plan(form, dtypes.pop() if len(dtypes) == 1 else torch.float32, outputs, is_sequence)
+    raise Unlike(recognition.DIFFERS)

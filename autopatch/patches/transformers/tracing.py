@@ -1,0 +1,240 @@
+"""Turns a layer's code into a list of tensor operations, and notes everything else that the list depends on."""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import types
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, fx, nn
+
+PLAIN = (type(None), bool, int, float, str, torch.dtype)
+_ABSENT = object()
+_PURE_BUILTINS = {"abs", "bool", "float", "getattr", "hasattr", "int", "len", "list", "max", "min", "range", "tuple", "zip"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class Unlike(Exception):
+    """Why a layer is not the standard one. The report shows the message."""
+
+
+class Opaque:
+    """Stands for an argument that differs from call to call. Code that looks at it cannot be traced."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Unlike(f"it uses {self._name}")
+
+    __bool__ = __eq__ = __ne__ = __getattr__ = _refuse  # type: ignore[assignment]
+
+
+class Trace:
+    """One run of a function on stand-ins. It holds no layer, so it serves every layer that its guards admit."""
+
+    def __init__(self) -> None:
+        self.graph = fx.Graph()
+        self.attributes: dict[tuple[str, ...], Any] = {}  # of the layer, by path
+        self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
+        self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
+        self._inputs: dict[str, fx.Proxy] = {}
+
+    def tensor(self, name: str) -> fx.Proxy:
+        if name not in self._inputs:
+            self._inputs[name] = fx.Proxy(self.graph.create_node("placeholder", name), self._tracer)
+        return self._inputs[name]
+
+    def layer(self, layer: Any, path: tuple[str, ...] = ()) -> Any:
+        """A stand-in for ``self``. Its tensors become inputs, named "self.weight" and so on."""
+        return _Layer(self, layer, path)
+
+    def run(self, function: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            self.graph.output(self._tracer.create_arg(self.checked(function)(*args, **kwargs)))
+        except Unlike:
+            raise
+        except Exception:
+            raise Unlike("it branches on a tensor, or is more than a fixed list of operations") from None
+
+    def admits(self, layer: Any) -> bool:
+        for path, expected in self.attributes.items():
+            value = layer
+            for name in path:
+                value = getattr(value, name, _ABSENT)
+            if _mark(value) != expected:
+                return False
+        return all(stock(names.get(name)) is value for names, name, value in self._globals.values())
+
+    def checked(self, function: Any) -> Any:
+        """Refuses code that has effects, or reads state, which a trace would not show."""
+        function = stock(function)
+        if _is_torchs(function):
+            return function
+        if type(function) is not types.FunctionType or {"__wrapped__", "_autopatch_rule"} & vars(function).keys():
+            raise Unlike("other code has wrapped or replaced it")
+        if function.__closure__:
+            raise Unlike("it calls a parent class, or is a closure")
+        for instruction in _instructions(function.__code__):
+            name = instruction.argval
+            if instruction.opname in ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME"):
+                raise Unlike(f"it sets {name}")
+            if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and name.startswith(("is_", "get_", "rand")):
+                if name != "is_causal":
+                    raise Unlike(f"it uses {name}")
+            elif instruction.opname == "LOAD_GLOBAL" and (id(function.__globals__), name) not in self._globals:
+                self._check_global(function.__globals__, name)
+        return function
+
+    def _check_global(self, names: dict[str, Any], name: str) -> None:
+        value = stock(names.get(name))
+        self._globals[id(names), name] = names, name, value
+        if name not in names:
+            is_known = name in _PURE_BUILTINS or isinstance(getattr(builtins, name, None), type) and name.endswith("Error")
+        elif isinstance(value, types.ModuleType):
+            is_known = value.__name__.partition(".")[0] in ("torch", "math")
+        else:
+            is_known = isinstance(value, PLAIN) or (callable(value) and bool(self.checked(value)))
+        if not is_known:
+            raise Unlike(f"it uses {name}")
+
+    @property
+    def used_inputs(self) -> list[str]:
+        return [name for name, proxy in self._inputs.items() if proxy.node.users]
+
+    def nodes(self, *names: str) -> list[fx.Node]:
+        return [node for node in self.graph.nodes if operation(node) in names]
+
+    def require_only(self, operations: Collection[str], *, slices_channels: bool = False) -> None:
+        """A probe is small and its values are mild. These rule out what only long or large inputs would show."""
+        for node in self.graph.nodes:
+            if node.op in ("placeholder", "output"):
+                continue
+            name = operation(node)
+            if name not in operations:
+                raise Unlike(f"it uses {name}")
+            index = node.args[1] if name in ("getitem", "floordiv") else ()
+            if slices_channels and isinstance(index, tuple) and index and (index[0] is ... or len(index) == 4):
+                index = index[:-1]
+            bounds: list[Any] = []
+            fx.node.map_aggregate(index, bounds.append)
+            if any(type(bound) is int and abs(bound) > 4 for bound in bounds):
+                raise Unlike("it treats some positions or lengths apart")
+
+    def evaluate(self, inputs: Mapping[str, Any], instead: Mapping[fx.Node, Any] | None = None) -> dict[Any, Any]:
+        """Every node's value, and the result under ``None``. ``instead`` gives some nodes another function."""
+        values: dict[Any, Any] = {}
+        for node in self.graph.nodes:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            if instead and node in instead:
+                values[node] = instead[node](*args, **kwargs)
+            elif node.op == "placeholder":
+                values[node] = inputs.get(node.target)
+            elif node.op == "call_method":
+                values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
+            elif node.op == "call_function":
+                values[node] = node.target(*args, **kwargs)
+            else:
+                values[None] = args[0]
+        return values
+
+
+def operation(node: fx.Node) -> str:
+    """One name for ``x.mul(y)``, ``torch.mul(x, y)`` and ``x * y``. For ``x.shape`` it is "shape"."""
+    if node.op in ("placeholder", "output"):
+        return ""
+    return str(node.args[1] if node.target is getattr else getattr(node.target, "__name__", node.target))
+
+
+def stock(function: Any) -> Any:
+    """Looks through a kernel's own wrap."""
+    return vars(function).get("_autopatch_stock", function) if type(function) is types.FunctionType else function
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    everywhere = torch.nn.modules.module
+    return any(getattr(layer, kind) or getattr(everywhere, f"_global{kind}") for kind in _HOOKS)
+
+
+def _is_torchs(function: Any) -> bool:
+    is_function = isinstance(function, types.FunctionType | types.BuiltinFunctionType)
+    return is_function and (function.__module__ or "").startswith(("torch._C", "torch.nn.functional", "math"))
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+def _mark(value: Any) -> Any:
+    """What a trace may have learnt from a value, in a form that can be compared and keeps no layer alive."""
+    if isinstance(value, PLAIN) or value is _ABSENT:
+        return value
+    if isinstance(value, Tensor):
+        return Tensor, value.shape
+    if isinstance(value, nn.Module):
+        return type(value), has_hooks(value), "forward" in vars(value), type(value).forward
+    if isinstance(value, types.MethodType):
+        return types.MethodType, stock(value.__func__)
+    if isinstance(value, tuple) and all(isinstance(item, PLAIN) for item in value):
+        return value
+    return value if isinstance(value, types.FunctionType | types.BuiltinFunctionType) else (type(value),)
+
+
+def call_child(layer: nn.Module, path: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
+    for name in path:
+        layer = getattr(layer, name)
+    return layer(*args, **kwargs)
+
+
+class _Layer:
+    """Answers as the layer does, and records each answer as a guard."""
+
+    def __init__(self, trace: Trace, layer: Any, path: tuple[str, ...]) -> None:
+        self.__trace, self.__layer, self.__path = trace, layer, path
+
+    def __getattr__(self, name: str) -> Any:
+        trace, path, value = self.__trace, (*self.__path, name), getattr(self.__layer, name, _ABSENT)
+        trace.attributes[path] = _mark(value)
+        if value is _ABSENT:
+            raise AttributeError(name)
+        if isinstance(value, Tensor):
+            return trace.tensor(".".join(("self", *path)))
+        if isinstance(value, types.MethodType) and value.__self__ is self.__layer:
+            return types.MethodType(trace.checked(value.__func__), self)
+        if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
+            return trace.checked(value)
+        return value if _mark(value) is value else _Layer(trace, value, path)
+
+    def __bool__(self) -> bool:
+        raise Unlike(f"it uses {'.'.join(self.__path)}")
+
+    __eq__ = __ne__ = lambda self, _other: bool(self)  # type: ignore[assignment]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """A child that is SiLU is traced through. Any other stays a call, so its hooks and adapters still run."""
+        trace, child = self.__trace, self.__layer
+        if isinstance(child, nn.Module) and _is_silu(child) and len(args) == 1 and not kwargs:
+            trace.attributes[(*self.__path, "inplace")] = _mark(getattr(child, "inplace", _ABSENT))
+            return nn.functional.silu(*args)
+        return trace._tracer.create_proxy("call_function", call_child, (trace.tensor("self"), self.__path, *args), kwargs)
+
+
+def _is_silu(child: nn.Module) -> bool:
+    if has_hooks(child) or "forward" in vars(child) or child._modules or child._parameters:
+        return False
+    trace = Trace()
+    try:
+        trace.run(type(child).forward, trace.layer(child), trace.tensor("x"))
+    except Unlike:
+        return False
+    _, *steps, output = trace.graph.nodes
+    is_one_step = [operation(step) for step in steps] == ["silu"] and output.args[0] is steps[0]
+    return is_one_step and not steps[0].kwargs.get("inplace")
+
+
