@@ -144,6 +144,11 @@ class Loader:
         try:
             GATE.ready_session()
             self._loader.exec_module(module)
+        except Exception as error:
+            GATE.loading.discard(name)
+            if GATE.session is not None and GATE.session.excuses(name, module, error):
+                return
+            raise
         finally:
             GATE.loading.discard(name)
         if GATE.session is not None:

@@ -17,6 +17,7 @@ PACKAGES = ("torch", "torch_npu")
 class Choice:
     def __init__(self, requested: str) -> None:
         self.requested = requested
+        self.npu_failure: str | None = None  # what torch_npu raised as it loaded
         self._device: str | None = None
         self._is_confirmed = False
 
@@ -38,10 +39,16 @@ class Choice:
     def get(self) -> str:
         """The device. Not to be called while one of ``PACKAGES`` is loading."""
         if not self._is_confirmed and "torch" in sys.modules:
-            self._device, self._is_confirmed = from_torch(self.requested), True
+            self._device, self._is_confirmed = from_torch(self.requested, self.npu_failure), True
         if self._device is None:
             self._device = _from_files(self.requested) or _from_child_process()
         return self._device
+
+    def surprise(self) -> str | None:
+        """A warning for someone who has an NPU, and forgot to set CANN up."""
+        if (self.requested, self._device) != ("auto", "cpu") or self.npu_failure is None:
+            return None
+        return f"{_does_not_load(self.npu_failure)}, so this runs on the CPU. To choose that, use --device cpu."
 
 
 def _from_files(requested: str) -> str | None:
@@ -61,9 +68,11 @@ def _from_files(requested: str) -> str | None:
     return None if has_npu_plugin or has_cuda_build else "cpu"
 
 
-def from_torch(requested: str) -> str:
+def from_torch(requested: str, npu_failure: str | None = None) -> str:
     """Asks torch, which has finished loading."""
     reasons: dict[str, Callable[[], str]] = {"npu": _why_no_npu, "cuda": _why_no_cuda, "cpu": lambda: ""}
+    if npu_failure is not None:
+        reasons["npu"] = lambda: _does_not_load(npu_failure)
     if requested == "auto":
         return next(device for device, why_absent in reasons.items() if not why_absent())
     if reason := reasons[requested]():
@@ -81,7 +90,7 @@ def _from_child_process() -> str:
     code = f"import sys; sys.path[:] = {path!r}; import torch, {__name__} as d; print(d.from_torch('auto'))"
     child = subprocess.run(
         [sys.executable, "-c", code],
-        env={**os.environ, "AUTOPATCH": "0"},
+        env={**os.environ, "AUTOPATCH": "0", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -104,7 +113,12 @@ def _why_no_npu() -> str:
         importlib.import_module("torch_npu")
         return "" if sys.modules["torch"].npu.is_available() else "torch_npu finds no NPU"
     except Exception as error:
-        return f"torch_npu does not load ({error})"
+        return _does_not_load(str(error))
+
+
+def _does_not_load(error: str) -> str:
+    cause = error.strip().partition("\n")[0].rstrip(". ")
+    return f"torch_npu does not load ({cause})"
 
 
 def _why_no_cuda() -> str:

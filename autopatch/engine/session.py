@@ -15,7 +15,7 @@ import wrapt
 
 from autopatch import devices
 from autopatch._gate import GATE
-from autopatch.engine import loading, process, report, rule_code
+from autopatch.engine import loading, npu_plugin, process, report, rule_code
 from autopatch.engine.attempt import Attempt
 from autopatch.engine.errors import (
     AutopatchError,
@@ -102,6 +102,17 @@ class Session:
                 # wrapt's hooks fire once, so each load of a module arms a new one.
                 wrapt.register_post_import_hook(hook, name)
 
+    def excuses(self, name: str, module: ModuleType, error: Exception) -> bool:
+        """Called by the gate when a watched module's body has raised. True if the import is to go on."""
+        if name != npu_plugin.NAME or "torch" not in sys.modules:
+            return False
+        self.device.npu_failure = str(error)
+        if npu_plugin.stands_aside(module):
+            return True
+        with self._stopping_the_run():
+            self._handle(self._watchers.get(name, ()))  # rules on torch have been waiting for it
+        return False
+
     def code_for_main(self, name: str, loader: Any, code: CodeType) -> CodeType:
         from autopatch.engine.main_module import with_hook
 
@@ -174,11 +185,15 @@ class Session:
         if not self.saw_a_module:
             self.saw_a_module = True
             process.claim()
+        if self.device.npu_failure is not None:
+            npu_plugin.hide()  # each time, as the import system forgets the name of a module that raised
         if not any(map(self.is_loading, devices.PACKAGES)):
             if "torch" in sys.modules:
                 self.device.get()  # a device that is not there is an error even if no rule needs it
             if device := self.device.if_certain():
                 self.messages.announce(device)
+            if (surprise := self.device.surprise()) and not process.is_helper():
+                self.messages.warn(surprise)
         states = sorted(watchers, key=lambda state: state.order)
         while states := [state for state in states if state.begin()]:
             try:

@@ -92,6 +92,10 @@ def is_pinned(original: Function) -> Function:
     return pinned
 
 
+def no_npu(check_device: bool = False) -> bool:
+    return False
+
+
 def no_accelerator() -> None:
     return None
 
