@@ -22,7 +22,8 @@ def process_group(original: Function) -> Function:
     return editing(
         original,
         backend=partial(map_backend, target=target),
-        device_id=lambda device: None if target == "cpu" else map_keeping_type(device, target),
+        # It only makes NCCL start early. A job that is bound to an NPU could make no gloo group, as Megatron does.
+        device_id=lambda _device: None,
         pg_options=lambda options: None if "NCCL" in type(options).__qualname__ else options,
     )
 

@@ -55,11 +55,19 @@ void as_it_is(const OperatorHandle& op, c10::Stack* stack) {
   op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
 }
 
+// These take any shapes with the right numbers of elements, except in gloo.
+bool takes_any_shape(const std::string& name) {
+  return name.ends_with("_base_") && name != "c10d::alltoall_base_";
+}
+
 // The device's own kernel still picks the group's back end, so "hccl" refuses CPU tensors. That back end is gloo.
 void collective(const OperatorHandle& op, DispatchKeySet keys, c10::Stack* stack) {
   keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
   if (!keys.has(DispatchKey::PrivateUse1)) return op.redispatchBoxed(keys, stack);
   HostCall call(op.schema(), *stack);
+  if (takes_any_shape(op.schema().name()))
+    for (auto value = stack->end() - op.schema().arguments().size(); value != stack->end(); ++value)
+      if (value->isTensor()) *value = value->toTensor().view(-1);
   op.redispatchBoxed(keys, stack);
   call.finish();
 }
