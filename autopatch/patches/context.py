@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import MutableMapping
+from types import CellType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from autopatch._gate import GATE
 from autopatch.engine.errors import AutopatchError, Skipped
-from autopatch.engine.slots import AttributeSlot, Slot
+from autopatch.engine.slots import AttributeSlot, MemberSlot, Slot
 
 if TYPE_CHECKING:
     from autopatch.engine.rules import Value
@@ -59,3 +60,7 @@ def assign(owner: object, name: str, value: Any) -> None:
 
 def assign_entry(mapping: MutableMapping[str, Any], key: str, value: Any) -> None:
     _session().ledger.journal.write(Slot(mapping, key), value)
+
+
+def assign_cell(cell: CellType, value: Any) -> None:
+    _session().ledger.journal.write(MemberSlot(cell, vars(CellType)["cell_contents"]), value)

@@ -60,7 +60,8 @@ class Recogniser:
 
 
 def _recognise(trace: Trace, layer: nn.Module, tensors: dict[str, Any], keywords: dict[str, Any]) -> Plan:
-    trace.require_only(_OPERATIONS)
+    others = [name for name in trace.used_inputs if name not in tensors]
+    trace.require_only(_OPERATIONS | {"logsumexp", "sigmoid"} if others else _OPERATIONS)  # a way to write sinks
     query, key, value, mask = tensors.values()
     heads, width = query.size(1), query.size(3)
     inputs = recognition.random_tensors(
@@ -72,11 +73,10 @@ def _recognise(trace: Trace, layer: nn.Module, tensors: dict[str, Any], keywords
     hidden[0, 0, 0] = True  # a query that sees no key
     additive = {"mask": torch.zeros(hidden.shape, dtype=torch.float32).masked_fill(hidden, torch.finfo(torch.float32).min)}
 
-    others = [name for name in trace.used_inputs if name not in tensors]
     plan = Plan(1.0, _dropout(trace), others[0] if others else None, None)
     if plan.sinks is not None:
         if len(others) > 1 or getattr(plan.find_sinks(layer, keywords), "shape", None) != (heads,):
-            raise Unlike(f"it uses {others[-1].removeprefix('self.') or 'a child layer'}")
+            raise Unlike(f"it uses {' and '.join(others)}")
         inputs[plan.sinks] = sinks
     undropped = dict.fromkeys(trace.nodes("dropout"), lambda weights, *_args, **_kwargs: weights)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch.nn.functional as F
@@ -22,12 +23,14 @@ def in_every_model(post_init: Function) -> Function:
     def visit(layer: nn.Module) -> None:
         children = list(layer.children())
         if hasattr(type(layer), "_apply_gate"):  # stacked experts
-            layers.wrap_once(type(layer), "_apply_gate", RULE, _wrap)
+            layers.wrap_method(type(layer), "_apply_gate", RULE, _wrap)
         elif sum(isinstance(child, nn.Linear) for child in children) in (2, 3):
-            names = getattr(getattr(type(layer).forward, "__code__", None), "co_names", ())
+            code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
+            if code is None or code.co_argcount != 2:
+                return
             has_activation = any(type(child).__module__ in _ACTIVATIONS for child in children)
-            if has_activation or "silu" in names or any(value is F.silu for value in vars(layer).values()):
-                layers.wrap_once(type(layer), "forward", RULE, _wrap)
+            if has_activation or "silu" in code.co_names or any(value is F.silu for value in vars(layer).values()):
+                layers.wrap_method(type(layer), "forward", RULE, _wrap)
 
     return layers.for_each_layer(post_init, visit)
 

@@ -61,12 +61,13 @@ def looking_like(original: Function, wrapper: Function, rule: str) -> Function:
     return wrapper
 
 
-def wrap_once(owner: Any, name: str, rule: str, wrap: Callable[[Function], Function]) -> None:
-    """``owner`` is a module's globals, or a class, where the wrap goes on the base that defines the method."""
-    if isinstance(owner, type):
-        owner = next(base for base in owner.__mro__ if name in vars(base))
-        if owner.__module__.startswith("torch."):
-            return
-    original = (owner if isinstance(owner, dict) else vars(owner))[name]
-    if inspect.isfunction(original) and rule not in getattr(original, "_autopatch_kernels", ()):
-        (context.assign_entry if isinstance(owner, dict) else context.assign)(owner, name, wrap(original))
+def lacks(function: Any, rule: str) -> bool:
+    """Whether it is a function that the rule has yet to wrap."""
+    return inspect.isfunction(function) and rule not in getattr(function, "_autopatch_kernels", ())
+
+
+def wrap_method(cls: type, name: str, rule: str, wrap: Callable[[Function], Function]) -> None:
+    """On the base that defines it, unless that is one of torch's own."""
+    owner = next(base for base in cls.__mro__ if name in vars(base))
+    if not owner.__module__.startswith("torch.") and lacks(vars(owner)[name], rule):
+        context.assign(owner, name, wrap(vars(owner)[name]))

@@ -21,8 +21,8 @@ RULE = "kernels-transformers.loss"
 def in_every_model(post_init: Function) -> Function:
     @wraps(post_init)
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if "labels" in inspect.signature(type(self).forward).parameters:
-            layers.wrap_once(type(self), "forward", RULE, _wrap)
+        if self.base_model is not self and "labels" in inspect.signature(type(self).forward).parameters:
+            layers.wrap_method(type(self), "forward", RULE, _wrap)
         return post_init(self, *args, **kwargs)
 
     return wrapper

@@ -27,7 +27,7 @@ class _Plan(NamedTuple):
 def in_every_model(post_init: Function) -> Function:
     def visit(layer: nn.Module) -> None:
         if (weight := _only_parameter(layer)) is not None and weight[1].dim() == 1 and not layer._modules:
-            layers.wrap_once(type(layer), "forward", RULE, _wrap)
+            layers.wrap_method(type(layer), "forward", RULE, _wrap)
 
     return layers.for_each_layer(post_init, visit)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from autopatch.kernels import rotary
+from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers import layers, recognition
 from autopatch.patches.transformers.layers import Stock
@@ -62,11 +63,23 @@ def in_every_model(post_init: Function) -> Function:
         methods = [inspect.unwrap(value) for base in bases for value in vars(base).values() if inspect.isfunction(value)]
         for method in filter(inspect.isfunction, methods):
             for name in method.__code__.co_names:
-                function = method.__globals__.get(name)
-                if inspect.isfunction(function) and {"cos", "sin"} <= inspect.signature(function).parameters.keys():
-                    layers.wrap_once(method.__globals__, name, RULE, _wrap)
+                _wrap_global(method.__globals__, name)
 
     return layers.for_each_layer(post_init, visit)
+
+
+def _wrap_global(names: dict[str, Any], name: str) -> None:
+    def is_candidate(function: Any) -> bool:
+        return layers.lacks(function, RULE) and {"cos", "sin"} <= inspect.signature(function).parameters.keys()
+
+    value = names.get(name)
+    if is_candidate(value):
+        context.assign_entry(names, name, _wrap(names[name]))
+    elif isinstance(value, nn.Module):
+        # The kernels package hides the function in a layer, which calls it unless the user has chosen a hub kernel.
+        for cell in getattr(type(value).forward, "__closure__", None) or ():
+            if is_candidate(cell.cell_contents):
+                context.assign_cell(cell, _wrap(cell.cell_contents))
 
 
 def _wrap(original: Function) -> Function:

@@ -81,7 +81,7 @@ class Trace:
         for instruction in _instructions(function.__code__):
             name = instruction.argval
             if instruction.opname in ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME"):
-                raise Unlike(f"it sets {name}")
+                raise Unlike(f"it sets or imports {name}")
             if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and name.startswith(("is_", "get_", "rand")):
                 if name != "is_causal":
                     raise Unlike(f"it uses {name}")
