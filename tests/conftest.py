@@ -15,7 +15,9 @@ def _targets(config):
 
 
 def pytest_generate_tests(metafunc):
-    if "target" in metafunc.fixturenames:
+    # A rule has a target too, and some tests have a parameter of that name.
+    has_its_own = any("target" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "target" in metafunc.fixturenames and not has_its_own:
         metafunc.parametrize("target", _targets(metafunc.config), ids=str, indirect=True, scope="session")
 
 
