@@ -4,14 +4,16 @@ import json
 import os
 import re
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
+from targets import CPU
 
-from support import MODES, ROOT, execute, torchrun
+from support import MODES, ROOT, Project, execute, torchrun
 
 SCRIPTS = Path(__file__).parent / "scripts"
-CPU = {"AUTOPATCH_DEVICE": "cpu"}
+NO_KERNELS = {**CPU.env, "AUTOPATCH_DISABLE": "kernels*"}
 EDITS_FOR_CPU = {
     r"(?m)^\s*(assert torch\.cuda|torch\.cuda\.|print\(.*torch\.cuda\.).*$": "",
     r", device_ids?=(\[rank\]|torch.device\(.*?\))": "",
@@ -34,45 +36,74 @@ def edited_for_cpu(project, *scripts):
 
 
 def steps(result):
+    """The numbers of every line that starts with "step"."""
     lines = [line for line in result.ok().out.splitlines() if line.startswith("step")]
     assert lines
-    return lines
+    return [float(number) for line in lines for number in re.findall(r"\d+(?:\.\d+)?", line)]
 
 
-def test_loop(project):
+def close_to(expected, target):
+    """Kernels round in their own way, and a real accelerator's matrix products more so."""
+    return pytest.approx(expected, rel=1e-5 if target.name == "cpu" or target.is_stand_in else 1e-3)
+
+
+@pytest.fixture(scope="session")
+def stock_on_two_ranks(tmp_path_factory):
+    """The numbers of a script's copy for the CPU, which every device must give."""
+
+    @cache
+    def run(script, *arguments):
+        project = Project(tmp_path_factory.mktemp("stock"))
+        edited = edited_for_cpu(project, SCRIPTS / script, SCRIPTS / "loop.py")
+        return steps(project.python(*torchrun(2), edited, *arguments))
+
+    return run
+
+
+def test_loop_is_exact_without_the_kernels(project):
     script = SCRIPTS / "loop.py"
     stock = project.python(script, "alone", env={"CUDA_VISIBLE_DEVICES": ""})
     assert stock.status == 1 and "cuda" in stock.err.lower()
     expected = steps(project.python(edited_for_cpu(project, script), "alone"))
     reports = []
     for mode in MODES:
-        assert steps(project.start(mode, script, "alone", env=CPU)) == expected
+        assert steps(project.start(mode, script, "alone", env=NO_KERNELS)) == expected
         reports.append(project.report())
     assert reports[0] == reports[1] == reports[2]
     assert project.entry("device-torch.module-to")["calls"] == 1
-    assert {entry["status"] for entry in reports[0]["rules"]} <= {"applied", "waiting"}
+    others = [entry for entry in reports[0]["rules"] if not entry["id"].startswith("kernels")]
+    assert {entry["status"] for entry in others} <= {"applied", "waiting"}
 
 
-@pytest.mark.parametrize(("layout", "modes"), [("ddp", MODES), ("fsdp2", MODES[:1])])
-def test_loop_on_two_ranks(project, layout, modes):
-    script = SCRIPTS / "loop.py"
-    edited = edited_for_cpu(project, script)
-    expected = steps(project.python(*torchrun(2), edited, layout))
-    for mode in modes:
-        result = project.start(mode, script, layout, ranks=2, env=CPU)
-        assert steps(result) == expected
+def test_ddp(project, stock_on_two_ranks):
+    for mode in MODES:
+        result = project.start(mode, SCRIPTS / "loop.py", "ddp", ranks=2, env=CPU.env)
+        assert steps(result) == close_to(stock_on_two_ranks("loop.py", "ddp"), CPU)
         assert result.err.count("autopatch:") == 1
         for rank, name in enumerate(["report.json", "report.1.json"]):
             assert project.report(name)["rank"] == rank
             (project.folder / name).unlink()
 
 
-@pytest.mark.parametrize("ranks", [0, 2])
-def test_trainer_trains_and_resumes(project, ranks):
+@pytest.mark.xdist_group("fsdp2")
+def test_fsdp2(project, target, stock_on_two_ranks):
+    result = project.start("runner", SCRIPTS / "loop.py", "fsdp2", ranks=2, env=target.env)
+    assert steps(result) == close_to(stock_on_two_ranks("loop.py", "fsdp2"), target)
+    assert project.report()["device"] == target.name
+
+
+def test_trainer_in_bf16_is_exact_without_the_kernels(project):
     edited = edited_for_cpu(project, SCRIPTS / "trainer.py", SCRIPTS / "loop.py")
-    expected = steps(project.python(*(torchrun(ranks) if ranks else []), edited, 1))
-    assert expected[0].split()[1] == str(ranks or 1)
-    assert steps(project.start("runner", SCRIPTS / "trainer.py", 2, ranks=ranks, env=CPU)) == expected * 2
+    expected = steps(project.python(edited, 1, "bf16"))
+    assert steps(project.start("runner", SCRIPTS / "trainer.py", 2, "bf16", env=NO_KERNELS)) == expected * 2
+
+
+@pytest.mark.xdist_group("trainer")
+def test_trainer_trains_and_resumes_on_two_ranks(project, target, stock_on_two_ranks):
+    expected = stock_on_two_ranks("trainer.py", 1, "fp32")
+    assert expected[0] == 2  # the ranks that Trainer sees
+    result = project.start("runner", SCRIPTS / "trainer.py", 2, "fp32", ranks=2, env=target.env)
+    assert steps(result) == close_to(expected * 2, target)
 
 
 def test_accelerate_launch(project):
@@ -93,7 +124,7 @@ def test_accelerate_launch(project):
 
 
 def test_megatron_matches_a_float64_formula(project):
-    result = project.start("runner", SCRIPTS / "gpt.py", ranks=1, env=CPU, timeout=600)
+    result = project.start("runner", SCRIPTS / "gpt.py", ranks=1, env=CPU.env, timeout=600)
     measured, expected, streams_are_apart = json.loads(result.ok().out.splitlines()[-1])
     assert measured == pytest.approx(expected, rel=1e-5)
     assert streams_are_apart and "RNG state changed" not in result.err
@@ -101,11 +132,12 @@ def test_megatron_matches_a_float64_formula(project):
 
 @pytest.mark.parametrize("ending", ["destroy", "just end"])
 def test_gloo_job_exits_cleanly_thirty_times(project, ending):
-    assert project.start("runner", SCRIPTS / "exits.py", 30, ending, env=CPU, timeout=600).words == ["0"] * 60
+    assert project.start("runner", SCRIPTS / "exits.py", 30, ending, env=CPU.env, timeout=600).words == ["0"] * 60
 
 
 def test_example_fine_tunes_the_pretrained_model(project):
     example = ROOT / "examples/train.py"
-    result = project.start("runner", example, env=CPU, timeout=900)
+    result = project.start("runner", example, env=CPU.env, timeout=900)
     assert "after: The night train to the coast leaves from platform nineteen." in result.ok().out
-    assert steps(result)[:3] == steps(project.python(edited_for_cpu(project, example), "--steps=3", timeout=900))
+    expected = steps(project.python(edited_for_cpu(project, example), "--steps=3", timeout=900))
+    assert steps(result)[: len(expected)] == pytest.approx(expected, rel=1e-5, abs=1e-5)

@@ -60,6 +60,17 @@ def test_layout(every_layout, name):
     assert every_layout[name] < (0.02 if LAYOUTS[name][1] == "bf16" else 5e-6)
 
 
+def test_layouts_on_the_npu(folder, launch, npu):
+    names = ["moe with bias te grouped", "mla pipeline"]  # with tensor, sequence and expert parallelism
+    project = Project(folder.folder / "npu")
+    (project.folder / "weights").symlink_to(folder.folder / "weights")
+    launch(project, "train.py", "layout", *names, ranks=2, **npu.env).ok()
+    reference, found = folder.report("reference1.json"), project.report("layout2.json")
+    errors = {name: largest_error(found[name], reference[LAYOUTS[name][1]]) for name in names}
+    assert max(errors.values()) < (1e-5 if npu.is_stand_in else 1e-3), errors
+    assert project.report()["device"] == "npu"
+
+
 def test_the_layouts_show_each_silent_fault(errors):
     # The first fault would hide the second, which shows in the same layout.
     for rules in (["latent-query-norm"], [rule for rule in SILENT_FAULTS if rule != "latent-query-norm"]):

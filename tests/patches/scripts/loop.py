@@ -8,10 +8,18 @@ import torch.distributed as dist
 from transformers import LlamaConfig, LlamaForCausalLM
 
 
-def small_model():
+def drop_some(_module, _inputs, output):
+    """Drawn on the host, so that every device gets the same numbers."""
+    return output * (torch.rand(output.shape) > 0.1).to(output.device)
+
+
+def small_model(attention_dropout=0.0):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=97, initializer_range=0.1, attention_dropout=0.1, **sizes))
+    config = LlamaConfig(vocab_size=97, initializer_range=0.1, attention_dropout=attention_dropout, **sizes)
+    model = LlamaForCausalLM(config)
+    model.model.embed_tokens.register_forward_hook(drop_some)
+    return model
 
 
 def train(layout):
@@ -19,7 +27,9 @@ def train(layout):
     torch.cuda.set_device(rank)
     if layout != "alone":
         dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
-    model = small_model().to("cuda")
+    # Only alone does the device draw random numbers, which are not the CPU's.
+    dropout, source = (0.1, "cuda") if layout == "alone" else (0.0, "cpu")
+    model = small_model(dropout).to("cuda")
     if layout == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model, device_ids=[rank])
     elif layout == "fsdp2":
@@ -30,9 +40,9 @@ def train(layout):
             fully_shard(layer, mesh=mesh)
         fully_shard(model)  # the default mesh
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-    generator = torch.Generator(device="cuda").manual_seed(rank)
+    generator = torch.Generator(device=source).manual_seed(rank)
     for step in range(3):
-        tokens = torch.randint(97, (2, 16), device="cuda", generator=generator)
+        tokens = torch.randint(97, (2, 16), device=source, generator=generator).cuda()
         loss = model(tokens, labels=tokens).loss
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

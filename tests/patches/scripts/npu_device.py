@@ -112,7 +112,7 @@ def check_pinned_memory_streams_and_events():
     with torch.cuda.stream(side):
         assert torch.cuda.current_stream() == side
         back = batch.cuda(non_blocking=True).to("cpu", non_blocking=True)
-        done.record()
+    torch.cuda.current_stream().wait_event(side.record_event(done))
     done.synchronize()
     assert back.tolist() == [0, 1, 2, 3] and torch.cuda.current_stream() == torch.cuda.default_stream() != side
 

@@ -17,7 +17,7 @@ settings = TrainingArguments(
     save_steps=2,
     logging_steps=1,
     per_device_train_batch_size=2,
-    bf16=True,
+    bf16=sys.argv[2] == "bf16",
     tf32=True,
     ddp_backend="nccl" if is_distributed else None,
     disable_tqdm=True,

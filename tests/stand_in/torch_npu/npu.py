@@ -150,8 +150,19 @@ random = SimpleNamespace(**{name: value for name, value in globals().items() if 
 
 
 class Stream(torch.Stream):
-    def __new__(cls, device=None, priority=0):
+    def __new__(cls, device=None, priority=0, **identity):
+        if identity:
+            return super().__new__(cls, **identity)
         return super().__new__(cls, f"npu:{_index(device)}", priority=priority)
+
+    # torch's own methods refuse a subclass of its event.
+    def record_event(self, event=None):
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event):
+        event.wait(self)
 
 
 class Event(torch.Event):
@@ -160,11 +171,12 @@ class Event(torch.Event):
 
 
 def current_stream(device=None):
-    return accelerator.current_stream(_index(device))
+    now = accelerator.current_stream(_index(device))
+    return Stream(stream_id=now.stream_id, device_index=now.device_index, device_type=now.device_type)
 
 
 def default_stream(device=None):
-    return torch.Stream(0, _index(device), current_stream().device_type)
+    return Stream(stream_id=0, device_index=_index(device), device_type=current_stream().device_type)
 
 
 def set_stream(stream):

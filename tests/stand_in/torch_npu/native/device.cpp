@@ -20,11 +20,15 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   c10::DeviceIndex deviceCount() const override { return device_count; }
   c10::DeviceIndex getCurrentDevice() const override { return current_device; }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override { return default_generator(index); }
-  at::Generator getNewGenerator(c10::DeviceIndex index) const override { return at::make_generator<NpuGenerator>(npu(index)); }
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    return at::make_generator<NpuGenerator>(npu(index));
+  }
   at::Device getDeviceFromPtr(void*) const override { return npu(); }
   bool isPinnedPtr(const void* data) const override { return pinned_blocks.holds(data); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
-  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override { refill(storage, bytes, storage); }
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    refill(storage, bytes, storage);
+  }
 };
 
 // The arguments of both: size, (stride,) dtype, layout, device, pin_memory(, memory_format).
@@ -38,8 +42,9 @@ void empty(const OperatorHandle&, c10::Stack* stack) {
   auto dtype = c10::dtype_or_default(options[0].toOptional<at::ScalarType>());
   DispatchKeySet keys(DispatchKey::PrivateUse1);
   stack->emplace_back(
-      is_strided ? at::detail::empty_strided_generic(size, given[1].toIntVector(), &device_memory, keys, dtype)
-                 : at::detail::empty_generic(size, &device_memory, keys, dtype, given[5].toOptional<at::MemoryFormat>()));
+      is_strided
+          ? at::detail::empty_strided_generic(size, given[1].toIntVector(), &device_memory, keys, dtype)
+          : at::detail::empty_generic(size, &device_memory, keys, dtype, given[5].toOptional<at::MemoryFormat>()));
 }
 
 void on_host(const OperatorHandle& op, c10::Stack* stack) {
@@ -56,9 +61,7 @@ void as_it_is(const OperatorHandle& op, c10::Stack* stack) {
 }
 
 // These take any shapes with the right numbers of elements, except in gloo.
-bool takes_any_shape(const std::string& name) {
-  return name.ends_with("_base_") && name != "c10d::alltoall_base_";
-}
+bool takes_any_shape(const std::string& name) { return name.ends_with("_base_") && name != "c10d::alltoall_base_"; }
 
 // The device's own kernel still picks the group's back end, so "hccl" refuses CPU tensors. That back end is gloo.
 void collective(const OperatorHandle& op, DispatchKeySet keys, c10::Stack* stack) {
@@ -77,7 +80,9 @@ void give_default_generator(const OperatorHandle&, c10::Stack* stack) {
 }
 
 void register_kernels() {
-  auto library = [](const char* name, DispatchKey key) { return new torch::Library(torch::Library::IMPL, name, key, __FILE__, __LINE__); };
+  auto library = [](const char* name, DispatchKey key) {
+    return new torch::Library(torch::Library::IMPL, name, key, __FILE__, __LINE__);
+  };
   auto* aten = library("aten", DispatchKey::PrivateUse1);
   auto* c10d = library("c10d", DispatchKey::BackendSelect);
   aten->impl("empty.memory_format", CppFunction::makeFromBoxedFunction<empty<false>>());
@@ -95,11 +100,13 @@ void register_kernels() {
     if (name.name.starts_with("c10d::") && op->hasKernelForDispatchKey(DispatchKey::PrivateUse1))
       c10d->impl(full_name.c_str(), CppFunction::makeFromBoxedFunction<collective>());
     if (!name.name.starts_with("aten::") || op->hasKernelForDispatchKey(DispatchKey::PrivateUse1)) continue;
-    if (in_python.count(full_name) || !(op->hasKernelForDispatchKey(DispatchKey::CPU) || choosing.count(full_name))) continue;
+    if (in_python.count(full_name) || !(op->hasKernelForDispatchKey(DispatchKey::CPU) || choosing.count(full_name)))
+      continue;
     const auto& results = op->schema().returns();
     bool is_view = !results.empty() && results[0].alias_info() && !results[0].alias_info()->isWrite();
-    aten->impl(full_name.c_str(), is_view || of_layout.count(name.name) ? CppFunction::makeFromBoxedFunction<as_it_is>()
-                                                                       : CppFunction::makeFromBoxedFunction<on_host>());
+    aten->impl(full_name.c_str(), is_view || of_layout.count(name.name)
+                                      ? CppFunction::makeFromBoxedFunction<as_it_is>()
+                                      : CppFunction::makeFromBoxedFunction<on_host>());
   }
 }
 }  // namespace

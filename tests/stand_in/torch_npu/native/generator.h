@@ -8,7 +8,8 @@
 
 class NpuGenerator final : public c10::GeneratorImpl {
  public:
-  explicit NpuGenerator(c10::Device device) : GeneratorImpl(device, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+  explicit NpuGenerator(c10::Device device)
+      : GeneratorImpl(device, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
 
   void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
   uint64_t current_seed() const override { return state_.seed; }

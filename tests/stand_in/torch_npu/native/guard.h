@@ -34,7 +34,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void synchronizeDevice(c10::DeviceIndex) const override {}
 
   static Stream stream(Device device, c10::StreamId id) { return Stream(Stream::UNSAFE, npu(device.index()), id); }
-  Stream getStream(Device device) const override { return stream(device, current_streams[npu(device.index()).index()]); }
+  Stream getStream(Device device) const override {
+    return stream(device, current_streams[npu(device.index()).index()]);
+  }
   Stream getDefaultStream(Device device) const override { return stream(device, 0); }
   Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
   Stream getNewStream(Device device, int) const override {

@@ -32,7 +32,8 @@ class HostCall {
       if (on_host.data() != on_device.data()) refill(on_device, on_host.nbytes(), on_host);
     for (auto& [on_device, on_host] : written_)
       if (on_device.sizes() != on_host.sizes() || on_device.strides() != on_host.strides())
-        on_device.unsafeGetTensorImpl()->set_sizes_and_strides(on_host.sizes(), on_host.strides(), on_host.storage_offset());
+        on_device.unsafeGetTensorImpl()->set_sizes_and_strides(on_host.sizes(), on_host.strides(),
+                                                               on_host.storage_offset());
     for (size_t n = stack_.size() - schema_.returns().size(); n < stack_.size(); ++n)
       stack_[n] = map(stack_[n], [&](const Tensor& tensor) { return to_device(tensor); });
   }
@@ -59,10 +60,12 @@ class HostCall {
     bool is_copy = schema_.name() == "aten::copy_" || schema_.name() == "aten::_foreach_copy_";
     if (tensor.device().type() != kNPU) {
       bool is_index = argument.name() == "indices" && argument.type()->kind() == c10::TypeKind::ListType;
-      TORCH_CHECK(is_copy || is_index || (tensor.dim() == 0 && !is_written), kMixed, "npu and ", tensor.device(), where(argument));
+      TORCH_CHECK(is_copy || is_index || (tensor.dim() == 0 && !is_written), kMixed, "npu and ", tensor.device(),
+                  where(argument));
       return tensor;
     }
-    TORCH_CHECK(is_copy || !device_ || *device_ == tensor.device(), kMixed, *device_, " and ", tensor.device(), where(argument));
+    TORCH_CHECK(is_copy || !device_ || *device_ == tensor.device(), kMixed, *device_, " and ", tensor.device(),
+                where(argument));
     TORCH_CHECK(!tensor.numel() || tensor.storage().data(), "the tensor's memory has been freed", where(argument));
     device_ = tensor.device();
     for (auto& [on_device, on_host] : tensors_)
@@ -85,7 +88,8 @@ class HostCall {
   at::Generator host_generator(const c10::IValue& given) {
     bool is_given = given.isGenerator() && given.toGenerator().defined();
     auto generator = is_given ? given.toGenerator() : default_generator(device().index());
-    TORCH_CHECK(generator.device().type() == kNPU, "Expected a 'npu' device type for generator but found '", generator.device(), "'");
+    TORCH_CHECK(generator.device().type() == kNPU, "Expected a 'npu' device type for generator but found '",
+                generator.device(), "'");
     return generator.get<NpuGenerator>()->next();
   }
 
@@ -105,7 +109,8 @@ class HostCall {
     return c10::str(" (argument ", argument.name(), " of ", schema_.name(), ")");
   }
 
-  static constexpr const char* kMixed = "Expected all tensors to be on the same device, but found at least two devices, ";
+  static constexpr const char* kMixed =
+      "Expected all tensors to be on the same device, but found at least two devices, ";
   const c10::FunctionSchema& schema_;
   c10::Stack& stack_;
   std::optional<c10::Device> device_;
