@@ -37,6 +37,7 @@ class Deferred(Tensor):  # type: ignore[misc]
         self: _Kind = Tensor._make_wrapper_subclass(
             cls, form.shape, form.stride(), form.storage_offset(), dtype=form.dtype, device=device
         )
+        torch._C._set_throw_on_mutable_data_ptr(self)  # an error, not a crash, in C++ code that goes past operators
         self._form, self._build, self._values, self._family = form, build, None, [weakref.ref(self)]
         return self
 
@@ -76,12 +77,15 @@ class Deferred(Tensor):  # type: ignore[misc]
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, first = kwargs or {}, args[0] if args else None
+        kwargs = kwargs or {}
+        first: Any = args[0] if args else None
         if isinstance(first, Deferred) and first.is_pending:
             result = first.defer(operator, args, kwargs)
             if result is not None:
                 return result
         output = _on_values(operator, args, kwargs)
+        if operator is aten.detach.default:  # torch.compile relies on its keeping the type
+            return first.__tensor_unflatten__({"_inner": output}, None, None, None)
         if torch.Tag.inplace_view in operator.tags:  # such as squeeze_, which changes our own shape
             return return_and_correct_aliasing(operator, args, kwargs, output)
         return output
@@ -90,6 +94,26 @@ class Deferred(Tensor):  # type: ignore[misc]
         """An ordinary tensor with the same memory and history."""
         self.resolved()
         return aten.alias(self)
+
+    # To torch.compile it is a wrapper around its values.
+    _inner = property(resolved)
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["_inner"], None
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner: dict[str, Tensor], _context: None, _shape: Any, _strides: Any) -> Deferred:
+        values = inner["_inner"]
+        self = cls(values, values.device, lambda: values)
+        self._values, self._build = values, None
+        return self
+
+    def _stable_hash_for_caching(self) -> str:
+        return repr((type(self).__name__, self.shape, self.stride(), self.dtype, self.device, self.requires_grad))
+
+    def untyped_storage(self) -> Any:
+        is_compiler = torch._guards.TracingContext.try_get() is not None  # it expects a wrapper to have its own
+        return super().untyped_storage() if is_compiler else self.resolved().untyped_storage()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.resolved().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
@@ -106,7 +130,7 @@ def _through_plain(name: str) -> Callable[..., Any]:
 
 # These read a tensor's memory without an operator.
 for _name in (
-    "numpy", "tolist", "data_ptr", "storage", "untyped_storage", "share_memory_", "__deepcopy__", "__dlpack__",
+    "numpy", "tolist", "data_ptr", "storage", "share_memory_", "__deepcopy__", "__dlpack__",
     "__repr__",
 ):  # fmt: skip
     setattr(Deferred, _name, _through_plain(_name))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple
@@ -76,10 +75,8 @@ def _can_defer(request: dict[str, Any]) -> bool:
     offsets = [request.get(name, 0) for name in ("q_offset", "kv_offset")]
     if any(type(number) is not int for number in sizes + offsets) or any(offsets):
         return False
-    # A compiled layer cannot take a deferred tensor, and nothing here says which layers are compiled.
-    may_be_compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", None)
     sample = torch.empty(0, dtype=torch.float32, device=request.get("device", "cpu"))
-    return bool(sizes[0] and sizes[1] == sizes[2] != 1 and not may_be_compiled and not recognition.why_no_kernel(sample))
+    return bool(sizes[0] and sizes[1] == sizes[2] != 1 and not recognition.why_no_kernel(sample))
 
 
 def _mask(build: Callable[[], Tensor], like: Tensor, dtype: torch.dtype, pattern: Pattern) -> Mask:

@@ -18,7 +18,7 @@ _FIELDS = {
     "dense_intermediate_size first_dense_intermediate_size intermediate_size_mlp mlp_only_intermediate_size "
     "feed_forward_size",
     64: "hidden_size d_model n_embd emb_dim embedding_dim embedding_size word_embed_proj_dim lru_width "
-    "input_embedding_size output_embedding_size attention_hidden_size ple_embed_dim hidden_size_global",
+    "adapter_input_size adapter_out_dim input_embedding_size output_embedding_size attention_hidden_size ple_embed_dim hidden_size_global",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_experts_intermediate_size q_lora_rank "
     "shared_intermediate_size expert_ffn_hidden_size moe_shared_expert_intermediate_size o_lora_rank hc_lowrank "
     "router_hidden_size",
@@ -59,7 +59,7 @@ SPECIAL = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dory": {"num_hidden_layers": 6},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
-    "dots3_note": {"text_config": _DOTS, "vision_config": {"per_layer_config": {}, "adapter_in_dim": 64, "adapter_input_size": 64}},
+    "dots3_note": {"text_config": _DOTS, "vision_config": {"per_layer_config": {}, "adapter_in_dim": 64}},
     "dots3_note_text": _DOTS,
     "gemma3n": {"text_config": _GEMMA3N},
     "gemma3n_text": _GEMMA3N,
