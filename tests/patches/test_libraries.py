@@ -31,7 +31,7 @@ from transformers.models.llama.modeling_llama import LlamaForCausalLM
 tokens = torch.ones(1, 4, dtype=torch.long)
 LlamaForCausalLM(config)(tokens, labels=tokens)
 """
-    assert project.run(script, env={"AUTOPATCH_STRICT": 1}).words == ["False"]
+    assert project.run(script, env={"AUTOPATCH_STRICT": 1, "AUTOPATCH_DISABLE": "kernels*"}).words == ["False"]
     assert [project.entry(f"toy.r{n}")["calls"] for n in (1, 2, 3, 4)] == [1, 1, 1, 1]
 
 
