@@ -5,12 +5,19 @@ import os
 import re
 import traceback
 from pathlib import Path
+from unittest import SkipTest
 
 ON_PATH = {"PYTHONPATH": str(Path(__file__).parent)}
 
 
 def names_in(script):
     return re.findall(r"(?m)^def (check_\w+)", Path(script).read_text())
+
+
+def assert_passed(result):
+    if result.startswith("skipped: "):
+        raise SkipTest(result.removeprefix("skipped: "))
+    assert result == "passed", result
 
 
 def run(namespace):
@@ -21,6 +28,8 @@ def run(namespace):
             try:
                 check()
                 results[name] = "passed"
+            except SkipTest as reason:
+                results[name] = f"skipped: {reason}"
             except BaseException:
                 results[name] = traceback.format_exc()
                 if only:

@@ -1,7 +1,7 @@
 import pytest
-from targets import CPU, STAND_IN_NPU, Target
 
 from support import MODES, Project
+from targets import CPU, STAND_IN_NPU, Target
 
 
 def pytest_addoption(parser):

@@ -16,6 +16,8 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
+# Autograd takes these apart into views and copies. Under inference mode they arrive whole.
+_COMPOSITES = (aten.to, aten.reshape, aten.flatten, aten.contiguous)
 _Kind = TypeVar("_Kind", bound="Deferred")
 
 
@@ -61,7 +63,11 @@ class Deferred(Tensor):  # type: ignore[misc]
         return self._values
 
     def _run(self, build: Callable[[], Tensor]) -> None:
-        with torch.inference_mode(self.is_inference()), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with (
+            torch.inference_mode(self.is_inference()),
+            torch.no_grad(),
+            torch.autocast(self.device.type, enabled=False),
+        ):
             self._values, self._build = build(), None
 
     def derived(self: _Kind, form: Tensor, operator: Any, args: Any, kwargs: dict[str, Any]) -> _Kind:
@@ -80,6 +86,8 @@ class Deferred(Tensor):  # type: ignore[misc]
         kwargs = kwargs or {}
         first: Any = args[0] if args else None
         if isinstance(first, Deferred) and first.is_pending:
+            if operator.overloadpacket in _COMPOSITES:
+                return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
             result = first.defer(operator, args, kwargs)
             if result is not None:
                 return result

@@ -11,7 +11,7 @@ from autopatch.kernels import devices
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
-    """The tables have ``x``'s dtype and width, and broadcast to it. A pair is a channel from each half, or neighbours."""
+    """The tables have ``x``'s dtype and width. A pair is a channel from each half or, interleaved, two neighbours."""
     if devices.is_npu(x):
         if devices.within_contract("npu_rotary_mul", _npu_limits(x, cos, sin, interleaved)):
             import torch_npu

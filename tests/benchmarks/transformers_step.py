@@ -16,19 +16,19 @@ import subprocess
 import sys
 import time
 
-SMALL = dict(
-    vocab_size=256, hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4,
-    num_key_value_heads=2, initializer_range=0.1, pad_token_id=0, bos_token_id=1, eos_token_id=2,
-)  # fmt: skip
-EXPERTS = dict(num_local_experts=4, num_experts_per_tok=2)
-LATENT = dict(
-    num_key_value_heads=4, q_lora_rank=32, kv_lora_rank=16, qk_nope_head_dim=16, qk_rope_head_dim=8, v_head_dim=12,
-    n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, n_group=1, topk_group=1,
-    first_k_dense_replace=1,
-)  # fmt: skip
+SMALL = {
+    "vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "initializer_range": 0.1, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+LATENT = {
+    "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8,
+    "v_head_dim": 12, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1,
+    "topk_group": 1, "first_k_dense_replace": 1,
+}  # fmt: skip
 CASES = {  # the model, what differs from SMALL, and the tokens
     "SmolLM2-135M": ("HuggingFaceTB/SmolLM2-135M", None, 2048),
-    "vocabulary": ("qwen2", dict(hidden_size=128, vocab_size=151936), 2048),
+    "vocabulary": ("qwen2", {"hidden_size": 128, "vocab_size": 151936}, 2048),
     "gpt_oss": ("gpt_oss", dict(EXPERTS, head_dim=64, sliding_window=128), 4096),
     "deepseek_v3": ("deepseek_v3", LATENT, 4096),
 }

@@ -4,9 +4,9 @@ import json
 import os
 
 import pytest
-from targets import STAND_IN
 
 from support import rule
+from targets import STAND_IN
 
 without_accelerator = pytest.mark.skipif(
     any(map(os.path.exists, ["/dev/nvidiactl", "/dev/kfd", "/dev/davinci_manager"])), reason="has an accelerator"

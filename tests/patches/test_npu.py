@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
-from targets import STAND_IN
 
 import checks
 from support import Project
+from targets import STAND_IN
 
 SCRIPTS = Path(__file__).parent / "scripts"
 

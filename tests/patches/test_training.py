@@ -8,9 +8,9 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from targets import CPU
 
 from support import MODES, ROOT, Project, execute, torchrun
+from targets import CPU
 
 SCRIPTS = Path(__file__).parent / "scripts"
 NO_KERNELS = {**CPU.env, "AUTOPATCH_DISABLE": "kernels*"}

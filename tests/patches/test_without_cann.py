@@ -4,6 +4,7 @@ import ctypes.util
 import os
 
 import pytest
+
 from targets import vendor_wheel
 
 pytestmark = pytest.mark.skipif(

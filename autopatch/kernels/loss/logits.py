@@ -89,7 +89,9 @@ class Logits(Deferred):
         elif operator is aten.detach.default:
             result, recipe = form, None
         else:
-            result = torch.empty_like(form) if operator is aten.tanh.default else _pointwise(self, operator, args, kwargs)
+            result = (
+                torch.empty_like(form) if operator is aten.tanh.default else _pointwise(self, operator, args, kwargs)
+            )
             if result is None:
                 return None
             if recipe is not None:
@@ -99,7 +101,7 @@ class Logits(Deferred):
         return derived
 
     @classmethod
-    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             loss = _fused(*args, **kwargs or {}) if function is F.cross_entropy else None
             return function(*args, **kwargs or {}) if loss is None else loss
@@ -240,7 +242,9 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
 
             def formula(logits: Tensor) -> Tensor:
                 precise = logits[loss.counted].to(upstream.dtype)
-                return F.cross_entropy(precise, loss.task.targets, reduction="none", label_smoothing=loss.task.smoothing)
+                return F.cross_entropy(
+                    precise, loss.task.targets, reduction="none", label_smoothing=loss.task.smoothing
+                )
 
             (gradient,) = gradients_of(formula, [logits], [True], upstream.expand(len(loss.counted)))
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ def through_interface(original: Function) -> Function:
     return get_interface
 
 
-@cache
+@lru_cache(maxsize=256)
 def _fused(function: Function, is_eager: bool) -> Function:
     if is_eager:
         return layers.guarded(function, partial(_eager, function, eager.Recogniser(function)), RULE)
@@ -69,13 +69,16 @@ def _why_not(tensors: tuple[Any, ...], keywords: dict[str, Any]) -> str:
     if type(mask) not in (Tensor, Mask) or mask.dim() != 4 or mask.device != query.device or mask.requires_grad:
         return "its mask is not a constant of 4 dimensions"
     scores = (*query.shape[:3], key.size(2))
-    return "" if all(size in (1, full) for size, full in zip(mask.shape, scores, strict=True)) else "its mask does not fit"
+    return (
+        "" if all(size in (1, full) for size, full in zip(mask.shape, scores, strict=True)) else "its mask does not fit"
+    )
 
 
 def _sdpa(layer: nn.Module, *tensors: Any, **keywords: Any) -> Any:
     if reason := _why_not(tensors, keywords):
         return Stock(reason)
-    query, key, value, mask = (*tensors, keywords.get("attention_mask"))[:4]
+    query, key, value = tensors[:3]
+    mask = tensors[3] if tensors[3:] else keywords["attention_mask"]
     for name in ("softcap", "position_bias", "s_aux"):
         if keywords.get(name) is not None:
             return Stock(f"it uses {name}")
@@ -149,7 +152,7 @@ def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: A
         if isinstance(hidden := _hidden(mask), Stock):
             return hidden
         options = replace(options, hidden=hidden)
-    output = attend(query, key, value, options, inference=not layer.training)
+    output = attend(query, key, value, options, inference=not getattr(layer, "training", True))
     if mask is not None and mask.dtype != torch.bool:
         output = eager.with_blank_rows_as_eager(output, query, key, value, options)
     return output.transpose(1, 2).contiguous()
@@ -180,7 +183,7 @@ class _Weights(Deferred):
         return weights
 
     @classmethod
-    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(getattr(function, "__self__", function), "__name__", "")
         if name not in ("shape", "size", "dim", "ndim", "device"):
             args, kwargs = tree_map_only(_Weights, lambda weights: weights.stock(), (args, kwargs))

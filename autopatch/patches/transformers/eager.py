@@ -14,7 +14,9 @@ from autopatch.patches.arguments import Function
 from autopatch.patches.transformers import recognition
 from autopatch.patches.transformers.tracing import PLAIN, Opaque, Trace, Unlike, operation
 
-_OPERATIONS = recognition.COMMON_OPERATIONS | {"matmul", "softmax", "dropout", "cat", "max", "values", "repeat_interleave"}
+_OPERATIONS = recognition.COMMON_OPERATIONS | {
+    "matmul", "softmax", "dropout", "cat", "max", "values", "repeat_interleave",
+}  # fmt: skip
 _QUERIES, _KEYS = 5, 7
 
 
@@ -71,7 +73,9 @@ def _recognise(trace: Trace, layer: nn.Module, tensors: dict[str, Any], keywords
     hidden, sinks = inputs.pop("mask") > 0.5, inputs.pop("sinks")
     hidden[..., 0] = False
     hidden[0, 0, 0] = True  # a query that sees no key
-    additive = {"mask": torch.zeros(hidden.shape, dtype=torch.float32).masked_fill(hidden, torch.finfo(torch.float32).min)}
+    additive = {
+        "mask": torch.zeros(hidden.shape, dtype=torch.float32).masked_fill(hidden, torch.finfo(torch.float32).min)
+    }
 
     plan = Plan(1.0, _dropout(trace), others[0] if others else None, None)
     if plan.sinks is not None:

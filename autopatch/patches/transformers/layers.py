@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from autopatch.engine import outcomes
 from autopatch.patches import context
@@ -46,7 +46,8 @@ def guarded(original: Function, kernel: Function, rule: str, name: str | None = 
         if type(result) is not Stock:
             outcomes.count_layer(rule, label)
             return result
-        outcomes.count_layer(rule, label, str(result))
+        if not any(isinstance(argument, fx.Proxy) for argument in args):  # its caller is being traced, not run
+            outcomes.count_layer(rule, label, str(result))
         return original(*args, **kwargs)
 
     return looking_like(original, call, rule)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -15,10 +15,11 @@ from autopatch.patches.transformers.tracing import Trace, Unlike
 Plan = TypeVar("Plan")
 DIFFERS = "its values or gradients differ from the standard layer's"
 # What layers of every kind may do beside their own arithmetic.
-COMMON_OPERATIONS = frozenset(
-    "add sub mul truediv div neg pow floordiv getitem shape size dtype device to float type type_as contiguous "
-    "view reshape transpose permute expand unsqueeze flatten".split()
-)
+COMMON_OPERATIONS = {
+    "add", "sub", "mul", "truediv", "div", "neg", "pow", "floordiv", "getitem", "shape", "size", "dtype", "device",
+    "to", "float", "type", "type_as", "contiguous", "view", "reshape", "transpose", "permute", "expand", "unsqueeze",
+    "flatten",
+}  # fmt: skip
 _MOST_VARIANTS = 256
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -27,10 +28,10 @@ class Verdicts(Generic[Plan]):
     """The plan, or the reason that there is none, for each way in which one function gets called."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, list[tuple[Trace, Plan | str]]] = {}
+        self._known: dict[object, list[tuple[Trace, Plan | str]]] = {}
         self._count = 0
 
-    def get(self, key: Hashable, layer: Any, recognise: Callable[[Trace], Plan]) -> Plan | str:
+    def get(self, key: object, layer: Any, recognise: Callable[[Trace], Plan]) -> Plan | str:
         for trace, verdict in self._known.get(key, ()):
             if trace.admits(layer):
                 return verdict

@@ -60,7 +60,9 @@ def in_every_model(post_init: Function) -> Function:
             return
         seen.add(type(layer))
         bases = [base for base in type(layer).__mro__ if not base.__module__.startswith("torch.")]
-        methods = [inspect.unwrap(value) for base in bases for value in vars(base).values() if inspect.isfunction(value)]
+        methods = [
+            inspect.unwrap(value) for base in bases for value in vars(base).values() if inspect.isfunction(value)
+        ]
         for method in filter(inspect.isfunction, methods):
             for name in method.__code__.co_names:
                 _wrap_global(method.__globals__, name)

@@ -13,7 +13,9 @@ from torch import Tensor, fx, nn
 
 PLAIN = (type(None), bool, int, float, str, torch.dtype)
 _ABSENT = object()
-_PURE_BUILTINS = {"abs", "bool", "float", "getattr", "hasattr", "int", "len", "list", "max", "min", "range", "tuple", "zip"}
+_PURE_BUILTINS = {
+    "abs", "bool", "float", "getattr", "hasattr", "int", "len", "list", "max", "min", "range", "tuple", "zip",
+}  # fmt: skip
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -30,7 +32,7 @@ class Opaque:
     def _refuse(self, *_: object) -> NoReturn:
         raise Unlike(f"it uses {self._name}")
 
-    __bool__ = __eq__ = __ne__ = __getattr__ = _refuse  # type: ignore[assignment]
+    __bool__ = __eq__ = __ne__ = __getattr__ = _refuse
 
 
 class Trace:
@@ -93,7 +95,9 @@ class Trace:
         value = stock(names.get(name))
         self._globals[id(names), name] = names, name, value
         if name not in names:
-            is_known = name in _PURE_BUILTINS or isinstance(getattr(builtins, name, None), type) and name.endswith("Error")
+            is_known = name in _PURE_BUILTINS or (
+                isinstance(getattr(builtins, name, None), type) and name.endswith("Error")
+            )
         elif isinstance(value, types.ModuleType):
             is_known = value.__name__.partition(".")[0] in ("torch", "math")
         else:
@@ -214,27 +218,27 @@ class _Layer:
     def __bool__(self) -> bool:
         raise Unlike(f"it uses {'.'.join(self.__path)}")
 
-    __eq__ = __ne__ = lambda self, _other: bool(self)  # type: ignore[assignment]
+    __eq__ = __ne__ = lambda self, _other: bool(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """A child that is SiLU is traced through. Any other stays a call, so its hooks and adapters still run."""
         trace, child = self.__trace, self.__layer
-        if isinstance(child, nn.Module) and _is_silu(child) and len(args) == 1 and not kwargs:
-            trace.attributes[(*self.__path, "inplace")] = _mark(getattr(child, "inplace", _ABSENT))
+        if isinstance(child, nn.Module) and len(args) == 1 and not kwargs and (inner := _traced_as_silu(child)):
+            trace.attributes.update({(*self.__path, *path): mark for path, mark in inner.attributes.items()})
             return nn.functional.silu(*args)
-        return trace._tracer.create_proxy("call_function", call_child, (trace.tensor("self"), self.__path, *args), kwargs)
+        return trace._tracer.create_proxy(
+            "call_function", call_child, (trace.tensor("self"), self.__path, *args), kwargs
+        )
 
 
-def _is_silu(child: nn.Module) -> bool:
+def _traced_as_silu(child: nn.Module) -> Trace | None:
     if has_hooks(child) or "forward" in vars(child) or child._modules or child._parameters:
-        return False
+        return None
     trace = Trace()
     try:
         trace.run(type(child).forward, trace.layer(child), trace.tensor("x"))
     except Unlike:
-        return False
+        return None
     _, *steps, output = trace.graph.nodes
     is_one_step = [operation(step) for step in steps] == ["silu"] and output.args[0] is steps[0]
-    return is_one_step and not steps[0].kwargs.get("inplace")
-
-
+    return trace if is_one_step and not steps[0].kwargs.get("inplace") else None

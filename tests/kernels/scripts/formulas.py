@@ -1,28 +1,31 @@
-"""The kernels beside plain float64 formulas, on seeded random requests.
+"""The kernels on the device that AUTOPATCH_DEVICE names, beside float64 formulas, on seeded random requests."""
 
-With the argument "npu", CPU tensors take the NPU path into the stand-in's operators.
-"""
-
+import os
 import random
 import sys
+from collections import Counter
 from dataclasses import replace
+from functools import partial
+from unittest import SkipTest
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import checks
-from autopatch.kernels import devices
+from autopatch.engine import outcomes
+from autopatch.kernels import loss
 from autopatch.kernels.attention import Options, Packing, attend, attend_packed
 from autopatch.kernels.grouped import grouped_matmul
 from autopatch.kernels.norm import rms_norm
+from autopatch.kernels.rotary import rotate
+from autopatch.kernels.swiglu import swiglu, swiglu_of_halves
 
-NPU = sys.argv[1:] == ["npu"]
-if NPU:
-    import npu_operators
-
-    sys.modules["torch_npu"] = npu_operators
-    devices.is_npu = lambda _tensor: True
-TOLERANCE = {torch.float64: 1e-10, torch.float32: 5e-5, torch.bfloat16: 0.04}
+DEVICE = os.environ.get("AUTOPATCH_DEVICE", "cpu")
+OPERATOR_CALLS = getattr(sys.modules.get("torch_npu"), "operator_calls", None)  # only the stand-in has it
+TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 0.04, torch.float16: 0.006, torch.float64: 1e-10}
+DTYPES = [dtype for dtype in TOLERANCE if DEVICE != "npu" or dtype != torch.float64]
 
 
 def formula(query, key, value, options):
@@ -39,24 +42,38 @@ def formula(query, key, value, options):
 
 
 def leaves(dtype, *shapes):
-    return [None if shape is None else torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+    return [
+        None if shape is None else strided(torch.randn(shape).to(DEVICE, dtype)).requires_grad_() for shape in shapes
+    ]
 
 
-def compare(kernel, plain, inputs, label):
-    """Outputs and gradients, each relative to its own largest value."""
-    precise = [None if part is None else part.detach().double().requires_grad_() for part in inputs]
+def strided(tensor):
+    """The same values: contiguous, with two dimensions swapped in memory, or as every second of twice as many."""
+    kind, one, other = torch.randint(4, ()).item(), *torch.randint(tensor.dim(), (2,)).tolist()
+    if kind == 0:
+        return tensor.transpose(one, other).contiguous().transpose(one, other)
+    return torch.stack([tensor, tensor], one + 1).select(one + 1, 1) if kind == 1 else tensor
+
+
+def compare(kernel, plain, inputs, label, *, dtype=None, twice=False):
+    """Outputs and gradients, each relative to its own largest value. ``twice`` compares second derivatives."""
+    precise = [None if part is None else part.detach().cpu().double().requires_grad_() for part in inputs]
     found, expected = kernel(*inputs), plain(*precise)
-    assert found.dtype == inputs[0].dtype and found.shape == expected.shape, label
+    assert found.dtype == (dtype or inputs[0].dtype) and found.shape == expected.shape, label
     pairs = [(found, expected)]
     if torch.is_grad_enabled():
-        upstream = torch.randn_like(found)
-        found.backward(upstream)
-        expected.backward(upstream.double())
-        pairs += [(part.grad, exact.grad) for part, exact in zip(inputs, precise, strict=True) if part is not None]
+        upstream, sides = torch.randn(found.shape).to(found.dtype), []
+        for output, parts in ((found, inputs), (expected, precise)):
+            parts = [part for part in parts if part is not None]
+            gradients = torch.autograd.grad(output, parts, upstream.to(output), create_graph=twice)
+            if twice:
+                gradients = torch.autograd.grad(sum(part.square().sum() for part in gradients), parts)
+            sides.append(gradients)
+        pairs += zip(*sides, strict=True)
     for index, (one, other) in enumerate(pairs):
         if other.numel():
-            error = (one - other).abs().max() / other.abs().max().clamp(min=1)
-            assert error < TOLERANCE[found.dtype], f"{label}, tensor {index}: {error}"
+            error = (one.cpu() - other).abs().max() / other.abs().max().clamp(min=1)
+            assert error < TOLERANCE[inputs[0].dtype], f"{label}, tensor {index}: {error}"
 
 
 def random_request(seed, dtypes):
@@ -86,37 +103,54 @@ def random_request(seed, dtypes):
     return leaves(pick.choice(dtypes), *shapes), options
 
 
-def compare_attention(seed, dtypes, **keywords):
+def compare_attention(seed, dtypes, twice=False, **keywords):
     inputs, options = random_request(seed, dtypes)
 
-    def run(function, **keywords):
-        return lambda *parts: function(*parts[:3], replace(options, bias=parts[3], sinks=parts[4]), **keywords)
+    def run(function, *parts):
+        hidden = None if options.hidden is None else options.hidden.to(parts[0].device)
+        return function(*parts[:3], replace(options, hidden=hidden, bias=parts[3], sinks=parts[4]))
 
-    compare(run(attend, **keywords), run(formula), inputs, f"seed {seed}")
+    compare(partial(run, partial(attend, **keywords)), partial(run, formula), inputs, f"seed {seed}", twice=twice)
 
 
-def reached(operator, action):
-    before = npu_operators.calls[operator] if NPU else 0
-    action()
-    return npu_operators.calls[operator] - before if NPU else None
+def over_seeds(count, action, **least_calls):
+    """On the stand-in, each operator named must be reached that often, and the others not at all."""
+    before = Counter(OPERATOR_CALLS)
+    for seed in range(count):
+        torch.manual_seed(seed)
+        action(seed)
+    if OPERATOR_CALLS is not None:
+        calls = {name.replace(" ", "_"): count for name, count in (OPERATOR_CALLS - before).items()}
+        assert all(calls.get(name, 0) >= least for name, least in least_calls.items()), calls
+        assert all(
+            any(wanted.startswith(name.partition(" ")[0]) for wanted in least_calls) for name in OPERATOR_CALLS - before
+        )
 
 
 def check_training_attention():
-    count = reached("fusion_attention BNSD", lambda: [compare_attention(seed, list(TOLERANCE)) for seed in range(500)])
-    assert not NPU or count > 100
+    action = partial(compare_attention, dtypes=DTYPES)
+    over_seeds(400, action, npu_fusion_attention_BNSD=150, npu_fusion_attention_sink=25)
 
 
 def check_inference_attention():
     with torch.no_grad():
-        dtypes = [torch.bfloat16, torch.bfloat16, torch.float32]
-        count = reached("infer_attention", lambda: [compare_attention(n, dtypes, inference=True) for n in range(300)])
-    assert not NPU or count > 40
+        action = partial(compare_attention, dtypes=[torch.bfloat16, torch.float16, torch.float32], inference=True)
+        over_seeds(250, action, npu_fused_infer_attention_score=35, npu_fusion_attention=35)
 
 
 def check_the_inference_operator_is_never_used_for_gradients():
-    assert not reached(
-        "infer_attention", lambda: [compare_attention(n, [torch.bfloat16], inference=True) for n in range(40)]
-    )
+    over_seeds(40, partial(compare_attention, dtypes=[torch.bfloat16], inference=True), npu_fusion_attention=10)
+
+
+def check_blank_rows_are_those_of_the_whole_mask():
+    for seed in range(200):
+        (query, key, *_), options = random_request(seed, [torch.float32])
+        sizes = query.size(2), key.size(2)
+        if options.hidden is not None:
+            found, expected = torch.broadcast_tensors(
+                options.blank_rows(*sizes), options.mask(*sizes, "cpu").all(-1, True)
+            )
+            assert torch.equal(found, expected), seed
 
 
 def compare_packed(seed):
@@ -131,88 +165,204 @@ def compare_packed(seed):
     queries, keys = (sum(sizes) + len(sizes) * gap for sizes in (lengths, key_lengths))
     options = Options(0.3, left=pick.choice([None, 4]), right=pick.choice([None, 0, 0]))
 
-    def plain(query, key, value):
+    def plain(query, key, value, sinks):
         output = torch.zeros(queries, 4, 8, dtype=torch.float64)
         for start, length, key_start, key_length in zip(*packings[0], *packings[1], strict=True):
             rows, columns = slice(start, start + length), slice(key_start, key_start + key_length)
             parts = (part.transpose(0, 1)[None] for part in (query[rows], key[columns], value[columns]))
-            output[rows] = formula(*parts, options)[0].transpose(0, 1)
+            output[rows] = formula(*parts, replace(options, sinks=sinks))[0].transpose(0, 1)
         return output
 
-    inputs = leaves(torch.float32, (queries, 4, 12), (keys, 2, 12), (keys, 2, 8))
-    compare(lambda *parts: attend_packed(*parts, *packings, options), plain, inputs, f"seed {seed}")
+    inputs = leaves(torch.float32, (queries, 4, 12), (keys, 2, 12), (keys, 2, 8), pick.choice([None, (4,)]))
+
+    def kernel(query, key, value, sinks):
+        return attend_packed(query, key, value, *packings, replace(options, sinks=sinks))
+
+    compare(kernel, plain, inputs, f"seed {seed}")
 
 
 def check_packed_attention():
-    count = reached("fusion_attention TND", lambda: [compare_packed(seed) for seed in range(80)])
-    assert not NPU or count > 20
+    over_seeds(80, compare_packed, npu_fusion_attention_TND=20)
 
 
 def check_dropout_keeps_the_mean_and_backward_repeats_it():
     # With the identity as values the output is the weights, dropped ones included.
     query, key = leaves(torch.float32, (1, 2, 300, 300), (1, 1, 300, 300))
-    value = torch.eye(300)[None, None].requires_grad_()
+    value = torch.eye(300, device=DEVICE)[None, None].requires_grad_()
     options = Options(0.05, right=0, dropout=0.25)
-    weights = attend(query, key, value, options)
-    undropped = formula(query, key, value, options)
+    weights = attend(query, key, value, options).cpu()
+    undropped = formula(query.cpu(), key.cpu(), value.detach().cpu(), options)
     kept = weights != 0
     assert (kept.sum() / (undropped != 0).sum()).item() == pytest.approx(0.75, abs=0.01)
 
     upstream, state = torch.randn_like(weights), torch.get_rng_state()
     found = torch.autograd.grad(weights, [query, key, value], upstream)
     assert torch.equal(state, torch.get_rng_state())
-    expected = (formula(query, key, value.detach(), options) * kept / 0.75) @ value
+    expected = (undropped * kept / 0.75) @ value.cpu()
     torch.testing.assert_close(weights, expected)
     torch.testing.assert_close(
         found, torch.autograd.grad(expected, [query, key, value], upstream), rtol=1e-4, atol=1e-4
     )
 
 
+class Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for part in result if isinstance(result, tuple) else [result]:
+            if type(part) is torch.Tensor and not part.is_meta:
+                self.elements = max(self.elements, part.untyped_storage().nbytes() // part.element_size())
+        return result
+
+
 def check_no_tensor_is_as_large_as_the_scores_or_as_repeated_keys():
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    class Largest(TorchDispatchMode):
-        elements = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            for part in result if isinstance(result, tuple) else [result]:
-                if isinstance(part, torch.Tensor):
-                    self.elements = max(self.elements, part.untyped_storage().nbytes() // part.element_size())
-            return result
-
-    padding = torch.zeros(1, 1, 1, 1024, dtype=torch.bool)
-    requests = [{}, {"dropout": 0.1}, {"left": 100}, {"hidden": padding}, {"sinks": torch.zeros(4)}]
-    for request in requests[4 if NPU else 0 :]:  # the stand-in's own operators do build the scores
-        for queries, limit in [(1024, 1024 * 1024), (1, 4 * 1024 * 16)]:
-            inputs = leaves(torch.float32, (1, 4, queries, 16), (1, 1, 1024, 16), (1, 1, 1024, 16))
+    padding, sinks = torch.zeros(1, 1, 1, 2048, dtype=torch.bool, device=DEVICE), torch.zeros(4, device=DEVICE)
+    requests = [{}, {"dropout": 0.1}, {"left": 100}, {"hidden": padding}, {"sinks": sinks}]
+    if DEVICE == "npu":
+        raise SkipTest("with padding, the operator takes a square mask")
+    for request in requests:
+        for queries, limit in [(2048, 2048 * 2048 * (1 if DEVICE == "cpu" else 4)), (1, 4 * 2048 * 16)]:
+            inputs = leaves(torch.float32, (1, 4, queries, 16), (1, 1, 2048, 16), (1, 1, 2048, 16))
             with Largest() as largest:
                 attend(*inputs, Options(0.2, right=0, **request)).sum().backward()
             assert largest.elements < limit, (request, queries)
 
 
-def check_rms_norm():
+def compare_norm(seed, dtypes=DTYPES, **keywords):
     def plain(x, weight):
         return x / (x.square().mean(-1, keepdim=True) + 1e-3).sqrt() * weight
 
-    def every_shape():
-        for dtype in TOLERANCE:
-            for shape in [(7,), (0, 7), (5, 1), (3, 2, 64), (2, 3, 4, 5)]:
-                compare(lambda x, weight: rms_norm(x, weight, 1e-3), plain, leaves(dtype, shape, shape[-1:]), shape)
+    pick = random.Random(seed)
+    shape = pick.choice([(7,), (0, 7), (5, 1), (3, 2, 64), (2, 3, 4, 5)])
+    inputs = leaves(pick.choice(dtypes), shape, shape[-1:])
+    compare(partial(rms_norm, eps=1e-3), plain, inputs, f"seed {seed}", **keywords)
 
-    count = reached("rms_norm", every_shape)
-    assert not NPU or count == 6
+
+def check_rms_norm():
+    over_seeds(60, compare_norm, npu_rms_norm=20)
+
+
+def compare_rotary(seed, dtypes=DTYPES, **keywords):
+    pick = random.Random(seed)
+    batch, heads, tokens, width = (pick.choice(sizes) for sizes in ([1, 2], [1, 3], [1, 5], [2, 6, 16, 32]))
+    interleaved, tables = pick.random() < 0.4, pick.choice([1, batch])
+    shapes = pick.choice(
+        [
+            [(batch, heads, tokens, width), (tables, 1, tokens, width)],
+            [(batch, tokens, heads, width), (tables, tokens, 1, width)],
+        ]
+    )
+    x, cos, sin = leaves(pick.choice(dtypes), *shapes, shapes[1])
+    partner = torch.arange(width) ^ 1 if interleaved else torch.arange(width).roll(width // 2)
+    sign = torch.where(partner > torch.arange(width), -1, 1)
+    fixed = [] if pick.random() < 0.3 else [cos.detach(), sin.detach()]  # or the angles are learnt
+
+    def plain(x, *learnt):
+        cos, sin = learnt or (table.cpu().double() for table in fixed)
+        return x * cos + sign * x[..., partner] * sin
+
+    def kernel(*parts):
+        return rotate(*parts, *fixed, interleaved=interleaved)
+
+    inputs = [x] if fixed else [x, cos, sin]
+    if keywords:  # it is linear, so its own second derivative would be none
+        compare(lambda *parts: kernel(*parts).sin(), lambda *parts: plain(*parts).sin(), inputs, seed, **keywords)
+    else:
+        compare(kernel, plain, inputs, f"seed {seed}")
+
+
+def check_rotary():
+    over_seeds(150, compare_rotary, npu_rotary_mul=60)
+
+
+def compare_swiglu(seed, dtypes=DTYPES, **keywords):
+    def plain(gate, up):
+        return gate / (1 + (-gate).exp()) * up
+
+    pick = random.Random(seed)
+    shape, dtype = pick.choice([(6,), (0, 4), (3, 2), (2, 5, 32)]), pick.choice(dtypes)
+    compare(swiglu, plain, leaves(dtype, shape, shape), f"seed {seed}", **keywords)
+    compare(swiglu_of_halves, lambda both: plain(*both.chunk(2, -1)), leaves(dtype, shape), f"seed {seed}", **keywords)
+
+
+def check_swiglu():
+    over_seeds(40, compare_swiglu, npu_swiglu=40)
+
+
+def compare_grouped(seed, dtypes=DTYPES, **keywords):
+    pick = random.Random(seed)
+    counts = [pick.choice([0, 0, 1, 7]) for _ in range(pick.choice([1, 4]))]
+    owner, is_stacked = torch.repeat_interleave(torch.tensor(counts)), pick.random() < 0.6
+    compare(
+        lambda tokens, matrices: grouped_matmul(tokens, matrices if is_stacked else matrices.unbind(), counts),
+        lambda tokens, matrices: torch.einsum("tk,tkn->tn", tokens, matrices[owner]),
+        leaves(pick.choice(dtypes), (sum(counts), 6), (len(counts), 6, 5)),
+        f"seed {seed}",
+        **keywords,
+    )
 
 
 def check_grouped_product():
-    counts = [3, 0, 1, 5]
-    owner = torch.repeat_interleave(torch.tensor(counts))
-    compare(
-        lambda tokens, matrices: grouped_matmul(tokens, matrices.unbind(), counts),
-        lambda tokens, matrices: torch.einsum("tk,tkn->tn", tokens, matrices[owner]),
-        leaves(torch.float32, (9, 6), (4, 6, 5)),
-        "grouped",
-    )
+    over_seeds(80, compare_grouped, npu_grouped_matmul=60)
+
+
+def compare_loss(seed, dtypes=DTYPES, **keywords):
+    pick = random.Random(seed)
+    batch, tokens, vocabulary = pick.choice([1, 2]), pick.choice([2, 9, 150]), pick.choice([2, 50, 9000])
+    dtype, reduction, smoothing = pick.choice(dtypes), pick.choice(["mean", "sum", "none"]), pick.choice([0, 0, 0.2])
+    is_shifted, is_capped, is_widened = (pick.random() < 0.5 for _ in range(3))
+    ignored, made = pick.choice([-100, 1]), []
+    targets = torch.randint(vocabulary, (batch * (tokens - is_shifted),))
+    targets[1:][torch.rand(len(targets) - 1) < pick.choice([0, 0.4, 1])] = ignored
+    targets[0] = 0
+
+    def prepared(logits):
+        logits = (logits[:, :-1] if is_shifted else logits) * 0.5
+        return (2 * torch.tanh(logits / 2) if is_capped else logits).reshape(-1, vocabulary)
+
+    def kernel(*operands):
+        made.append(loss.linear(*operands))
+        logits = prepared(made[0]).to(torch.promote_types(dtype, torch.float32) if is_widened else dtype)
+        options = {"ignore_index": ignored, "reduction": reduction, "label_smoothing": smoothing}
+        return F.cross_entropy(logits, targets.to(DEVICE), **options)
+
+    def plain(hidden, weight, bias):
+        logits, counts = prepared(hidden @ weight.T + (0 if bias is None else bias)), targets != ignored
+        wanted = F.one_hot(targets * counts, vocabulary).double() * (1 - smoothing) + smoothing / vocabulary
+        losses = (logits.exp().sum(1).log() - (wanted * logits).sum(1)) * counts
+        return losses if reduction == "none" else losses.sum() / (counts.sum() if reduction == "mean" else 1)
+
+    inputs = leaves(dtype, (batch, tokens, 6), (vocabulary, 6), pick.choice([None, (vocabulary,)]))
+    result = torch.promote_types(dtype, torch.float32) if is_widened else dtype
+    compare(kernel, plain, inputs, f"seed {seed}", dtype=result, **keywords)
+    assert keywords or made[0].is_pending, f"seed {seed} built the logits"
+
+
+def check_linear_cross_entropy():
+    over_seeds(100, compare_loss)
+
+
+def check_second_derivatives():
+    if DEVICE == "npu":
+        raise SkipTest("the operators have none")
+    for seed in range(25):
+        for comparison in (compare_norm, compare_rotary, compare_swiglu, compare_grouped, compare_loss):
+            torch.manual_seed(seed)
+            comparison(seed, [torch.float64], twice=True)
+    for seed in range(150):
+        inputs, _ = random_request(seed, [torch.float64])
+        if inputs[4] is not None and inputs[3] is None and inputs[0].size(2) > 1:  # SDPA itself has none
+            compare_attention(seed, [torch.float64], twice=True)
+
+
+def check_a_call_outside_an_operators_contract_is_counted():
+    outcomes.forget()
+    query, key, value = leaves(torch.float32, (1, 2, 3, 8), (1, 2, 3, 8), (1, 2, 3, 12))
+    for _ in range(2):
+        attend(query, key, value, Options(0.3))
+    expected = [{"operator": "npu_fusion_attention", "reason": "values wider than queries", "calls": 2}]
+    assert outcomes.fallbacks() == (expected if DEVICE == "npu" else [])
 
 
 if __name__ == "__main__":

@@ -56,3 +56,10 @@ def test_behaviour(behaviour, check):
 def test_on_two_ranks(two_ranks, check):
     for results in two_ranks:
         assert results[check] == "passed", results[check]
+
+
+def test_rotary_and_swiglu_on_the_npu(project, launch, npu):
+    launch(project, "pointwise.py", ranks=0, **npu.env).ok()
+    assert [project.entry(f"kernels-megatron.{rule}")["calls"] for rule in ("rotary", "swiglu")] == [16, 2]
+    reason = "interleaved pairs with a table for each sequence"
+    assert project.report()["fallbacks"] == [{"operator": "npu_rotary_mul", "reason": reason, "calls": 4}]

@@ -18,7 +18,8 @@ _FIELDS = {
     "dense_intermediate_size first_dense_intermediate_size intermediate_size_mlp mlp_only_intermediate_size "
     "feed_forward_size",
     64: "hidden_size d_model n_embd emb_dim embedding_dim embedding_size word_embed_proj_dim lru_width "
-    "adapter_input_size adapter_out_dim input_embedding_size output_embedding_size attention_hidden_size ple_embed_dim hidden_size_global",
+    "adapter_input_size adapter_out_dim input_embedding_size output_embedding_size attention_hidden_size "
+    "ple_embed_dim hidden_size_global",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_experts_intermediate_size q_lora_rank "
     "shared_intermediate_size expert_ffn_hidden_size moe_shared_expert_intermediate_size o_lora_rank hc_lowrank "
     "router_hidden_size",
@@ -40,9 +41,13 @@ SIZES = {name: size for size, names in _FIELDS.items() for name in names.split()
 
 # What the sizes above leave inconsistent. A nested dict is for a sub-config.
 _HYBRID = ["linear_attention", "full_attention"] * 2
-_INDEXER = dict(
-    indexer_n_heads=4, indexer_kv_heads=1, indexer_head_dim=16, indexer_budget=8, indexer_compress_ratio=2
-)
+_INDEXER = {
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 2,
+}
 _DOTS = {"per_layer_config": {}, "qk_rope_head_dim": 8, "head_dim": 24}
 _GEMMA3N = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _ASSISTANT = {"backbone_hidden_size": 32, "num_centroids": 8, "centroid_intermediate_top_k": 2}

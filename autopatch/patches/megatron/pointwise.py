@@ -1,0 +1,42 @@
+"""Sends Megatron's rotary embedding and its fused SwiGLU to the kernels."""
+
+from __future__ import annotations
+
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopatch.kernels.rotary import rotate
+from autopatch.kernels.swiglu import swiglu_of_halves
+from autopatch.patches.arguments import Function
+
+_ROTARY_OPTIONS = {"rotary_interleaved", "multi_latent_attention", "mscale"}
+
+
+def rotary(original: Function) -> Function:
+    @wraps(original)
+    def apply(t: Tensor, freqs: Tensor, *args: Any, **options: Any) -> Any:
+        if args or options.keys() - _ROTARY_OPTIONS or not t.dim() == freqs.dim() == 4:
+            return original(t, freqs, *args, **options)
+        width = freqs.size(-1)
+        turned = t if width == t.size(-1) else t[..., :width]
+        if options.get("multi_latent_attention"):
+            turned = turned.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+        cos, sin = ((table * options.get("mscale", 1.0)).to(t.dtype) for table in (freqs.cos(), freqs.sin()))
+        turned, cos, sin = (part.transpose(0, 1) for part in (turned, cos, sin))  # the batch comes first
+        turned = rotate(turned, cos, sin, interleaved=options.get("rotary_interleaved", False)).transpose(0, 1)
+        return turned.contiguous() if width == t.size(-1) else torch.cat([turned, t[..., width:]], -1)
+
+    return apply
+
+
+def swiglu(original: Function) -> Function:
+    @wraps(original)
+    def bias_swiglu_impl(input: Tensor, bias: Tensor | None, *args: Any, **options: Any) -> Any:
+        if any(args) or any(options.values()):  # it is to keep its input in FP8, or on the host
+            return original(input, bias, *args, **options)
+        return swiglu_of_halves(input if bias is None else input + bias)
+
+    return bias_swiglu_impl

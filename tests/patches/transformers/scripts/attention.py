@@ -1,0 +1,250 @@
+"""Attention and its masks, as models and scripts use them."""
+
+import random
+import sys
+from types import SimpleNamespace
+from unittest import SkipTest
+
+import beside_stock
+import torch
+from beside_stock import FUSED, batch, device, gradients, is_patched, model, noise, reported, within
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import masking_utils
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+BIAS = "its mask is a bias, which SDPA takes as it is"
+ASKED = "its weights were asked for"
+
+
+def step(built, inputs, *expected):
+    with reported("attention", *expected or [FUSED]):
+        output = built(**inputs)
+    return gradients(built, output.loss), output.logits
+
+
+def check_every_kind_of_batch():
+    return [
+        step(model(model_type, attention), batch(kind, tokens=150))
+        for model_type, attention in [("gpt_oss", None), ("deepseek_v3", None), ("mistral", None), ("llama", "eager")]
+        for kind in ("plain", "left", "right", "packed")
+    ]
+
+
+def check_no_tensor_has_an_entry_for_each_pair_of_tokens():
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            is_square = torch.is_tensor(result) and result.shape[-2:] == (2100, 2100)
+            if is_square and not (getattr(result, "is_pending", False) or result.is_meta or 0 in result.stride()[-2:]):
+                found.append(str(function))
+            return result
+
+    if not is_patched():
+        return
+    for model_type, attention in [("gpt_oss", None), ("deepseek_v3", None), ("mistral", None), ("llama", "eager")]:
+        # With padding, an NPU's operator takes a square mask.
+        for kind in ("packed",) if device() == "npu" else ("plain", "left", "packed"):
+            built, found = model(model_type, attention, num_hidden_layers=2), []
+            inputs = batch(kind, tokens=2100)
+            with Watch():
+                built(**inputs).loss.backward()
+            assert not found, (model_type, kind, found)
+
+
+def check_causality_from_a_flag_or_from_the_layer():
+    query, key, value = noise(3, 2, 4, 9, 16)
+    sdpa = ALL_ATTENTION_FUNCTIONS.get_interface("sdpa", None)
+    causal = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2)
+    results = []
+    for attributes, flag, is_causal in [
+        ({"is_causal": True}, None, True),
+        ({}, None, True),
+        ({"is_causal": False}, True, True),
+        ({"is_causal": True}, False, False),
+        ({"is_causal": False}, None, False),
+    ]:
+        with reported("attention", FUSED):
+            results.append(sdpa(SimpleNamespace(training=True, **attributes), query, key, value, None, is_causal=flag))
+        assert torch.allclose(results[-1][0], causal, atol=1e-5) == is_causal
+    return results
+
+
+def check_weights_that_are_asked_for():
+    built = model("gpt_oss")
+    with reported("attention", ASKED):
+        by_argument = built(**batch("left"), output_attentions=True).attentions
+        built.config.output_attentions = True
+        by_config = built(**batch()).attentions
+    built.config.output_attentions = False
+    return by_argument, by_config, step(built, batch())
+
+
+def check_weights_that_a_hook_reads():
+    built, seen = model("llama", "eager"), []
+    built.model.layers[1].self_attn.register_forward_hook(lambda _layer, _inputs, output: seen.append(output[1]))
+    with reported("attention", FUSED, "a hook may read its weights"):
+        loss = built(**batch()).loss
+    return seen, torch.autograd.grad(loss, seen)
+
+
+def check_weights_that_a_caller_of_the_layer_reads():
+    built, states = model("llama", "eager"), noise(2, 9, 64)
+    angles = built.model.rotary_emb(states, torch.arange(9, device=device())[None])
+    with reported("attention", FUSED):
+        output, weights = built.model.layers[0].self_attn(states, angles, None)
+    return weights.shape, weights.detach(), gradients(built, output.sum() + weights.square().sum())
+
+
+def check_masks_that_a_script_makes():
+    results, shown = [], (noise(2, 1, 40, 40) > 0).tril()  # some queries see no key
+    lowest = torch.finfo(torch.float32).min
+    additive = torch.zeros(shown.shape, device=device()).masked_fill(~shown, lowest)
+    for attention, mask, outcome in [
+        ("sdpa", shown, FUSED),
+        ("eager", additive, FUSED),
+        ("eager", additive + noise(2, 1, 40, 40), "its mask holds a bias"),
+        # Where torch_npu is installed, stock's sdpa takes each nonzero entry of a bias for a hidden key.
+        ("sdpa" if is_patched() else "eager", noise(2, 1, 40, 40), FUSED if device() == "npu" else BIAS),
+    ]:
+        results.append(step(model("llama", attention), {**batch(), "attention_mask": mask}, outcome))
+    return results
+
+
+def check_a_mask_that_a_hook_writes_to():
+    def hide_a_key(_layer, _args, kwargs):
+        kwargs["attention_mask"][..., 3:, 2] = torch.finfo(torch.float32).min
+
+    built = model("llama", "eager")
+    built.model.layers[1].register_forward_pre_hook(hide_a_key, with_kwargs=True)
+    return step(built, batch("right"))
+
+
+def check_a_deferred_mask_is_the_stock_mask_and_its_pattern_says_the_same():
+    from autopatch.kernels.attention import Options
+
+    results, deferred = [], 0
+    for seed in range(150):
+        pick = random.Random(seed)
+        tokens = pick.choice([2, 7, 200])
+        cuts = torch.tensor([[pick.randrange(tokens)] for _ in range(2)], device=device())
+        own = torch.arange(tokens, device=device())
+        parts = [pick.choice([masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function])]
+        parts += pick.sample(
+            [
+                masking_utils.sliding_window_overlay(pick.choice([1, 2, 30, 500])),
+                masking_utils.sliding_window_bidirectional_overlay(pick.choice([0, 3])),
+                masking_utils.packed_sequence_mask_function((own >= cuts).long()),
+                masking_utils.chunked_overlay(70, cuts[:, 0] * 0),
+                lambda _batch, _head, query, key: (key != 1) | (query == 1),
+            ],
+            pick.choice([0, 1, 1, 2]),
+        )
+        mask = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[pick.choice(["sdpa", "eager"])](
+            batch_size=2, q_length=tokens, kv_length=tokens, mask_function=masking_utils.and_masks(*parts),
+            attention_mask=pick.choice([None, None, own >= cuts, own <= cuts]), device=device(),
+            allow_is_causal_skip=pick.random() < 0.2,
+        )  # fmt: skip
+        shown = None if mask is None else mask if mask.dtype == torch.bool else mask == 0
+        if hasattr(mask, "pattern"):
+            deferred += 1
+            left, right, packing, padding = mask.pattern
+            hidden = Options(1, left, right, padding).mask(tokens, tokens, mask.device)
+            described = torch.ones_like(shown) if hidden is None else ~hidden.expand(shown.shape)
+            if packing:
+                sequence = torch.repeat_interleave(torch.tensor(packing.lengths)).view(2, 1, tokens).to(device())
+                described = described & (sequence[..., None] == sequence[..., None, :])
+            assert torch.equal(described, shown), seed
+        results.append(shown)
+    assert not is_patched() or deferred > 70, deferred
+    return results
+
+
+def generated(built, **options):
+    inputs = batch("left", tokens=20)
+    del inputs["labels"]
+    with reported("attention", FUSED):
+        output = built.eval().generate(
+            **inputs, max_new_tokens=4, do_sample=False, return_dict_in_generate=True, output_logits=True, **options
+        )
+    return output.sequences, output.logits
+
+
+def check_generation():
+    return [
+        generated(model(model_type, attention), **options)
+        for model_type, attention in [("gpt_oss", None), ("deepseek_v3", None), ("mistral", None), ("llama", "eager")]
+        for options in ({}, {"cache_implementation": "static", "disable_compile": True})
+    ]
+
+
+@within(0.03)
+def check_half_precision():
+    results = []
+    for attention in ("sdpa", "eager"):
+        built = model("mistral", attention)
+        with torch.autocast(device(), torch.bfloat16):
+            results.append(step(built, batch("left")))
+        built = model("mistral", attention, torch.bfloat16).eval()
+        with torch.no_grad():
+            prompt = built(batch()["input_ids"], use_cache=True)
+            cache = next(value for value in prompt.values() if not torch.is_tensor(value))
+            results += [prompt.logits, built(batch()["input_ids"][:, :1], None, None, cache).logits]
+    return results
+
+
+def check_every_npu_operator_is_reached():
+    calls = getattr(sys.modules.get("torch_npu"), "operator_calls", None)
+    if calls is None:
+        raise SkipTest("only the stand-in counts them")
+    calls.clear()
+    step(model("gpt_oss"), batch("packed"))
+    generated(model("llama", dtype=torch.bfloat16))
+    step(model("llama"), batch())
+    names = ["fused_infer_attention_score", "rms_norm", "rotary_mul", "swiglu", "grouped_matmul"]
+    names += [f"fusion_attention{kind}" for kind in ("", " BNSD", " TND", " sink")]
+    assert set(calls) == ({f"npu_{name}" for name in names} if is_patched() else set())
+
+
+def check_gradient_checkpointing():
+    results = []
+    for is_reentrant in (False, True):
+        built = model("gpt_oss")
+        built.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        results.append(step(built, batch("left")))
+    return results
+
+
+def check_dropout_on_a_cpu_draws_the_same_numbers():
+    if beside_stock.DEVICE != "cpu":
+        raise SkipTest("a device has random numbers of its own")
+    results, stock = [], "it has dropout, which no fused kernel has on a CPU"
+    for attention in ("sdpa", "eager"):
+        built = model("llama", attention, attention_dropout=0.3)
+        results += [step(built, batch("left"), stock), step(built.eval(), batch("left")), torch.rand(3)]
+    return results
+
+
+def check_dropout_is_applied_in_training_alone():
+    built = model("llama", "eager", attention_dropout=0.3)
+    assert not torch.equal(built(**batch()).loss, built(**batch()).loss)
+    return built.eval()(**batch()).loss
+
+
+def check_an_attention_function_of_the_users_own():
+    def halved(*args, **kwargs):
+        return ALL_ATTENTION_FUNCTIONS["sdpa"](*args, **kwargs)[0] / 2, None
+
+    type(ALL_ATTENTION_FUNCTIONS).register("halved", halved)
+    return step(model("llama", "halved"), batch(), "it runs halved")
+
+
+def check_compiled_layers_and_a_compiled_model():
+    inputs, options = {**batch("left"), "use_cache": False}, {"backend": "aot_eager", "fullgraph": True}
+    by_layer, whole = (model("llama", "eager", num_hidden_layers=1) for _ in range(2))
+    by_layer.model.layers[0].compile(**options)
+    whole.compile(**options)
+    return [step(built, inputs, "torch.compile traced it") for built in (by_layer, whole)]
+
+
+if __name__ == "__main__":
+    beside_stock.run(globals())
