@@ -31,7 +31,7 @@ def by_formula(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False
 def _npu_limits(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> dict[str, bool]:
     if not (x.dim() == cos.dim() == 4 and cos.shape == sin.shape and x.numel()):
         return {"an input that is empty, or has not 4 dimensions": True}
-    tokens_first = cos.size(2) == 1 < x.size(2) and cos.size(1) == x.size(1)
+    tokens_first = cos.shape[1:3] == (x.size(1), 1) and x.shape[1:3] != (1, 1)
     batch, heads, width = x.size(0), x.size(2 if tokens_first else 1), x.size(3)
     tokens_axis = 1 if tokens_first else 2
     is_per_token = cos.size(3 - tokens_axis) == 1 and cos.size(tokens_axis) == x.size(tokens_axis)

@@ -21,7 +21,8 @@ RULE = "kernels-transformers.loss"
 def in_every_model(post_init: Function) -> Function:
     @wraps(post_init)
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if self.base_model is not self and "labels" in inspect.signature(type(self).forward).parameters:
+        takes_labels = "labels" in inspect.signature(type(self).forward).parameters
+        if takes_labels and (self.base_model is not self or _head(self) is not None):  # not a body that passes them on
             layers.wrap_method(type(self), "forward", RULE, _wrap)
         return post_init(self, *args, **kwargs)
 
@@ -37,7 +38,7 @@ def _wrap(original: Function) -> Function:
             outcomes.count_layer(RULE, name, layers.COMPILED)
             return original(self, *args, **kwargs)
         labels = args[position] if position < len(args) else kwargs.get("labels")
-        head = None if labels is None else self.get_output_embeddings()
+        head = None if labels is None else _head(self)
         if isinstance(getattr(head, "forward", None), _Deferring):  # by a subclass, or a model around this one
             return original(self, *args, **kwargs)
         if reason := "it was given no labels" if labels is None else _why_not(head):
@@ -53,6 +54,13 @@ def _wrap(original: Function) -> Function:
         return output
 
     return layers.looking_like(original, forward, RULE)
+
+
+def _head(model: Any) -> Any:
+    try:
+        return model.get_output_embeddings()
+    except Exception:  # stock never asks during a forward pass, so a model need not be able to answer
+        return None
 
 
 def _why_not(head: Any) -> str:
