@@ -37,8 +37,8 @@ class Task(NamedTuple):
 def _rows_per_chunk(task: Task) -> int:
     """Each chunk reads the whole weight and its gradient, which pays off once the chunk is about as large."""
     vocabulary, width = task.head.weight.shape
-    fewest = 128 if task.rows.device.type == "cpu" else 1024
-    return int(max(fewest, min(width, len(task.head.hidden) // 4), 2**20 // vocabulary))
+    efficient = max(width, 256 if task.rows.device.type == "cpu" else 1024)
+    return int(max(min(efficient, len(task.head.hidden) // 4), 2**20 // vocabulary, 16))
 
 
 def losses_and_gradients(

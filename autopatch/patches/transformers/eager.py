@@ -127,8 +127,13 @@ def with_blank_rows_as_eager(output: Tensor, query: Tensor, key: Tensor, value: 
 
     That counts: with left padding, such a query predicts the first real token.
     """
-    blank = None if options.sinks is not None else options.blank_rows(query.size(2), key.size(2))
-    if blank is None or not blank.any():
+    if options.sinks is not None or options.hidden is None:
+        return output
+    shared = {} if options.shared is None else options.shared
+    if "blank rows" not in shared:
+        rows = options.blank_rows(query.size(2), key.size(2))
+        shared["blank rows"] = rows if rows is not None and rows.any() else None
+    if (blank := shared["blank rows"]) is None:
         return output
     mean = value.mean(2, keepdim=True)
     uniform = mean.expand(-1, -1, query.size(1) // key.size(1) * query.size(2), -1)
