@@ -32,7 +32,7 @@ def in_every_model(post_init: Function) -> Function:
             if has_activation or "silu" in code.co_names or any(value is F.silu for value in vars(layer).values()):
                 layers.wrap_method(type(layer), "forward", RULE, _wrap)
 
-    return layers.for_each_layer(post_init, visit)
+    return layers.for_each_layer(post_init, RULE, visit)
 
 
 def _wrap(original: Function) -> Function:

@@ -16,6 +16,7 @@ from torch import fx, nn
 from autopatch.engine import outcomes
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
+from autopatch.patches.transformers import tracing
 
 COMPILED = "torch.compile traced it"
 
@@ -24,11 +25,15 @@ class Stock(str):
     """From a kernel: the reason to leave this call to the original."""
 
 
-def for_each_layer(post_init: Function, visit: Callable[[nn.Module], None]) -> Function:
+def for_each_layer(post_init: Function, rule: str, visit: Callable[[nn.Module], None]) -> Function:
     @functools.wraps(post_init)
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         for layer in self.modules():
-            visit(layer)
+            try:
+                if not isinstance(layer, torch.jit.ScriptModule):
+                    visit(layer)
+            except Exception as error:  # a kernel is never a reason not to build a model
+                outcomes.count_layer(rule, type(layer).__name__, f"examining it raised {type(error).__name__}")
         return post_init(self, *args, **kwargs)
 
     return wrapper
@@ -57,8 +62,8 @@ def looking_like(original: Function, wrapper: Function, rule: str) -> Function:
     # A code object for each, since torch.compile keeps its cache and its limits there.
     wrapper.__code__ = wrapper.__code__.replace(co_name=getattr(original, "__name__", "call"))
     functools.update_wrapper(wrapper, original)
-    rules = {rule, *getattr(original, "_autopatch_kernels", ())}
-    vars(wrapper).update(_autopatch_stock=getattr(original, "_autopatch_stock", original), _autopatch_kernels=rules)
+    vars(wrapper)["_autopatch_kernels"] = {rule, *getattr(original, "_autopatch_kernels", ())}
+    tracing.STOCK_OF[wrapper] = tracing.stock(original)
     return wrapper
 
 

@@ -29,7 +29,7 @@ def in_every_model(post_init: Function) -> Function:
         if (weight := _only_parameter(layer)) is not None and weight[1].dim() == 1 and not layer._modules:
             layers.wrap_method(type(layer), "forward", RULE, _wrap)
 
-    return layers.for_each_layer(post_init, visit)
+    return layers.for_each_layer(post_init, RULE, visit)
 
 
 def _only_parameter(layer: nn.Module) -> tuple[str, Tensor] | None:
@@ -61,8 +61,8 @@ def _wrap(original: Function) -> Function:
             return Stock(plan)
         if plan.offset:  # in half precision, the sum would lose most of a small weight
             return rms_norm(x.float(), weight.float() + plan.offset, plan.eps).to(plan.dtype)
-        if x.dtype == weight.dtype == plan.dtype:
-            return rms_norm(x, weight, plan.eps)
+        if x.dtype == weight.dtype:
+            return rms_norm(x, weight, plan.eps).to(plan.dtype)
         return rms_norm(x.float(), weight.float(), plan.eps).to(plan.dtype)
 
     return layers.guarded(original, kernel, RULE)

@@ -67,7 +67,7 @@ def in_every_model(post_init: Function) -> Function:
             for name in method.__code__.co_names:
                 _wrap_global(method.__globals__, name)
 
-    return layers.for_each_layer(post_init, visit)
+    return layers.for_each_layer(post_init, RULE, visit)
 
 
 def _wrap_global(names: dict[str, Any], name: str) -> None:

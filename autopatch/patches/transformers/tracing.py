@@ -7,11 +7,14 @@ import dis
 import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx, nn
 
 PLAIN = (type(None), bool, int, float, str, torch.dtype)
+# Not an attribute of the wrap, which functools.wraps would copy to someone else's wrap around it.
+STOCK_OF: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _ABSENT = object()
 _PURE_BUILTINS = {
     "abs", "bool", "float", "getattr", "hasattr", "int", "len", "list", "max", "min", "range", "tuple", "zip",
@@ -155,7 +158,7 @@ def operation(node: fx.Node) -> str:
 
 def stock(function: Any) -> Any:
     """Looks through a kernel's own wrap."""
-    return vars(function).get("_autopatch_stock", function) if type(function) is types.FunctionType else function
+    return STOCK_OF.get(function, function) if type(function) is types.FunctionType else function
 
 
 def has_hooks(layer: nn.Module) -> bool:

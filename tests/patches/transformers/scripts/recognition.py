@@ -214,6 +214,11 @@ def check_eager_attention_functions():
     return results
 
 
+def check_a_scripted_layer_in_a_model():
+    with reported("rms-norm"), reported("rotary"), reported("swiglu"):
+        return Holder(torch.jit.script(nn.PReLU(16))).layer(noise(2, 16).cpu())
+
+
 def check_a_second_derivative_through_a_model():
     if beside_stock.DEVICE != "cpu":
         raise SkipTest("the device's attention has none")
@@ -259,7 +264,7 @@ def check_deactivate_puts_every_function_back():
 
     model("llama")
     if is_patched():
-        assert sum(hasattr(function, "_autopatch_stock") for function in functions()) == 4
+        assert sum(hasattr(function, "_autopatch_kernels") for function in functions()) == 4
         autopatch.deactivate()
     found = list(map(id, functions()))
     if is_patched():
