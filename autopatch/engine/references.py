@@ -167,6 +167,8 @@ def _is_harmless(holder: Any, search: Search) -> bool:
         return holder.__defaults__ is not search.old
     if kind is _LRU_CACHE:
         return bool(search.parts)
+    if kind is types.BuiltinMethodType:
+        return holder.__name__ in ("cache_clear", "cache_info")
     hints = (types.GenericAlias, types.UnionType, types.GetSetDescriptorType, types.MemberDescriptorType)
     return kind in hints or kind.__module__ == "typing"
 

@@ -244,3 +244,9 @@ def test_undo_puts_back_the_very_objects(project):
         print(any("autopatch" in type(finder).__module__ for finder in sys.meta_path))
     """
     assert project.plain(script).words == ["11", "10", "False", "True", "True", "True", "False"]
+
+
+def test_a_bound_cache_clear_is_no_old_reference(project):
+    project.write({"a.py": "import functools\n@functools.lru_cache\ndef f(): return 1\nclear = f.cache_clear"})
+    result = project.rules(rule("a.f")).run("import a; print(a.f())")
+    assert result.words == ["10"] and "warning" not in result.err
