@@ -92,11 +92,11 @@ def nested_pairs():
     return samples
 
 
-def step_pairs():
+def step_pairs(**variables):
     """One process is a little faster than the next for life, so several of each are sampled."""
     samples = []
     for _ in range(10):
-        with worker("cpu", PLAIN) as plain, worker("cuda", PATCHED) as patched:
+        with worker("cpu", PLAIN) as plain, worker("cuda", {**PATCHED, **variables}) as patched:
             timed = list(pairs(110, lambda: take_step(plain), lambda: take_step(patched)))[10:]
         samples.append(tuple(map(statistics.median, zip(*timed, strict=True))))
     return samples
@@ -142,8 +142,13 @@ def main():
             show_times("runner", process_pairs(50, CODE[name], ["-m", "autopatch"]))
         elif name == "imports":
             show_times(name, process_pairs(40, CODE[name]))
+        elif name == "step":
+            show_times(name, step_pairs(AUTOPATCH_DISABLE="kernels*"))
+            show_times("kernels", step_pairs())
+        elif name == "nested":
+            show_times(name, nested_pairs())
         else:
-            show_times(name, {"nested": nested_pairs, "step": step_pairs}[name]())
+            parser.error(f"there is no benchmark {name}")
 
 
 if __name__ == "__main__":

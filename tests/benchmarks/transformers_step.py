@@ -73,7 +73,12 @@ def step(case, side, device, tokens, repeats):
     else:
         peak = torch.get_device_module(device).max_memory_allocated()
     norm = torch.stack([value.grad.norm() for value in model.parameters() if value.grad is not None]).norm()
-    return {"seconds": statistics.median(seconds[1:]), "peak": peak, "loss": loss.item(), "norm": norm.item()}
+    return {
+        "seconds": statistics.median(seconds[1:] or seconds),
+        "peak": peak,
+        "loss": loss.item(),
+        "norm": norm.item(),
+    }
 
 
 def measure(case, side, device, tokens, repeats):
@@ -119,7 +124,7 @@ def plot(cases, device, path):
     figure, rows = pyplot.subplots(1, len(cases), figsize=(2.8 * len(cases), 2.9), squeeze=False, layout="constrained")
     for axes, case in zip(rows[0], cases, strict=True):
         for side, colour in (("stock", "tab:gray"), ("autopatch", "tab:blue")):
-            peaks = [measure(case, side, device, tokens, 1)["peak"] / 2**30 for tokens in PLOTTED[case]]
+            peaks = [measure(case, side, device, tokens, 0)["peak"] / 2**30 for tokens in PLOTTED[case]]
             print(f"{case}, {side}: {dict(zip(PLOTTED[case], (round(peak, 2) for peak in peaks), strict=True))} GiB")
             axes.plot(PLOTTED[case], peaks, "o-", color=colour, label=side)
         axes.set(title=TITLES.get(case, case), xlabel="tokens", xlim=(0, None), ylim=(0, None))

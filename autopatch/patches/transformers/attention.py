@@ -24,7 +24,8 @@ from autopatch.patches.transformers.masks import Mask
 
 RULE = "kernels-transformers.attention"
 _SDPA_PARAMETERS = {
-    "module", "query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal", "position_bias", "kwargs",
+    "module", "query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal", "position_bias", "cache",
+    "kwargs",
 }  # fmt: skip
 
 
@@ -79,7 +80,7 @@ def _sdpa(layer: nn.Module, *tensors: Any, **keywords: Any) -> Any:
         return Stock(reason)
     query, key, value = tensors[:3]
     mask = tensors[3] if tensors[3:] else keywords["attention_mask"]
-    for name in ("softcap", "position_bias", "s_aux"):
+    for name in ("softcap", "position_bias", "s_aux", "cache"):
         if keywords.get(name) is not None:
             return Stock(f"it uses {name}")
     if keywords.get("output_attentions"):  # stock warns that it has none

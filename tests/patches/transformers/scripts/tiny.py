@@ -149,7 +149,7 @@ def model(model_type, attention=None, dtype=torch.float32, **fields):
         for parameter in built.parameters():
             if parameter.dim() == 1:
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    return built.to(dtype).train()
+    return built.to(dtype).train(model_type != "phimoe")  # whose router would draw the device's random numbers
 
 
 def batch(kind="plain", rows=2, tokens=40):
