@@ -89,7 +89,8 @@ class _Flash(torch.autograd.Function):  # type: ignore[misc]
         assert output is not None and log_sum is not None, "the last query always has a key in its band"
         if sinks is not None:
             with_sinks = torch.logaddexp(log_sum, sinks.to(log_sum.dtype)[:, None])
-            output, log_sum = output.mul_((log_sum - with_sinks).exp_()[..., None]), with_sinks
+            # Not in place: selective checkpointing may have kept the kernel's output.
+            output, log_sum = (output * (log_sum - with_sinks).exp()[..., None]).to(output.dtype), with_sinks
         ctx.save_for_backward(query, key, value, sinks, hidden, output, log_sum)
         ctx.options = replace(options, sinks=None, hidden=None)
         return output

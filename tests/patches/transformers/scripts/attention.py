@@ -2,6 +2,7 @@
 
 import random
 import sys
+from functools import partial
 from types import SimpleNamespace
 from unittest import SkipTest
 
@@ -206,10 +207,12 @@ def check_every_npu_operator_is_reached():
 
 
 def check_gradient_checkpointing():
+    costly = [torch.ops.aten.mm.default, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default]
+    selective = {"context_fn": partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, costly)}
     results = []
-    for is_reentrant in (False, True):
+    for options in ({"use_reentrant": True}, {"use_reentrant": False}, {"use_reentrant": False, **selective}):
         built = model("gpt_oss")
-        built.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        built.gradient_checkpointing_enable(options)
         results.append(step(built, batch("left")))
     return results
 
