@@ -6,6 +6,7 @@ import builtins
 import dis
 import types
 from collections.abc import Collection, Iterator, Mapping
+from itertools import pairwise
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
@@ -83,8 +84,11 @@ class Trace:
             raise Unlike("other code has wrapped or replaced it")
         if function.__closure__:
             raise Unlike("it calls a parent class, or is a closure")
-        for instruction in _instructions(function.__code__):
+        instructions = list(_instructions(function.__code__))
+        for previous, instruction in pairwise(instructions[:1] + instructions):
             name = instruction.argval
+            if instruction.opname == "IS_OP" and previous.opname != "LOAD_CONST":  # a stand-in would quietly say no
+                raise Unlike("it compares objects with is")
             if instruction.opname in ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME"):
                 raise Unlike(f"it sets or imports {name}")
             if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and name.startswith(("is_", "get_", "rand")):

@@ -63,6 +63,10 @@ NORMS = [
     ("it uses detach", lambda self, x: x * _scale(x, self.eps).detach() * self.gain),
     ("it uses clamp", lambda self, x: x * _scale(x.clamp(max=100), self.eps) * self.gain),
     (BRANCHES, lambda self, x: x * _scale(x, self.eps) * self.gain * (2 if x.shape[1] > 20 else 1)),
+    (
+        "it compares objects with is",
+        lambda self, x: x * _scale(x, self.eps) * self.gain * (1 + (x.dtype is torch.float)),
+    ),
     ("it uses LOG", lambda self, x: LOG.append(1) or x * _scale(x, self.eps) * self.gain),
     ("it uses random", lambda self, x: x * _scale(x, self.eps) * self.gain * random.choice([1])),
     ("it uses is_grad_enabled", lambda self, x: x * _scale(x, self.eps) * self.gain * torch.is_grad_enabled()),
