@@ -33,7 +33,3 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
 
 def autocast_inputs(*tensors: Tensor) -> list[Tensor]:
     return [tensor.to(product_dtype(tensor)) for tensor in tensors]
-
-
-def at_least_float32(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32

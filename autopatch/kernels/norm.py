@@ -29,7 +29,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _normalised(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    precise = x.to(devices.at_least_float32(x.dtype))
+    precise = x.to(torch.promote_types(x.dtype, torch.float32))
     output = precise * precise
     inverse = output.mean(-1, keepdim=True).add_(eps).rsqrt_()
     return torch.mul(precise, inverse, out=output).mul_(weight).to(x.dtype), inverse

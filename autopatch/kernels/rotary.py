@@ -28,6 +28,11 @@ def by_formula(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False
     return x * cos + partners * sin
 
 
+def regrouped(x: Tensor) -> Tensor:
+    """Moves each pair of neighbours apart, one channel to each half, as latent attention does before it rotates."""
+    return x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+
+
 def _npu_limits(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> dict[str, bool]:
     if not (x.dim() == cos.dim() == 4 and cos.shape == sin.shape and x.numel()):
         return {"an input that is empty, or has not 4 dimensions": True}

@@ -31,4 +31,4 @@ def results(request, tmp_path_factory):
 
 @pytest.mark.parametrize("check", checks.names_in(SCRIPT))
 def test_call(results, check):
-    assert results[check] == "passed", results[check]
+    checks.assert_passed(results[check])

@@ -32,12 +32,12 @@ def operators(npu, tmp_path_factory):
 
 @pytest.mark.parametrize("check", checks.names_in(SCRIPTS / "npu_device.py"))
 def test_device(device, check):
-    assert device[check] == "passed", device[check]
+    checks.assert_passed(device[check])
 
 
 @pytest.mark.parametrize("check", checks.names_in(SCRIPTS / "npu_operators.py"))
 def test_operator(operators, check):
-    assert operators[check] == "passed", operators[check]
+    checks.assert_passed(operators[check])
 
 
 def test_the_stand_in_counts_calls_and_needs_no_vendor_wheel(project):

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from autopatch.kernels import devices
 from autopatch.kernels.attention import blocks, sdpa
 from autopatch.kernels.attention.options import Options
 from autopatch.kernels.gradients import gradients_of
@@ -115,7 +114,7 @@ class _Flash(torch.autograd.Function):  # type: ignore[misc]
             if parts[0].shape == query.shape and parts[1].shape == key.shape:
                 totals = parts
                 break
-            precise = devices.at_least_float32(key.dtype)  # many blocks add to one key's gradient
+            precise = torch.promote_types(key.dtype, torch.float32)  # many blocks add to one key's gradient
             totals = totals or [torch.zeros_like(query), *(torch.zeros_like(x, dtype=precise) for x in (key, value))]
             for total, share, part in zip(totals, (rows, columns, columns), parts, strict=True):
                 total[:, :, share].add_(part)

@@ -25,9 +25,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tenso
     if not devices.within_contract(_TRAINING, _training_limits(query, value, options)):
         return None
     masking, blank = _masking(query, key, options, "tockens")
-    output = torch_npu.npu_fusion_attention(query, key, value, query.size(1), "BNSD", **_weighting(options), **masking)[
-        0
-    ]
+    keywords = _weighting(options) | masking
+    output = torch_npu.npu_fusion_attention(query, key, value, query.size(1), "BNSD", **keywords)[0]
     return output if blank is None else output.masked_fill(blank, 0)
 
 

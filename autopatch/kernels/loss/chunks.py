@@ -8,8 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autopatch.kernels import devices
-
 Step = Callable[[Tensor], Tensor]
 
 
@@ -46,7 +44,7 @@ def losses_and_gradients(
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Gradients are those of the head's operands, for the sum of the losses, each times its ``upstream``."""
     head, step = task.head, _rows_per_chunk(task)
-    precise = devices.at_least_float32(head.weight.dtype)
+    precise = torch.promote_types(head.weight.dtype, torch.float32)
     losses = head.hidden.new_empty(len(task.rows), dtype=precise)
     of_hidden = torch.zeros_like(head.hidden) if needed[0] else None
     of_weight = torch.zeros_like(head.weight, dtype=precise) if needed[1] else None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopatch.kernels.rotary import rotate
+from autopatch.kernels.rotary import regrouped, rotate
 from autopatch.kernels.swiglu import swiglu_of_halves
 from autopatch.patches.arguments import Function
 
@@ -23,7 +23,7 @@ def rotary(original: Function) -> Function:
         width = freqs.size(-1)
         turned = t if width == t.size(-1) else t[..., :width]
         if options.get("multi_latent_attention"):
-            turned = turned.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+            turned = regrouped(turned)
         cos, sin = ((table * options.get("mscale", 1.0)).to(t.dtype) for table in (freqs.cos(), freqs.sin()))
         turned, cos, sin = (part.transpose(0, 1) for part in (turned, cos, sin))  # the batch comes first
         turned = rotate(turned, cos, sin, interleaved=options.get("rotary_interleaved", False)).transpose(0, 1)

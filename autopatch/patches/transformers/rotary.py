@@ -41,7 +41,7 @@ class _Form(NamedTuple):
             turned, kept = x.split([width, x.size(-1) - width], -1)
             return torch.cat([self.apply(rotate, turned, cos, sin), kept], -1)
         if self.pairs == "regrouped":
-            x = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+            x = rotary.regrouped(x)
         return rotate(x, cos, sin, interleaved=self.pairs == "neighbours")
 
 

@@ -54,9 +54,9 @@ class Trace:
             self._inputs[name] = fx.Proxy(self.graph.create_node("placeholder", name), self._tracer)
         return self._inputs[name]
 
-    def layer(self, layer: Any, path: tuple[str, ...] = ()) -> Any:
+    def layer(self, layer: Any) -> Any:
         """A stand-in for ``self``. Its tensors become inputs, named "self.weight" and so on."""
-        return _Layer(self, layer, path)
+        return _Layer(self, layer, ())
 
     def run(self, function: Any, *args: Any, **kwargs: Any) -> None:
         try:

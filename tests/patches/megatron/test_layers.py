@@ -44,18 +44,18 @@ def two_ranks(tmp_path_factory, launch):
 
 @pytest.mark.parametrize("check", checks.names_in(SCRIPTS / "against_stock.py"))
 def test_against_stock(compared, check):
-    assert compared[check] == "passed", compared[check]
+    checks.assert_passed(compared[check])
 
 
 @pytest.mark.parametrize("check", checks.names_in(SCRIPTS / "behaviour.py"))
 def test_behaviour(behaviour, check):
-    assert behaviour[check] == "passed", behaviour[check]
+    checks.assert_passed(behaviour[check])
 
 
 @pytest.mark.parametrize("check", checks.names_in(SCRIPTS / "two_ranks.py"))
 def test_on_two_ranks(two_ranks, check):
     for results in two_ranks:
-        assert results[check] == "passed", results[check]
+        checks.assert_passed(results[check])
 
 
 def test_rotary_and_swiglu_on_the_npu(project, launch, npu):

@@ -12,7 +12,6 @@ import transformers
 from torch.utils._pytree import tree_flatten
 
 import autopatch
-import checks
 
 DEVICE = os.environ.get("AUTOPATCH_DEVICE", "cpu")
 FUSED = ""
@@ -68,9 +67,9 @@ def within(tolerance):
     return lambda check: setattr(check, "tolerance", tolerance) or check
 
 
-def start():
+def start(device=DEVICE):
     global _is_patched
-    autopatch.activate(device=DEVICE, enable=["kernels-transformers"], log="quiet")
+    autopatch.activate(device=device, enable=["kernels-transformers"], log="quiet")
     _is_patched = True
 
 
@@ -96,6 +95,8 @@ def _compare(check, expected):
 
 
 def run(namespace):
+    import checks  # not at the top: the sweep is started without tests/ on the path
+
     quietly()
     comparisons = {}
     for name, check in list(namespace.items()):

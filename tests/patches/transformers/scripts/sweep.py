@@ -8,15 +8,12 @@ Writes sweep.json, and exits 1 if a type differs or cannot be built.
 import argparse
 import json
 import sys
-import warnings
-from collections import Counter
 from pathlib import Path
 
+import beside_stock
 import tiny
 import torch
 import transformers
-
-import autopatch
 
 CASES = [(None, "plain", 40), (None, "left", 40), ("eager", "left", 40), ("eager", "packed", 132)]
 TOLERANCE = 1e-4
@@ -42,15 +39,6 @@ def error_between(found, expected):
     return torch.tensor([abs(loss / exact_loss - 1), *errors]).max().nan_to_num(float("inf")).item()
 
 
-def outcomes():
-    """Calls so far, by rule and by the reason for stock code; "" stands for fused."""
-    counts = Counter()
-    for entry in autopatch.status()["layers"]:
-        for reason, calls in {"": entry["fused"], **entry["stock"]}.items():
-            counts[entry["rule"].partition(".")[2], reason] += calls
-    return counts
-
-
 def stock_results(model_type):
     """Only the cases that stock can run: some types take no positions, or give NaN for left padding."""
     results, failure = {}, None
@@ -68,7 +56,7 @@ def stock_results(model_type):
 
 
 def compare(model_type, expected, device):
-    before, errors = outcomes(), []
+    before, errors = beside_stock.outcomes(), []
     for case, result in expected.items():
         try:
             errors.append(error_between(step(model_type, case, device), result))
@@ -76,7 +64,7 @@ def compare(model_type, expected, device):
             print(f"{model_type} {case} raised {error!r}", file=sys.stderr)
             errors.append(float("inf"))
     kernels = {}
-    for (rule, reason), calls in (outcomes() - before).items():
+    for (rule, reason), calls in (beside_stock.outcomes() - before).items():
         kernels.setdefault(rule, {})[reason] = calls
     return {"cases": len(errors), "error": max(errors, default=float("inf")), "kernels": kernels}
 
@@ -127,12 +115,11 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--table", type=Path, help="a Markdown file to write")
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    beside_stock.quietly()
     torch.set_num_threads(1)
 
     expected = {name: stock_results(name) for name in arguments.types}
-    autopatch.activate(device=arguments.device, enable=["kernels-transformers"], log="quiet")
+    beside_stock.start(arguments.device)
     rows = {name: compare(name, expected.pop(name), arguments.device) for name in arguments.types}
 
     Path("sweep.json").write_text(json.dumps(rows, indent=1))
