@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from autopatch import __version__
 from autopatch.engine.errors import UsageError, nearest
-from autopatch.engine.options import Options, parse_assignments, split_names
+from autopatch.engine.options import Options, parse_assignments, parse_size, split_names
 
 _USAGE = """\
 autopatch [OPTIONS] script.py [ARGS...]       run a script; also -m MODULE, -c CODE
@@ -36,6 +36,7 @@ def _parser() -> _Parser:
     option("--rules", metavar="FILE", action="append", help="a rule file of your own (repeats)")
     option("--enable", metavar="NAME", action="append", help="turn on a pack or rule, whatever its device")
     option("--disable", metavar="NAME", action="append", help="turn off a pack or rule; globs work in both")
+    option("--cp", "--context-parallel-size", metavar="N", help="split each sequence over N ranks")
     option("--set", metavar="KEY=VALUE", action="append", default=[], help="a pack's setting (repeats)")
     option("--report", metavar="FILE", help="write a JSON report at exit")
     option("--strict", action="store_const", const=True, help="make every warning about a rule an error")
@@ -70,6 +71,7 @@ def options_from(flags: Sequence[str]) -> Options:
         rules=given.rules and tuple(given.rules),
         enable=given.enable and split_names(given.enable),
         disable=given.disable and split_names(given.disable),
+        cp=parse_size(given.cp, "--cp"),
         settings=parse_assignments(given.set, "--set"),
         report=given.report,
         strict=given.strict,

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from autopatch import devices
 from autopatch._gate import MAIN_VARIABLE
-from autopatch.engine import boot, process
+from autopatch.engine import boot, process, ranks
 from autopatch.engine.errors import UsageError
 from autopatch.engine.options import Options, switched_off
 
@@ -31,7 +31,10 @@ def checked_table(options: Options) -> Table:
 
 def become(command: list[str], options: Options, *, announce: bool) -> NoReturn:
     if not switched_off():
-        _prepare(checked_table(options), announce)
+        table = checked_table(options)
+        if announce and not process.is_launcher(command):
+            ranks.check(table.cp, process.world_size(), sys.argv[1:])
+        _prepare(table, announce)
     # Python ignores these, and an ignored signal stays ignored across exec.
     for name in ("SIGPIPE", "SIGXFSZ"):
         signal.signal(getattr(signal, name), signal.SIG_DFL)

@@ -25,7 +25,8 @@ class Messages:
         table = self._table
         on = [rule for rule in table.rules.values() if not table.why_off(rule) and not table.why_not_on(device, rule)]
         own = sum(not rule.built_in for rule in on)
-        process.say(f"device {device}, {len(on)} rule{'s' * (len(on) != 1)} on" + f" ({own} of your own)" * bool(own))
+        rules = f"{len(on)} rule{'s' * (len(on) != 1)} on" + f" ({own} of your own)" * bool(own)
+        process.say(f"device {device}, {rules}" + f", each sequence over {table.cp} ranks" * (table.cp > 1))
 
     def detail(self, message: str) -> None:
         if self._table.options.log == "verbose" and not process.rank():

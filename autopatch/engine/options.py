@@ -22,7 +22,7 @@ _BOOLEANS = {
     "off": False,
 }
 # The options that a rule file's [settings] may hold, and their types.
-FILE_OPTIONS = {"device": str, "enable": list, "disable": list, "report": str, "strict": bool, "log": str}
+FILE_OPTIONS = {"device": str, "enable": list, "disable": list, "cp": int, "report": str, "strict": bool, "log": str}
 
 
 def switched_off() -> bool:
@@ -33,6 +33,12 @@ def parse_bool(text: str) -> bool:
     if text.strip().lower() not in _BOOLEANS:
         raise ValueError(f"{text!r} is not true or false (1 or 0).")
     return _BOOLEANS[text.strip().lower()]
+
+
+def parse_size(text: str | None, origin: str) -> int | None:
+    if text is not None and not (text.strip().isascii() and text.strip().isdecimal() and int(text)):
+        raise UsageError(f"{origin} takes a number of ranks, 1 or more, not {text!r}.")
+    return None if text is None else int(text)
 
 
 def parse_assignments(items: Iterable[str], origin: str) -> dict[str, object]:
@@ -63,6 +69,7 @@ class Options:
     rules: tuple[str, ...] | None = None
     enable: tuple[str, ...] | None = None
     disable: tuple[str, ...] | None = None
+    cp: int | None = None
     settings: Mapping[str, object] = field(default_factory=dict)
     report: str | None = None
     strict: bool | None = None
@@ -73,6 +80,8 @@ class Options:
             value = getattr(self, name)
             if value is not None and value not in choices:
                 raise UsageError(f'unknown {name} "{value}".{nearest(str(value), choices)}')
+        if self.cp is not None and (type(self.cp) is not int or self.cp < 1):
+            raise UsageError(f"cp takes a number of ranks, 1 or more, not {self.cp!r}.")
 
     @classmethod
     def from_environment(cls) -> Options:
@@ -89,6 +98,7 @@ class Options:
             rules=tuple(filter(None, rules.split(os.pathsep))) if rules else None,
             enable=split_names([enable]) if enable else None,
             disable=split_names([disable]) if disable else None,
+            cp=parse_size(read("CP"), "AUTOPATCH_CP"),
             settings=parse_assignments(_split_settings(os.environ.get("AUTOPATCH_SET", "")), "AUTOPATCH_SET"),
             report=read("REPORT"),
             strict=is_strict,
@@ -125,6 +135,7 @@ class Options:
             "RULES": None if self.rules is None else os.pathsep.join(self.rules),
             "ENABLE": None if self.enable is None else ",".join(self.enable),
             "DISABLE": None if self.disable is None else ",".join(self.disable),
+            "CP": None if self.cp is None else str(self.cp),
             "SET": ",".join(assignments) or None,
             "REPORT": self.report,
             "STRICT": None if self.strict is None else str(int(self.strict)),

@@ -12,6 +12,7 @@ OWNER_VARIABLE = "_AUTOPATCH_OWNER"  # the first process of this rank to load a 
 ANNOUNCED_VARIABLE = "_AUTOPATCH_ANNOUNCED"
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
 _LAUNCHERS = {
     "torchrun", "torch.distributed.run", "torch.distributed.launch",
     "accelerate", "accelerate-launch", "accelerate.commands.launch", "deepspeed",
@@ -19,13 +20,22 @@ _LAUNCHERS = {
 
 
 def rank() -> int | None:
-    values = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    return _first_number(_RANK_VARIABLES)
+
+
+def world_size() -> int | None:
+    """None without a launcher."""
+    return None if rank() is None else _first_number(_SIZE_VARIABLES)
+
+
+def _first_number(variables: tuple[str, ...]) -> int | None:
+    values = (os.environ.get(name, "") for name in variables)
     return next((int(value) for value in values if value.isdecimal()), None)
 
 
-def is_launcher() -> bool:
+def is_launcher(command: list[str] | None = None) -> bool:
     """A launcher imports torch too, but it only starts the ranks."""
-    program = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
+    program = next((word for word in (command or sys.orig_argv)[1:] if not word.startswith("-")), "")
     return os.path.basename(program) in _LAUNCHERS
 
 

@@ -47,6 +47,7 @@ def build(session: Session) -> dict[str, Any]:
         "device": device or session.device.requested,
         "rank": process.rank(),
         "versions": found,
+        "cp": session.table.cp,
         "settings": dict(session.table.settings),
         "rules": rules,
         "layers": outcomes.layers(),
@@ -80,6 +81,9 @@ def closing_warnings(session: Session) -> list[str]:
         states = [session.states[rule] for rule in session.table.select(pattern)]
         if not any(state.status == "applied" and state.tally.calls != 0 for state in states):
             warnings.append(f'"{pattern}" was enabled, but none of its rules ran.')
+    was_split = any(entry["fused"] and entry["rule"].startswith("context-parallel") for entry in outcomes.layers())
+    if session.table.cp > 1 and process.rank() is not None and not was_split:
+        warnings.append(f'--cp {session.table.cp} split no sequence. The report has any reasons under "layers".')
     return warnings
 
 

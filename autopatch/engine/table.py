@@ -13,6 +13,8 @@ from autopatch.engine.options import FILE_OPTIONS, Options, parse_bool, split_na
 from autopatch.engine.rule_files import located, read_pack
 from autopatch.engine.rules import PACK_FAMILIES, Pack, Rule, Setting, Value
 
+_TOWER = "cp."  # and the name of a tower, which only the model knows
+
 
 class Table:
     def __init__(self, chosen: Options, registered: Sequence[Rule] = ()) -> None:
@@ -27,6 +29,8 @@ class Table:
         self.settings = {name: setting.default for name, setting in self.declared.items()}
         for name, value in self.options.settings.items():
             self.settings[name] = self._setting_value(name, value, from_text=True)
+        self.cp = self.options.cp or 1
+        self.towers = self._tower_sizes()
 
         self.rules: dict[str, Rule] = {}
         self._certain_replacements: dict[object, Rule] = {}
@@ -60,9 +64,11 @@ class Table:
         closeness, pattern = _closest(rule, self.options.disable)
         if pattern and closeness >= _closest(rule, self.options.enable)[0]:
             return f'disabled by "{pattern}"'
+        if rule.family == "context-parallel" and self.cp == 1:
+            return "needs --cp above 1"
         for name, wanted in rule.when.items():
-            if self.settings[name] != wanted:
-                return f"needs the setting {name} = {show(wanted)}, and it is {show(self.settings[name])}"
+            if (value := self.settings.get(name, self.cp)) != wanted:  # a tower that is not set has the size of --cp
+                return f"needs the setting {name} = {show(wanted)}, and it is {show(value)}"
         return ""
 
     def needs_device(self, rule: Rule) -> bool:
@@ -80,6 +86,14 @@ class Table:
         names = {name for rule in self.rules.values() for name in rule.selectors}
         hint = nearest(pattern, names) or ' "autopatch list" shows them.'
         return f'no pack or rule is called "{pattern}".{hint}'
+
+    def _tower_sizes(self) -> dict[str, int]:
+        sizes = {name: int(size) for name, size in self.settings.items() if name not in self.declared}
+        for name, size in sizes.items():
+            if size < 1 or self.cp % size:
+                advice = f"Give --cp {size}, or a multiple of it" if size > 1 else "1 leaves the tower whole"
+                raise UsageError(f"{name}={size}: the size of a tower must divide --cp, which is {self.cp}. {advice}.")
+        return {name.removeprefix(_TOWER): size for name, size in sizes.items()}
 
     def _check_selectors(self, options: Options) -> None:
         for pattern in (*(options.enable or ()), *(options.disable or ())):
@@ -101,9 +115,10 @@ class Table:
         return Options(settings=settings, **options).anchored(os.path.dirname(pack.source))
 
     def _setting_value(self, name: str, value: object, *, from_text: bool, also: Iterable[str] = ()) -> Value:
-        if name not in self.declared:
+        is_tower = name.startswith(_TOWER) and name.removeprefix(_TOWER).isidentifier()
+        if name not in self.declared and not is_tower:
             raise UsageError(f'unknown setting "{name}".{nearest(name, [*self.declared, *also])}')
-        kind = type(self.declared[name].default)
+        kind = type(self.declared[name].default) if name in self.declared else int
         try:
             if from_text and isinstance(value, str):
                 return parse_bool(value) if kind is bool else kind(value)
@@ -137,6 +152,7 @@ def _closest(rule: Rule, patterns: Iterable[str] | None) -> tuple[int, str]:
 
 def _built_in_packs() -> list[Pack]:
     names = sorted(os.listdir(layout.RULES)) if os.path.isdir(layout.RULES) else []
+    names.sort(key=lambda name: name.startswith("context-parallel"))  # outermost: the others work on what it splits
     packs = [read_pack(os.path.join(layout.RULES, name), built_in=True) for name in names if name.endswith(".toml")]
     if not packs:
         raise UsageError(f"no built-in rules in {layout.RULES}. The installation is broken: install it again.")

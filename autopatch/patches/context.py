@@ -34,6 +34,15 @@ def chosen_setting(name: str) -> Value | None:
     return setting(name) if name in _session().table.options.settings else None
 
 
+def cp_size() -> int:
+    return _session().table.cp
+
+
+def tower_sizes() -> dict[str, int]:
+    """The settings ``cp.NAME``, by NAME. Each divides ``cp_size()``."""
+    return dict(_session().table.towers)
+
+
 def note(message: str) -> None:
     """Shown with ``-v``."""
     _session().messages.detail(message)
