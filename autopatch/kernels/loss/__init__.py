@@ -4,6 +4,6 @@
 soft-capping, runs in chunks. Every other use builds them, so it gets stock's values and gradients.
 """
 
-from autopatch.kernels.loss.logits import Logits, Origin, linear
+from autopatch.kernels.loss.logits import Logits, Origin, Share, linear
 
-__all__ = ["Logits", "Origin", "linear"]
+__all__ = ["Logits", "Origin", "Share", "linear"]

@@ -21,6 +21,14 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
 
 
+class Share(NamedTuple):
+    """Several processes have the same logits and targets, and each takes a part of the tokens."""
+
+    part: int
+    parts: int
+    summed: Callable[[Tensor], Tensor]  # over the processes, with a gradient
+
+
 @dataclass
 class Origin:
     """One call of the output layer."""
@@ -29,6 +37,7 @@ class Origin:
     needs_gradient: list[bool]
     was_fused: bool = False
     was_built: bool = False
+    share: Share | None = None
 
     def build(self, shape: tuple[int, ...]) -> Tensor:
         self.was_built = True
@@ -128,12 +137,16 @@ def _fused(
         return None
 
     origin, rows, steps = logits._recipe
-    origin.was_fused = True
+    origin.was_fused, share, count = True, origin.share, len(counted)
+    if share is not None:
+        own = slice(count * share.part // share.parts, count * (share.part + 1) // share.parts)
+        counted, targets = counted[own], targets[own]
     task = chunks.Task(origin.head, steps, rows[counted, 0], targets, label_smoothing)
     # Not in float16, where the gradient must be scaled before it is rounded.
     is_early = reduction != "none" and torch.float16 not in (logits.dtype, origin.head.weight.dtype)
     is_early = is_early and torch.is_grad_enabled() and logits.requires_grad
-    loss = _CrossEntropy.apply(logits.clone(), origin, task, counted, reduction, is_early)
+    loss = _CrossEntropy.apply(logits.clone(), origin, task, counted, count, reduction, is_early)
+    loss = loss if share is None else share.summed(loss)
     return loss if torch.is_autocast_enabled(logits.device.type) else loss.to(logits.dtype)
 
 
@@ -219,14 +232,22 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Logits, origin: Origin, task: chunks.Task, counted: Tensor, reduction: str, is_early: bool
+        ctx: Any,
+        logits: Logits,
+        origin: Origin,
+        task: chunks.Task,
+        counted: Tensor,
+        count: int,
+        reduction: str,
+        is_early: bool,
     ) -> Tensor:
         losses, gradients = chunks.losses_and_gradients(task, origin.needs_gradient if is_early else [False] * 3)
         ctx.save_for_backward(logits)
         ctx.loss, ctx.reduction = _Loss(origin, task, counted, gradients if is_early else None), reduction
+        ctx.count = count  # of the tokens in a mean, which other processes may share
         if reduction == "none":
             return losses.new_zeros(len(logits)).index_copy_(0, counted, losses)
-        return losses.sum() if reduction == "sum" else losses.sum() / (len(losses) or math.nan)
+        return losses.sum() if reduction == "sum" else losses.sum() / (count or math.nan)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -236,7 +257,7 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
         if ctx.reduction == "none":
             upstream = upstream[loss.counted]
         elif ctx.reduction == "mean":
-            upstream = upstream / max(1, len(loss.counted))
+            upstream = upstream / max(1, ctx.count)
 
         if torch.is_grad_enabled():
 
@@ -252,4 +273,4 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
             gradient = _Gradient(form, logits.device, partial(loss.of_logits, logits, upstream))
             gradient.origin, gradient.of_head = loss.origin, partial(loss.of_head, upstream)
             gradient.steps_to_undo = len(loss.task.steps)
-        return gradient, None, None, None, None, None
+        return gradient, None, None, None, None, None, None

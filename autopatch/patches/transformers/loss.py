@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -21,39 +21,43 @@ RULE = "kernels-transformers.loss"
 def in_every_model(post_init: Function) -> Function:
     @wraps(post_init)
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        takes_labels = "labels" in inspect.signature(type(self).forward).parameters
-        if takes_labels and (self.base_model is not self or _head(self) is not None):  # not a body that passes them on
-            layers.wrap_method(type(self), "forward", RULE, _wrap)
+        defer_logits(self, RULE, Deferring)
         return post_init(self, *args, **kwargs)
 
     return wrapper
 
 
-def _wrap(original: Function) -> Function:
+def defer_logits(model: Any, rule: str, kind: type[Deferring]) -> None:
+    takes_labels = "labels" in inspect.signature(type(model).forward).parameters
+    if takes_labels and (model.base_model is not model or _head(model) is not None):  # not a body that passes them on
+        layers.wrap_method(type(model), "forward", rule, partial(_wrap, rule, kind))
+
+
+def _wrap(rule: str, kind: type[Deferring], original: Function) -> Function:
     position = list(inspect.signature(original).parameters).index("labels") - 1
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         name = type(self).__name__
         if torch.compiler.is_compiling():
-            outcomes.count_layer(RULE, name, layers.COMPILED)
+            outcomes.count_layer(rule, name, layers.COMPILED)
             return original(self, *args, **kwargs)
         labels = args[position] if position < len(args) else kwargs.get("labels")
         head = None if labels is None else _head(self)
-        if isinstance(getattr(head, "forward", None), _Deferring):  # by a subclass, or a model around this one
+        if isinstance(getattr(head, "forward", None), Deferring):  # by a subclass, or a model around this one
             return original(self, *args, **kwargs)
         if reason := "it was given no labels" if labels is None else _why_not(head):
-            outcomes.count_layer(RULE, name, reason)
+            outcomes.count_layer(rule, name, reason)
             return original(self, *args, **kwargs)
 
-        deferring = vars(head)["forward"] = _Deferring(head)
+        deferring = vars(head)["forward"] = kind(head)
         try:
             output = original(self, *args, **kwargs)
         finally:
             vars(head).pop("forward", None)
-        outcomes.count_layer(RULE, name, deferring.why_stock())
+        outcomes.count_layer(rule, name, deferring.finish())
         return output
 
-    return layers.looking_like(original, forward, RULE)
+    return layers.looking_like(original, forward, rule)
 
 
 def _head(model: Any) -> Any:
@@ -71,12 +75,12 @@ def _why_not(head: Any) -> str:
     return ""
 
 
-class _Deferring:
+class Deferring:
     """The output layer's ``forward``, for one call of the model."""
 
     def __init__(self, head: Any) -> None:
         self._head = head
-        self._origins: list[loss.Origin] = []
+        self.origins: list[loss.Origin] = []
         self._refusal = "it did not call its output layer"
 
     def __call__(self, input: Tensor) -> Tensor:
@@ -88,15 +92,16 @@ class _Deferring:
         if self._refusal:
             return F.linear(input, weight, bias)
         logits = loss.linear(input, weight, bias)
-        self._origins.append(logits.origin)
+        self.origins.append(logits.origin)
         return logits
 
-    def why_stock(self) -> str:
-        if not self._origins:
+    def finish(self) -> str:
+        """Why the loss ran stock code, if it did."""
+        if not self.origins:
             return self._refusal
-        if any(origin.was_built for origin in self._origins):
+        if any(origin.was_built for origin in self.origins):
             return "it does more to its logits than scale or cap them"
-        return "" if any(origin.was_fused for origin in self._origins) else "its loss is not cross-entropy"
+        return "" if any(origin.was_fused for origin in self.origins) else "its loss is not cross-entropy"
 
 
 def _why_not_worth_it(operands: list[Tensor]) -> str:

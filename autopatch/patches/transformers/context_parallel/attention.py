@@ -1,0 +1,103 @@
+"""Attention inside a split layer: all tokens for some heads, through the function that the model would have called."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from autopatch.kernels import devices
+from autopatch.parallel.split import Split
+from autopatch.parallel.ulysses import Exchange, Heads
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+from autopatch.patches.transformers.context_parallel import scope
+
+CROSS: WeakSet[nn.Module] = WeakSet()  # their keys are another sequence's, which every rank has whole
+_were_split: WeakSet[nn.Module] = WeakSet()
+
+
+class InLayer(scope.Scope):
+    def attend(self, function: Function, module: nn.Module, *tensors: Any, **keywords: Any) -> Any:
+        """``tensors`` are the query, key and value, each [batch, heads, tokens, width], and the mask."""
+        raise NotImplementedError
+
+
+@dataclass
+class InShard(InLayer):
+    split: Split
+    batch: int
+    wholes: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # a shard and its whole, by the shard's id
+
+    def whole_of(self, tensor: Tensor) -> Tensor:
+        """For what attention needs of every token beside its keys, such as positions."""
+        if id(tensor) in self.wholes:
+            return self.wholes[id(tensor)][1]
+        is_shard = tensor.shape[:2] in ((self.batch, len(self.split.own)), (1, len(self.split.own)))
+        return self.split.gather(tensor, 1) if is_shard and not tensor.is_floating_point() else tensor
+
+    def attend(self, function: Function, module: nn.Module, *tensors: Any, **keywords: Any) -> Any:
+        _were_split.add(module)
+        query, key, value, mask = tensors
+        if module in CROSS:
+            has_rows = mask is not None and mask.dim() == 4 and mask.size(2) > 1
+            mask = mask.narrow(2, self.split.own.start, len(self.split.own)) if has_rows else mask
+            return function(module, query, key, value, mask, **keywords)
+        exchange = Exchange(self.split, query.size(1), key.size(1))
+        # Under autocast they may still be float32, though no product takes them so.
+        sent = (part.permute(2, 0, 1, 3) for part in devices.autocast_inputs(query, key, value))
+        received = [part.permute(1, 2, 0, 3) for part in exchange.to_heads(*sent)]
+        keywords = {name: self.whole_of(item) if isinstance(item, Tensor) else item for name, item in keywords.items()}
+        output = on_some_heads(function, module, exchange.heads, query.size(1), *received, mask, **keywords)
+        return exchange.to_tokens(output.transpose(0, 1)).transpose(0, 1).contiguous(), None
+
+
+def on_some_heads(
+    function: Function, module: nn.Module, heads: Heads, count: int, /, *tensors: Any, **keywords: Any
+) -> Tensor:
+    """The query, key and value hold only ``heads``. Whatever else has ``count`` of them is cut to match."""
+
+    def cut(item: Any) -> Any:
+        if not isinstance(item, Tensor) or count == 1:
+            return item
+        if item.shape == (count,) and item.is_floating_point():
+            return heads.of_queries(item, 0)
+        return heads.of_queries(item, 1) if item.dim() == 4 and item.size(1) == count else item
+
+    query, key, value, mask = tensors
+    view = object.__new__(type(module))  # the module itself stays as it is, for its hooks and for recomputation
+    vars(view).update(vars(module), num_key_value_groups=query.size(1) // key.size(1))
+    vars(view).update({name: cut(item) for name, item in {**module._buffers, **module._parameters}.items()})
+    return function(view, query, key, value, cut(mask), **{name: cut(item) for name, item in keywords.items()})[0]
+
+
+def across_ranks(original: Function) -> Function:
+    @wraps(original)
+    def get_interface(*args: Any, **kwargs: Any) -> Any:
+        function = original(*args, **kwargs)
+        place = scope.current()
+        if isinstance(place, InLayer):
+            return partial(_in_layer, place, function)
+        is_backward = not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+        return partial(_recomputed, function) if is_backward and place is None else function
+
+    return get_interface
+
+
+def _in_layer(place: InLayer, function: Function, /, module: nn.Module, *tensors: Any, **keywords: Any) -> Any:
+    tensors += tuple(keywords.pop(name, None) for name in ("query", "key", "value", "attention_mask")[len(tensors) :])
+    return place.attend(function, module, *tensors, **keywords)
+
+
+def _recomputed(function: Function, /, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if module in _were_split:
+        raise context.refusal(
+            "context-parallel-transformers.attention",
+            f"{type(module).__name__} is being recomputed by other means than torch.utils.checkpoint.checkpoint, "
+            "and would attend within its own shard. Use that function, or gradient_checkpointing_enable().",
+        )
+    return function(module, *args, **kwargs)

@@ -1,0 +1,33 @@
+"""A split layer fills no cache of keys, which would hold one rank's tokens."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from autopatch.patches import context
+from autopatch.patches.transformers.context_parallel import RULE
+
+_MARK = "_autopatch_unfilled"
+
+
+def is_cache(value: Any) -> bool:
+    from transformers import Cache
+
+    return isinstance(value, Cache)
+
+
+def left_out(value: Any) -> Any:
+    if not is_cache(value):
+        return value
+    vars(value)[_MARK] = True
+    return None
+
+
+def refuse_unfilled(values: dict[str, Any]) -> None:
+    if any(is_cache(value) and _MARK in vars(value) for value in values.values()):
+        cause = "this cache is empty, as the call that made it was split. Give that call use_cache=True."
+        raise context.refusal(RULE, cause)
+
+
+def is_filled(value: Any) -> bool:
+    return is_cache(value) and any(getattr(layer, "is_initialized", False) for layer in getattr(value, "layers", ()))

@@ -1,0 +1,72 @@
+"""Sparse attention, whose indexer picks keys for each query: this rank's queries, from the keys of all ranks."""
+
+from __future__ import annotations
+
+import sys
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+from autopatch.patches.transformers import layers
+from autopatch.patches.transformers.context_parallel import RULE, scope
+from autopatch.patches.transformers.context_parallel.attention import InShard
+from autopatch.patches.transformers.context_parallel.probe import InProbe
+
+
+def adapt(layer: nn.Module) -> None:
+    """Each model with an indexer has its own copy of these functions."""
+    for name in {base.__module__ for module in layer.modules() for base in type(module).__mro__}:
+        source = sys.modules.get(name)
+        for function_name, wrap in (("prepare_indexer_keys", _all_keys), ("select_indexer_tokens", _own_queries)):
+            function: Any = getattr(source, "__dict__", {}).get(function_name)
+            if layers.lacks(function, RULE):
+                context.assign(source, function_name, layers.looking_like(function, wrap(function), RULE))
+
+
+def _all_keys(original: Function) -> Function:
+    def prepare_indexer_keys(keys: Tensor, *args: Any, **kwargs: Any) -> Any:
+        place = scope.current()
+        if isinstance(place, InProbe):
+            place.must_be_per_token(keys)
+            return keys
+        return original(place.split.gather(keys, 1) if isinstance(place, InShard) else keys, *args, **kwargs)
+
+    return prepare_indexer_keys
+
+
+def _own_queries(original: Function) -> Function:
+    def select_indexer_tokens(scores: Tensor, attention_mask: Tensor, budget: int, *args: Any, **kwargs: Any) -> Any:
+        """Its mask counts the real tokens so far. It begins at 0, and leaps where a packed sequence starts."""
+        place = scope.current()
+        if isinstance(place, InProbe):
+            return scores.new_zeros(*scores.shape[:-1], budget, dtype=torch.int32)
+        if isinstance(place, InShard):
+            own = place.split.own
+            attention_mask = attention_mask[..., : own.stop + 1].contiguous()
+            # The original would miss a sequence's start that lies before this shard.
+            before = torch.atleast_2d(attention_mask)[:, : own.start + 1]
+            starts = torch.where(before.diff(dim=1, prepend=before[:, :1]) > 1, before - 1, 0).amax(1)
+            candidates = torch.arange(scores.size(-1), device=scores.device)
+            scores = scores.masked_fill(candidates < starts[:, None, None], -torch.inf)
+        return original(scores, attention_mask, budget, *args, **kwargs)
+
+    return select_indexer_tokens
+
+
+def mask_for_all_queries(original: Function) -> Function:
+    @wraps(original)
+    def build_attention_mask_from_topk(config: Any, topk_indices: Tensor, query_states: Tensor, kv_length: int) -> Any:
+        place = scope.current()
+        if isinstance(place, InProbe):
+            return None
+        if isinstance(place, InShard):
+            whole = place.split.gather(topk_indices, topk_indices.dim() - 2)
+            place.wholes[id(topk_indices)] = topk_indices, whole
+            topk_indices, kv_length = whole, place.split.total
+        return original(config, topk_indices, query_states, kv_length)
+
+    return build_attention_mask_from_topk

@@ -1,0 +1,219 @@
+"""Decides, for each call of a model, whether the ranks split it or each runs all of it. The numbers are the same."""
+
+from __future__ import annotations
+
+import inspect
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property, wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from autopatch.engine import outcomes
+from autopatch.parallel import gradients, meeting
+from autopatch.patches import context, peers
+from autopatch.patches.arguments import Function
+from autopatch.patches.transformers import layers
+from autopatch.patches.transformers.context_parallel import RULE, caches, scope, stack, whole
+from autopatch.patches.transformers.context_parallel.attention import InLayer
+from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, mapped, tensors_in
+
+_generating: ContextVar[bool] = ContextVar("autopatch_generating", default=False)
+
+
+@dataclass
+class Call:
+    """A call from the script. The language model may be this model, or lie inside it."""
+
+    model: Any
+    values: dict[str, Any]
+    split_over: Any = None  # the group, once layers have been split
+
+    @cached_property
+    def trains(self) -> bool:
+        """Then every rank must come."""
+        return torch.is_grad_enabled() and (self.model.training or self.values.get("labels") is not None)
+
+    @cached_property
+    def why_whole(self) -> str:
+        peers.world_size()
+        if _generating.get():
+            return "it was generating"
+        if self.trains:
+            self._meet()
+        if reason := self._why_not_splittable():
+            if self.trains:
+                context.warn(f"--cp does not split a training step of {type(self.model).__name__}: {reason}.")
+            return reason
+        if self.trains or meeting.all_came(self._group, self._digests()):
+            return ""
+        context.warn(
+            f"the ranks that share a sequence did not all evaluate one batch within {meeting.PATIENCE_SECONDS} s. "
+            "Until the next training step, each evaluates whole sequences, which takes more memory."
+        )
+        return "not all ranks came with this batch"
+
+    def _why_not_splittable(self) -> str:
+        values, config = self.values, self.model.config
+        if values.get("use_cache") or any(map(caches.is_cache, values.values())):
+            return "it was given a cache, or use_cache=True"
+        has_cache = values.get("use_cache") is None and getattr(config.get_text_config(), "use_cache", False)
+        if has_cache and not self.trains and values.get("labels") is None:
+            return "it may start decoding, as it has neither labels nor use_cache=False"
+        if values.get("output_attentions", getattr(config, "output_attentions", False)):
+            return "its attention weights were asked for"
+        return "" if self.trains or dist.is_initialized() else "there is no process group yet"
+
+    @cached_property
+    def _device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @property
+    def _group(self) -> Any:
+        if not dist.is_initialized():  # a script for one device
+            dist.init_process_group(dist.get_default_backend_for_device(self._device))
+        return peers.group()
+
+    @cached_property
+    def is_data_parallel(self) -> bool:
+        """Whether a wrapper takes the mean of the gradients, and so of a group's."""
+        if (wrapper := DistributedDataParallel._get_active_ddp_module()) is not None:
+            ranks = set(dist.get_process_group_ranks(wrapper.process_group))
+            if not ranks.issuperset(dist.get_process_group_ranks(self._group)):
+                raise context.refusal(RULE, "DDP's process group must hold all ranks that share a sequence.")
+            return True
+        is_deepspeeds = hasattr(next(self.model.parameters()), "ds_id")
+        return is_deepspeeds or any(vars(part).get("_is_fsdp_managed_module") for part in self.model.modules())
+
+    def _digests(self) -> dict[str, str]:
+        has_ids = any(isinstance(self.values.get(name), Tensor) for name in ("input_ids", "labels"))
+        return {
+            # What the script has computed may have passed through dropout.
+            name: " ".join(meeting.digest(part) for part in tensors if not (has_ids and part.requires_grad))
+            for name, value in self.values.items()
+            if (tensors := list(tensors_in(value)))
+        }
+
+    def _meet(self) -> None:
+        group, digests = self._group, self._digests()
+        if not self.is_data_parallel:
+            weights = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+            digests["weights"] = " ".join(map(meeting.digest, weights[:2] + weights[-2:]))
+        different = meeting.differences(group, digests, self._device)
+        ranks = " and ".join(map(str, dist.get_process_group_ranks(group)))
+        if different == ["weights"]:
+            cause = f"ranks {ranks} share each sequence, but hold different weights. Give them one seed, or use DDP."
+            raise context.refusal(RULE, cause)
+        if different:
+            size = group.size()
+            raise context.refusal(
+                RULE,
+                f"ranks {ranks} share each sequence, but were given different batches ({', '.join(different)}).\n"
+                f"  Use DistributedSampler or accelerate's loaders, or choose and seed data by rank // {size}, "
+                f"among world_size // {size} replicas.",
+            )
+
+
+_call: ContextVar[Call | None] = ContextVar("autopatch_call", default=None)
+
+
+def group_of_split_call() -> Any:
+    call = _call.get()
+    return None if call is None else call.split_over
+
+
+def in_every_model(post_init: Function) -> Function:
+    @wraps(post_init)
+    def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = post_init(self, *args, **kwargs)
+        layers.wrap_method(type(self), "forward", RULE, _wrap)
+        return result
+
+    return wrapper
+
+
+def whole_while_generating(original: Function) -> Function:
+    @wraps(original)
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        token = _generating.set(True)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            _generating.reset(token)
+
+    return generate
+
+
+def _wrap(original: Function) -> Function:
+    reads_text = bool({"input_ids", "inputs_embeds"} & inspect.signature(original).parameters.keys())
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not reads_text or isinstance(scope.current(), InLayer):
+            return original(self, *args, **kwargs)
+        arguments = Arguments.of(original, args, kwargs)
+        if (call := _call.get()) is not None:
+            return _run(call, self, original, arguments)
+        caches.refuse_unfilled(arguments.values)
+        call = Call(self, arguments.values)
+        if any(part.requires_grad for part in tensors_in(arguments.values)) and not call.why_whole:
+            arguments = arguments.edited(lambda _name, value: mapped(_with_whole_gradient, value))
+        token = _call.set(call)
+        try:
+            return _run(call, self, original, arguments)
+        finally:
+            _call.reset(token)
+
+    uncompiled = torch.compiler.disable(run)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            outcomes.count_layer(
+                "context-parallel-transformers.compile", type(self).__name__, "--cp runs it uncompiled"
+            )
+        return uncompiled(self, *args, **kwargs)
+
+    return layers.looking_like(original, forward, RULE)
+
+
+def _with_whole_gradient(tensor: Tensor) -> Tensor:
+    return gradients.with_mean_gradient(tensor, peers.group()) if tensor.requires_grad else tensor
+
+
+def _run(call: Call, model: Any, original: Function, arguments: Arguments) -> Any:
+    def stock() -> Any:
+        return arguments.given_to(original.__get__(model))
+
+    values, place = arguments.values, scope.current()
+    text = next((values[name] for name in ("inputs_embeds", "input_ids") if values.get(name) is not None), None)
+    own_layers = stack.layers_of(model)
+    is_under_way = isinstance(place, stack.InStack) and place.layers == own_layers  # this is a base class's forward
+    if is_under_way or not own_layers or not isinstance(text, Tensor) or text.dim() < 2:
+        return stock()
+
+    tokens, reason = Tokens(*text.shape[:2]), call.why_whole
+    if not reason and tokens.length < stack.shortest(peers.group()):
+        reason = "its sequences were too short"
+    if not reason and any(caches.is_filled(value) for value in values.values()):
+        reason = "it was given a cache, or use_cache=True"
+    if reason:
+        outcomes.count_layer(RULE, type(model).__name__, reason)
+        with scope.Scope().entered():  # so that its recomputation is known to be of the whole
+            return stock()
+
+    if getattr(call.model, "_tp_size", None) not in (None, 1):
+        raise stack.refusal(call.model, model, "its heads are split already, by tensor parallelism")
+    inside = stack.InStack(call.model, own_layers, peers.group(), tokens)
+    with inside.entered():
+        output = mapped(whole.gathered, stock())
+    if not inside.was_split:
+        raise stack.refusal(call.model, own_layers[0], "its input is not [batch, tokens, ...]")
+    call.split_over = inside.group
+    if torch.is_grad_enabled() and not call.is_data_parallel:
+        for tensor in tensors_in(output):
+            if tensor.requires_grad:
+                gradients.average_after_backward(tensor, call.model, inside.group)
+    return output

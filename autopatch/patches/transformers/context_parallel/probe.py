@@ -1,0 +1,203 @@
+"""Proves, before a layer is first split, that it treats each token alone except through the attention interface.
+
+The layer runs three times on a few tokens, with attention left out. No rank needs another for that, and all get the
+same verdict.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from autopatch.parallel.ulysses import Heads
+from autopatch.patches.arguments import Function
+from autopatch.patches.transformers.context_parallel import attention, recorded
+from autopatch.patches.transformers.context_parallel.positions import Positions
+from autopatch.patches.transformers.context_parallel.tokens import (
+    Arguments,
+    Tokens,
+    is_for_attention,
+    mapped,
+    tensors_in,
+)
+
+SHORTEST = 4
+_LONGEST = 37
+_MIXES = "it mixes tokens outside the attention interface"
+_COUNTS = "it works out positions from the length of its input"
+
+# For each run, its copy of each dict that layers share, by the id of the original.
+Shared = dict[tuple[str, int], Any]
+
+
+class Unsplittable(Exception):
+    pass
+
+
+@dataclass
+class InProbe(attention.InLayer):
+    tokens: Tokens
+    masks: list[Tensor]
+    ranks: int  # or 0, to take attention's heads on trust
+    results: list[Tensor] = field(default_factory=list)
+    keys: list[tuple[nn.Module, Tensor, Tensor]] = field(default_factory=list)
+
+    def must_be_per_token(self, *tensors: Tensor) -> None:
+        self.results += tensors
+
+    def attend(self, function: Function, module: nn.Module, *tensors: Any, **keywords: Any) -> Any:
+        query, key, value, mask = tensors
+        if any(part.dim() != 4 for part in tensors[:3]) or (len(query), query.size(2)) != self.tokens:
+            raise Unsplittable("it regroups its tokens for attention")
+        for item in (mask, *(item for item in keywords.values() if isinstance(item, Tensor) and item.dim() > 2)):
+            is_own = isinstance(item, Tensor) and not any(item is given for given in self.masks)
+            if is_own and (item is mask or item.is_floating_point()):
+                raise Unsplittable("it builds a mask or a bias of its own for attention")
+        self.must_be_per_token(query.transpose(1, 2))
+        self.keys.append((module, key.transpose(1, 2), value.transpose(1, 2)))
+        if self.ranks and not getattr(function, "__module__", "").startswith("transformers.integrations."):
+            _check_heads(function, module, self.ranks, query, key, value, **keywords)
+        widths = torch.arange(value.size(3), device=query.device) % query.size(3)
+        return query.transpose(1, 2).index_select(3, widths).to(value.dtype), None
+
+
+def _check_heads(function: Function, module: nn.Module, ranks: int, /, *tensors: Tensor, **keywords: Any) -> None:
+    query, key, value = tensors
+    parts = []
+    for heads in Heads.of_each_rank(query.size(1), key.size(1), ranks):
+        keys = [heads.grouped(part[:, heads.keys.start : heads.keys.stop], 1) for part in (key, value)]
+        inputs = heads.of_queries(query, 1), *keys, None
+        output = attention.on_some_heads(function, module, heads, query.size(1), *inputs, **keywords)
+        parts.append(output[:, :, : len(heads.kept)])
+    if not _agree(torch.cat(parts, 2), function(module, query, key, value, None, **keywords)[0], 1):
+        raise Unsplittable("its attention mixes heads")
+
+
+def check(layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens, ranks: int, shared: Shared) -> None:
+    """Raises ``Unsplittable``."""
+    length = min(tokens.length, _LONGEST)
+    cut = length // 3
+    dim = tokens.dim_of(call.first)
+    assert dim is not None
+    shape = (*call.first.shape[:dim], length, *call.first.shape[dim + 1 :])
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    noise = noise.to(call.first.device, call.first.dtype)
+    poisoned = noise.clone()
+    poisoned.narrow(dim, cut, 1).fill_(torch.nan)
+    masks = [item for name, value in call.values.items() if is_for_attention(name) for item in tensors_in(value)]
+
+    def run(name: str, hidden: Tensor, start: int, ranks: int = 0) -> tuple[InProbe, bool]:
+        place = InProbe(tokens._replace(length=length - start), masks, ranks)
+        arguments = _windowed(call, tokens, range(start, length), hidden.narrow(dim, start, length - start).clone())
+        arguments = arguments.edited(lambda key, value: _copy_for(name, value, call.values[key], shared))
+        with place.entered(), Positions(length - start) as positions:
+            place.must_be_per_token(*tensors_in(arguments.given_to(forward)))
+        return place, any(map(positions.reach, [*place.results, *tensors_in(place.keys)]))
+
+    with _leaving_no_trace(layer, noise.device):
+        try:
+            with _evaluating(layer):
+                (full, full_counts), (tail, tail_counts) = run("full", noise, 0, ranks), run("tail", noise, cut)
+            tainted = run("poisoned", poisoned, 0)[0]
+        except Unsplittable:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            raise Unsplittable(f"it cannot run on a part of the sequence ({cause})") from error
+    _compare(full, tail, tainted, cut)
+    if full_counts and tail_counts:
+        raise Unsplittable(_COUNTS)
+
+
+def _windowed(call: Arguments, tokens: Tokens, window: range, hidden: Tensor) -> Arguments:
+    def cut(tensor: Tensor) -> Tensor:
+        if tensor is call.first:
+            return hidden
+        dim = tokens.dim_of(tensor)
+        return tensor if dim is None else tensor.narrow(dim, window.start, len(window)).clone()
+
+    return call.edited(lambda name, value: value if is_for_attention(name) else mapped(cut, value))
+
+
+def _copy_for(run: str, value: Any, given: Any, shared: Shared) -> Any:
+    """A layer may leave its keys in a dict, for later ones."""
+    if value is given and isinstance(value, MutableMapping):
+        return shared.setdefault((run, id(given)), copy(value))
+    return value
+
+
+def _compare(full: InProbe, tail: InProbe, tainted: InProbe, cut: int) -> None:
+    if not len(full.keys) == len(tail.keys) == len(tainted.keys) or len(full.results) != len(tail.results):
+        raise Unsplittable("what it does depends on the length of its input")
+    triples = list(zip(full.results, tail.results, tainted.results, strict=False))
+    for (module, *ones), (_, *others), (_, *thirds) in zip(full.keys, tail.keys, tainted.keys, strict=True):
+        if ones[0].shape == others[0].shape:
+            attention.CROSS.add(module)
+        elif (ones[0].size(1), others[0].size(1)) != (full.tokens.length, tail.tokens.length):
+            raise Unsplittable("its attention has more or fewer keys than tokens")
+        triples += zip(ones, others, thirds, strict=True)
+
+    differs = False
+    for one, other, poisoned in triples:
+        if full.tokens.is_flat(one):
+            one, other, poisoned = (part.unflatten(0, (full.tokens.batch, -1)) for part in (one, other, poisoned))
+        dim = None if one.shape == other.shape else full.tokens.dim_of(one)
+        # Zero times NaN is NaN, so this finds even a convolution that starts out with no weight.
+        spread = poisoned.isnan() & ~one.isnan()
+        if dim is not None:
+            spread.narrow(dim, cut, 1).fill_(False)
+            one = one.narrow(dim, cut, tail.tokens.length)
+        if spread.any():
+            raise Unsplittable(_MIXES)
+        differs = differs or one.shape != other.shape or not _agree(one, other, dim)
+    if differs:
+        raise Unsplittable("its result for a token depends on which other tokens it is given")
+
+
+def _agree(one: Tensor, other: Tensor, dim: int | None) -> bool:
+    """For the median token: rounding may send a few to other experts."""
+    if not one.numel():
+        return True
+    is_half = torch.is_autocast_enabled(one.device.type) or (one.is_floating_point() and one.element_size() < 4)
+    one, other = (part.float().nan_to_num(0, 0, 0).reshape(*part.shape[: (dim or 0) + 1], -1) for part in (one, other))
+    errors = (one - other).norm(dim=-1) / one.norm(dim=-1).clamp(min=1e-20)
+    return bool(errors.median() <= (3e-2 if is_half else 3e-3))  # float32 products may run in TF32
+
+
+@contextmanager
+def _evaluating(layer: nn.Module) -> Iterator[None]:
+    training = [module for module in layer.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def _leaving_no_trace(layer: nn.Module, device: torch.device) -> Iterator[None]:
+    had_cache = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # a weight that was cast without a gradient would be used again
+    generators = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+    with _disable_current_modes(), torch.no_grad(), generators, recorded.paused():
+        buffers = [(buffer, buffer.clone()) for buffer in layer.buffers()]
+        try:
+            yield
+        finally:
+            torch.set_autocast_cache_enabled(had_cache)
+            changed = [buffer.copy_(before) for buffer, before in buffers if not _same(buffer, before)]
+    if changed:
+        raise Unsplittable("it keeps statistics of its tokens in a buffer")
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return bool(((one == other) | (one.isnan() & other.isnan())).all())

@@ -1,0 +1,147 @@
+"""One call of a language model's layers, each of which takes its shard of its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+
+from autopatch.engine import outcomes
+from autopatch.engine.errors import AutopatchError
+from autopatch.parallel import random
+from autopatch.parallel.split import Split
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+from autopatch.patches.transformers.context_parallel import RULE, caches, indexer, probe, recorded, scope, whole
+from autopatch.patches.transformers.context_parallel.attention import InShard
+from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, is_for_attention, mapped
+
+_SUPPORTED = (
+    "--cp splits models whose layers mix tokens only through transformers' attention interface, and take their "
+    "positions as an argument. Run this one without --cp."
+)
+_LIBRARIES = ("transformers.", "torch.", "accelerate.", "peft.")
+_proven: WeakKeyDictionary[nn.Module, set[object]] = WeakKeyDictionary()
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """Its own, and not those of a model inside it."""
+    from transformers import GradientCheckpointingLayer, PreTrainedModel
+
+    def find(parent: nn.Module, by_class: bool) -> Iterator[nn.Module]:
+        for child in parent.children():
+            is_listed = isinstance(parent, nn.ModuleList) and next(child.children(), None) is not None
+            if isinstance(child, GradientCheckpointingLayer) if by_class else is_listed:
+                yield child
+            elif not isinstance(child, PreTrainedModel):
+                yield from find(child, by_class)
+
+    found = list(find(model, True))
+    if not found and not any(isinstance(part, PreTrainedModel) for part in model.modules() if part is not model):
+        found = list(find(model, False))
+    return list(dict.fromkeys(found))
+
+
+def shortest(group: Any) -> int:
+    return max(probe.SHORTEST, int(group.size()))
+
+
+def refusal(model: Any, part: nn.Module, cause: str) -> AutopatchError:
+    name = next((name for name, module in model.named_modules() if module is part), "")
+    place = f'layer "{name}" ({type(part).__name__})' if name else type(part).__name__
+    return context.refusal(RULE, f'model type "{model.config.model_type}", {place}: {cause}.\n  {_SUPPORTED}')
+
+
+def _has_scripts_hooks(module: nn.Module) -> bool:
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values(), *module._backward_hooks.values()]
+    return any(not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_LIBRARIES) for hook in hooks)
+
+
+@dataclass
+class InStack(scope.Scope):
+    outermost: nn.Module
+    layers: list[nn.Module]
+    group: Any
+    tokens: Tokens
+    was_split: bool = False
+    _shared: probe.Shared = field(default_factory=dict)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """For this long only, so that a model copies and pickles as before. Hooks and FSDP stay outside the split."""
+        own = [vars(layer).get("forward") for layer in self.layers]
+        # A script's hook may keep a result, to read it later on one rank.
+        is_watched = bool(nn.modules.module._global_forward_hooks) or any(map(_has_scripts_hooks, self.layers))
+        for layer in self.layers:
+            vars(layer)["forward"] = partial(self._forward, layer, layer.forward, is_watched)
+        try:
+            with super().entered():
+                yield
+        finally:
+            self._shared.clear()
+            for layer, forward in zip(self.layers, own, strict=True):
+                vars(layer).pop("forward")
+                if forward is not None:
+                    vars(layer)["forward"] = forward
+
+    def _tokens_of(self, hidden: Any) -> Tokens | None:
+        if not isinstance(hidden, Tensor) or hidden.dim() < 3:
+            return None
+        if hidden.dim() == 3:  # a model may have put image tokens before the text's
+            tokens = Tokens(*hidden.shape[:2])
+            return tokens if tokens.batch == self.tokens.batch and tokens.length >= shortest(self.group) else None
+        return self.tokens if self.tokens.dim_of(hidden) else None
+
+    def _forward(self, layer: nn.Module, forward: Function, is_watched: bool, /, *args: Any, **kwargs: Any) -> Any:
+        call = Arguments.of(type(layer).forward, args, kwargs)
+        tokens = self._tokens_of(call.first)
+        if tokens is None or scope.current() is not self:
+            outcomes.count_layer(RULE, type(layer).__name__, "its input is not the batch's sequences")
+            return forward(*args, **kwargs)
+        call = call.edited(lambda _name, value: caches.left_out(value))
+        self._prove(layer, forward, call, tokens)
+        split = Split.even(self.group, tokens.length)
+        place, own = InShard(split, tokens.batch), tokens._replace(length=len(split.own))
+
+        def cut(tensor: Tensor) -> Tensor:
+            if (dim := tokens.dim_of(tensor)) is None:
+                return tensor
+            shard = whole.shard_of(tensor, split, dim)
+            if not tensor.is_floating_point():
+                place.wholes[id(shard)] = shard, tensor
+            return shard
+
+        def join(tensor: Tensor) -> Tensor:
+            if own.is_flat(tensor):
+                return split.gather(tensor.unflatten(0, own), 1).flatten(0, 1)
+            if (dim := own.dim_of(tensor)) is None:
+                return tensor
+            return split.gather(tensor, dim) if is_watched else whole.joined(tensor, split, dim)
+
+        shards = call.edited(lambda name, value: value if is_for_attention(name) else mapped(cut, value))
+        generator = random.of_own_shard(split.rank, call.first.device) if layer.training else nullcontext()
+        with recorded.passed_through(join), place.entered(), generator:
+            output = shards.given_to(forward)
+        self.was_split = True
+        outcomes.count_layer(RULE, type(layer).__name__)
+        return mapped(join, output)
+
+    def _prove(self, layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens) -> None:
+        given = frozenset(name for name, value in call.values.items() if value is not None)
+        way = layer.training, given, getattr(getattr(self.outermost, "config", None), "_attn_implementation", None)
+        if way in _proven.setdefault(layer, set()):
+            return
+        indexer.adapt(layer)
+        try:
+            probe.check(layer, forward, call, tokens, self.group.size(), self._shared)
+        except probe.Unsplittable as cause:
+            raise refusal(self.outermost, layer, str(cause)) from cause.__cause__
+        for part in layer.modules():
+            if part is not layer and _has_scripts_hooks(part):
+                context.warn(f"under --cp, a hook on {type(part).__name__} sees only its own rank's tokens.")
+        _proven[layer].add(way)

@@ -1,0 +1,93 @@
+"""Finds the tensors with an entry for each token, among a layer's arguments and results."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from autopatch.patches.arguments import Function
+
+
+class Tokens(NamedTuple):
+    batch: int
+    length: int
+
+    def dim_of(self, tensor: Tensor) -> int | None:
+        """The dimension after the batch's: its size alone could be that of a head or a hidden state."""
+        shape = tensor.shape
+        for batch in (self.batch, 1):
+            for dim in range(1, len(shape)):
+                if (shape[dim - 1], shape[dim]) == (batch, self.length):
+                    return dim
+        return 0 if 1 <= len(shape) <= 2 and shape[0] == self.length != self.batch else None
+
+    def is_flat(self, tensor: Tensor) -> bool:
+        """Whether it has a row for each token of the batch, as a router's logits do."""
+        return self.batch > 1 and tensor.dim() == 2 and len(tensor) == self.batch * self.length
+
+
+def is_for_attention(name: str) -> bool:
+    """Whether an argument stays whole, since only attention reads it, or since its tokens are another sequence's."""
+    is_mask = name == "mask" or name.endswith(("attention_mask", "causal_mask"))
+    return is_mask or name.startswith(("encoder_", "cross_", "cu_seq", "position_bias"))
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+
+
+def mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A container in which nothing changes stays the same object, as layers may share state through it."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if not isinstance(value, tuple | list | dict):
+        return value
+    old = list(value.values() if isinstance(value, dict) else value)
+    new = [mapped(function, item) for item in old]
+    if all(one is other for one, other in zip(old, new, strict=True)):
+        return value
+    if isinstance(value, dict):
+        items = dict(zip(value, new, strict=True))
+        return items if type(value) is dict else type(value)(**items)
+    return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
+
+
+class Arguments(NamedTuple):
+    """Those of one call of a module, all by name, with the way back to how they were passed."""
+
+    values: dict[str, Any]
+    positional: int
+
+    @classmethod
+    def of(cls, forward: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """``forward`` is the class's. Its first argument comes first, even if that was passed by name."""
+        names = _parameters(forward)
+        values = {names[index] if index < len(names) else f"#{index}": value for index, value in enumerate(args)}
+        if not args and names and names[0] in kwargs:
+            values[names[0]] = None
+        return cls({**values, **kwargs}, len(args))
+
+    @property
+    def first(self) -> Any:
+        return next(iter(self.values.values()), None)
+
+    def edited(self, edit: Callable[[str, Any], Any]) -> Arguments:
+        return self._replace(values={name: edit(name, value) for name, value in self.values.items()})
+
+    def given_to(self, function: Function) -> Any:
+        items = list(self.values.items())
+        return function(*(value for _, value in items[: self.positional]), **dict(items[self.positional :]))
+
+
+@lru_cache(maxsize=1024)
+def _parameters(forward: Function) -> list[str]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]

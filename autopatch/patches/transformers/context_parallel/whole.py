@@ -1,0 +1,105 @@
+"""A layer's result, which is whole to all other code. It is gathered only if that reads it: the next layer does not."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopatch.kernels.deferred import Deferred, aten, shaped
+from autopatch.parallel.split import Split
+
+
+class _AroundShard(Deferred):
+    shard: Tensor
+    place: tuple[Split, int]  # and the dimension of the tokens
+
+    @classmethod
+    def of(cls, shard: Tensor, split: Split, dim: int) -> _AroundShard:
+        shard = shard.detach()
+        form = shaped(*shard.shape[:dim], split.total, *shard.shape[dim + 1 :], dtype=shard.dtype)
+        tensor = cls(form, shard.device, partial(cls.built, shard, split, dim))
+        tensor.shard, tensor.place = shard, (split, dim)
+        return tensor
+
+    @classmethod
+    def holds(cls, tensor: Tensor, split: Split, dim: int) -> bool:
+        return isinstance(tensor, cls) and tensor.is_pending and tensor.place == (split, dim)
+
+    @staticmethod
+    def built(shard: Tensor, split: Split, dim: int) -> Tensor:
+        raise NotImplementedError
+
+    def defer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
+        """What FSDP and checkpoints do to the inputs and outputs of a layer."""
+        is_view = operator is aten.view.default and tuple(args[1]) == self.shape
+        if is_view or operator in (aten.detach.default, aten.alias.default):
+            shard = self.shard
+        elif operator is aten._to_copy.default and (kwargs.get("device") or self.device) == self.device:
+            shard = operator(self.shard, **kwargs)
+        else:
+            return None
+        result = self.derived(shaped(*self.shape, dtype=shard.dtype), operator, args, kwargs)
+        result.shard, result.place = shard, self.place
+        return result
+
+
+class Whole(_AroundShard):
+    """To read it is a collective, so it must not reach a script unread."""
+
+    @staticmethod
+    def built(shard: Tensor, split: Split, dim: int) -> Tensor:
+        return split.gathered(shard, dim)
+
+
+class _Gradient(_AroundShard):
+    """Zero for the tokens of other ranks."""
+
+    @staticmethod
+    def built(shard: Tensor, split: Split, dim: int) -> Tensor:
+        whole = shard.new_zeros(*shard.shape[:dim], split.total, *shard.shape[dim + 1 :])
+        whole.narrow(dim, split.own.start, len(split.own)).copy_(shard)
+        return whole
+
+
+class _Join(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, split: Split, dim: int) -> Tensor:
+        ctx.place = split, dim
+        return Whole.of(shard, split, dim)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:
+        split, dim = ctx.place
+        return gradient.shard if _Gradient.holds(gradient, split, dim) else split.reduced(gradient, dim), None, None
+
+
+class _Take(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, whole: Whole) -> Tensor:
+        ctx.place = whole.place
+        return whole.shard.detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _Gradient.of(gradient, *ctx.place)
+
+
+def joined(shard: Tensor, split: Split, dim: int) -> Tensor:
+    return _Join.apply(shard, split, dim)
+
+
+def shard_of(whole: Tensor, split: Split, dim: int) -> Tensor:
+    if Whole.holds(whole, split, dim):
+        return _Take.apply(whole)
+    if whole.requires_grad and torch.is_grad_enabled():
+        return split.scatter(whole, dim)
+    return whole.narrow(dim, split.own.start, len(split.own)).contiguous()
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    return tensor.plain() if isinstance(tensor, Whole) else tensor
