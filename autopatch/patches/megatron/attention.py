@@ -20,7 +20,7 @@ _CAUSAL_TYPES = ("causal", "padding_causal", "causal_bottom_right")
 
 
 @dataclass
-class _Call:
+class Call:
     """Its fields are the arguments of ``forward``. Tensors are [tokens, batch, heads, width]."""
 
     module: Any
@@ -61,6 +61,10 @@ class _Call:
         left, right = self.window or (-1, -1)
         return left, 0 if self.is_causal and (right == -1 or self.causality_always_holds) else right
 
+    @property
+    def sinks(self) -> Tensor | None:
+        return getattr(self.module, "softmax_offset", None)
+
     def is_beyond_stock(self) -> bool:
         """Whether Megatron's own forward would raise, or would overlook part of what is asked."""
         if self.attention_bias is not None or self.packed_seq_params is not None:
@@ -98,7 +102,7 @@ class _Call:
     def _options(self) -> Options:
         module = self.module
         left, right = self.band
-        sinks = getattr(module, "softmax_offset", None)
+        sinks = self.sinks
         return Options(
             # Scaling by layer divides the first factor and multiplies the second.
             scale=module.softmax_scale * (module.scale_mask_softmax.scale or 1),
@@ -142,11 +146,11 @@ def _packing(boundaries: Tensor, with_padding: Tensor | None) -> Packing:
     return Packing(starts[:-1], [end - start for start, end in pairwise(edges)])
 
 
-def _routing(original: Function, rule: str, takes: Callable[[_Call], bool]) -> Function:
+def _routing(original: Function, rule: str, takes: Callable[[Call], bool]) -> Function:
     @wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            call = _Call(self, *args, **kwargs)
+            call = Call(self, *args, **kwargs)
         except TypeError:  # an argument that this version of Megatron has added
             return original(self, *args, **kwargs)
         if not takes(call):
@@ -160,11 +164,11 @@ def _routing(original: Function, rule: str, takes: Callable[[_Call], bool]) -> F
 
 
 def beyond_stock(original: Function) -> Function:
-    return _routing(original, "megatron-layers.attention", _Call.is_beyond_stock)
+    return _routing(original, "megatron-layers.attention", Call.is_beyond_stock)
 
 
 def flash(original: Function) -> Function:
-    return _routing(original, "kernels-megatron.attention", _Call.suits_the_kernel)
+    return _routing(original, "kernels-megatron.attention", Call.suits_the_kernel)
 
 
 def with_head_sizes(original: Function) -> Function:

@@ -57,20 +57,6 @@ def refuse_experts_without_sequence_parallelism(original: Function) -> Function:
     return get_megatron_optimizer
 
 
-def refuse_context_parallelism(original: Function) -> Function:
-    @wraps(original)
-    def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        if config.context_parallel_size > 1:
-            raise context.refusal(
-                "megatron-parallel.context-parallel-size",
-                f"context_parallel_size={config.context_parallel_size} needs the attention of Transformer Engine, "
-                "and this model is built without it. Set it to 1.",
-            )
-        original(self, config, *args, **kwargs)
-
-    return __init__
-
-
 def batch_in_receiving_order(original: Function) -> Function:
     @wraps(original)
     def _batched_p2p_ops(**kwargs: Any) -> Any:

@@ -103,18 +103,21 @@ class TEDotProductAttention(IgnoresExtraState, DotProductAttention):  # type: ig
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
-        if isinstance(attention_mask, (tuple, list)):  # cross-attention: the padding of queries, then of keys
-            attention_mask = attention_mask[-1]
-        if self.attn_mask_type.name in ("causal", "no_mask") and _is_placeholder(attention_mask, query, key):
-            attention_mask = None
-        return super().forward(query, key, value, attention_mask, *args, **kwargs)
+        mask = self.real_mask(attention_mask, len(query), len(key))
+        return super().forward(query, key, value, mask, *args, **kwargs)
+
+    def real_mask(self, mask: Any, queries: int, keys: int) -> Tensor | None:
+        if isinstance(mask, (tuple, list)):  # cross-attention: the padding of queries, then of keys
+            mask = mask[-1]
+        is_unread = self.attn_mask_type.name in ("causal", "no_mask")
+        return None if is_unread and _is_placeholder(mask, queries, keys) else mask
 
 
-def _is_placeholder(mask: Tensor | None, query: Tensor, key: Tensor) -> bool:
+def _is_placeholder(mask: Tensor | None, queries: int, keys: int) -> bool:
     """Transformer Engine never reads the mask for these types, so scripts pass anything, often ones or ``tril``."""
     if mask is None or mask.dtype != torch.bool or mask.dim() != 4:
         return True
-    if mask.size(2) not in (1, len(query)) or mask.size(3) != len(key):
+    if mask.size(2) not in (1, queries) or mask.size(3) != keys:
         return True
     # No real mask hides every token from itself.
-    return bool(mask.expand(-1, -1, len(query), -1).diagonal(len(key) - len(query), 2, 3).all())
+    return bool(mask.expand(-1, -1, queries, -1).diagonal(keys - queries, 2, 3).all())

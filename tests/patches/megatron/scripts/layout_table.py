@@ -22,6 +22,7 @@ SP = {**TP, "sequence_parallel": True}
 PP = {"pipeline_model_parallel_size": 2}
 INTERLEAVED = {**PP, "virtual_pipeline_model_parallel_size": 2}
 EP = {"expert_model_parallel_size": 2}
+CP = {"context_parallel_size": 2}
 TE = {"spec": "te"}
 GROUPED = {"moe_grouped_gemm": True}
 SHARDED = {"distributed_optimizer": True}
@@ -94,6 +95,29 @@ LAYOUTS = {
     "mla te tensor": (2, "mla", {**TE, **TP}),
     "mla recompute": (2, "mla", {**TP, **selective("mla_up_proj", "layernorm", "core_attn")}),
     "mla pipeline": (2, "mla", {**PP, "apply_rope_fusion": True}),
+    **{f"{model} context": (2, model, CP) for model in ("dense", "classic", "moe", "mla", "bf16")},
+    "dense te context recompute": (2, "dense", {**CP, **TE, **FULL_RECOMPUTE, **SHARDED}),
+    "mla te context recompute": (2, "mla", {**CP, **TE, **selective("mla_up_proj", "core_attn")}),
+    "classic context tensor": (4, "classic", {**CP, **TP}),
+    "mla context sequence": (4, "mla", {**CP, **SP}),
+    "dense context pipeline": (4, "dense", {**CP, **PP}),
+    "moe context data": (4, "moe", {**CP, **EP, **SHARDED}),
+}  # fmt: skip
+
+# The same under --cp 2, which takes half of what is left for data parallelism.
+SPLIT_LAYOUTS = {
+    **{f"{model} split": (2, model, {}) for model in ("dense", "classic", "moe", "mla", "bf16")},
+    "dense te split recompute": (2, "dense", {**TE, **FULL_RECOMPUTE, **SHARDED, "overlap": True}),
+    "dense split by the script": (2, "dense", CP),
+    "classic split tensor": (4, "classic", TP),
+    "mla split sequence": (4, "mla", {**SP, **TE, **selective("mla_up_proj", "core_attn")}),
+    "moe split sequence": (4, "moe", {**SP, **TE, **GROUPED, **selective("moe")}),
+    # Recompute comes after later micro-batches, which have other lengths.
+    "dense split pipeline": (4, "dense", {
+        **PP, **FULL_RECOMPUTE, "variable_seq_lengths": True, "moe_token_dispatcher_type": "alltoall", "ragged": True,
+        "deallocate_pipeline_outputs": True,
+    }),
+    "moe split data": (4, "moe", {**EP, **SHARDED}),
 }  # fmt: skip
 
 # name: (model, layout that saves, layout that resumes), on two ranks. The same layout must resume bit for bit.

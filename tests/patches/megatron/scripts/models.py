@@ -53,7 +53,7 @@ def make_config(**description):
     return (MLATransformerConfig if fields.get("multi_latent_attention") else TransformerConfig)(**fields)
 
 
-def make_model(config=None, chunk=None, **description):
+def make_model(config=None, chunk=None, groups=None, **description):
     config = config or make_config(**description)
     uses_te = description.get("spec") == "te"
     parts = {
@@ -71,7 +71,8 @@ def make_model(config=None, chunk=None, **description):
         config, spec, VOCABULARY, 512, position_embedding_type=description.get("positions", "rope"),
         pre_process=parallel_state.is_pipeline_first_stage(**place),
         post_process=parallel_state.is_pipeline_last_stage(**place),
-        share_embeddings_and_output_weights=description.get("tied", False), vp_stage=chunk,
+        share_embeddings_and_output_weights=description.get("tied", False), vp_stage=chunk, pg_collection=groups,
+        mtp_block_spec=config.mtp_num_layers and gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, uses_te),
     ).cuda()  # fmt: skip
 
 

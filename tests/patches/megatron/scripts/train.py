@@ -8,7 +8,7 @@ from pathlib import Path
 import models
 import torch
 import torch.distributed as dist
-from layout_table import LAYOUTS, MODELS, RESUMES
+from layout_table import LAYOUTS, MODELS, RESUMES, SPLIT_LAYOUTS
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
@@ -16,6 +16,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
+from megatron.core.utils import get_batch_on_this_cp_rank
 
 STEPS, BATCH, MICRO_BATCH, LENGTH = 3, 8, 2, 16
 
@@ -99,8 +100,10 @@ class Run:
         index, rows = next(batches)
         if self.description.get("ragged"):  # tokens after the last that counts change no loss
             rows = torch.nn.functional.pad(rows, (0, index))
-        losses = model(rows[:, :-1], models.positions(rows[:, :-1]), None, labels=rows[:, 1:])
-        return losses, lambda losses: (losses[:, :LENGTH].mean(), losses[:, :LENGTH].mean().item())
+        batch = {"input_ids": rows[:, :-1], "position_ids": models.positions(rows[:, :-1]), "labels": rows[:, 1:]}
+        losses = model(**get_batch_on_this_cp_rank(batch), attention_mask=None)
+        ranks = self.config.context_parallel_size  # the schedule multiplies by it
+        return losses, lambda losses: (losses[:, :LENGTH].mean() / ranks, losses[:, :LENGTH].mean().item())
 
     def everything(self, loading):
         state = self.weights()
@@ -135,7 +138,7 @@ def reference(name):
 
 
 def layout(name):
-    _, model, choices = LAYOUTS[name]
+    _, model, choices = {**LAYOUTS, **SPLIT_LAYOUTS}[name]
     return Run({**MODELS[model], **choices}).load_reference(model).prepare().steps()
 
 

@@ -1,0 +1,145 @@
+"""Under ``--cp``, a ``TransformerBlock`` takes a whole sequence, works on this rank's part, and returns the whole."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from autopatch.engine import outcomes
+from autopatch.parallel.split import Split
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+from autopatch.patches.megatron.context_parallel import batches, gradients, shard, streams, support, towers
+from autopatch.patches.megatron.context_parallel.attention import COUNTED_AS as _RULE
+from autopatch.patches.megatron.context_parallel.layout import Layout
+
+
+def split_sequences(original: Function) -> Function:
+    positional = list(inspect.signature(original).parameters)[1:]
+
+    @wraps(original)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        tower = towers.of(self)
+        if not tower.has_run:
+            _settle(self, tower)
+        if (group := _group(self, tower)) is None:
+            return original(self, *args, **kwargs)
+        if torch.is_grad_enabled():
+            gradients.average_unreduced(self, group)
+        given = {**dict(zip(positional, args, strict=False)), **kwargs}
+        if why_whole := _why_whole(self, given, group):
+            outcomes.count_layer(_RULE, tower.name, why_whole)
+            return original(self, **given)
+        part = _shard(self, tower, given, group)
+        with _own_tokens(self, given, part) as arguments, shard.working_on(part), streams.of_rank(group.rank()):
+            output = original(self, **arguments)
+        return part.split.gather(output, 0)
+
+    return forward
+
+
+def _group(block: Any, tower: towers.Tower) -> Any:
+    """None where the splitting is the script's business."""
+    if block.config.context_parallel_size > 1 or tower.peers is None:
+        return None
+    return tower.peers.by_size[tower.size] if tower.peers.are_hidden or tower.setting else None
+
+
+def _settle(block: Any, tower: towers.Tower) -> None:
+    if block.pg_collection.pp.size() == 1:
+        towers.check_settings()
+    asked = block.config.context_parallel_size
+    if asked not in (1, tower.size):
+        option = f"--cp is {tower.size}" if tower.setting is None else f"cp.{tower.setting} is {tower.size}"
+        raise context.refusal(
+            _RULE, f"{option}, and the config of {tower.name} has context_parallel_size={asked}. Make them equal."
+        )
+    if asked == 1 and tower.peers is None:
+        raise context.refusal(_RULE, f"--cp needs initialize_model_parallel to be called before {tower.name} is built.")
+    if (group := _group(block, tower)) is not None and group.size() > 1:
+        _check(block, tower, group)
+        shard.prepare(block)
+    context.note(f"{tower.name} has each sequence on {asked if group is None else group.size()} rank(s)")
+    tower.has_run = True
+
+
+def _check(block: Any, tower: towers.Tower, group: Any) -> None:
+    own_groups = (block.pg_collection.tp, block.pg_collection.pp)
+    others = {rank for own in own_groups for rank in dist.get_process_group_ranks(own)} - {dist.get_rank()}
+    cause = next(support.obstacles(block), None)
+    if others.intersection(dist.get_process_group_ranks(group)):
+        cause = "its own process groups give other weights to the ranks that would share a sequence"
+    if cause:
+        raise context.refusal(
+            _RULE,
+            f"{tower.name} cannot be split: {cause}. Megatron's own attention, latent attention, MLP and experts can "
+            f"be. To leave this tower whole: --set cp.{tower.short_name}=1",
+        )
+    if hooked := next(support.hooked_parts(block), None):
+        context.warn(f"the hook on {hooked} of {tower.name} sees only this rank's part of each sequence.")
+
+
+def _input(block: Any, given: dict[str, Any]) -> Tensor:
+    if block.pre_process and not torch.is_tensor(given["hidden_states"]):
+        given["hidden_states"] = given["hidden_states"].unwrap()
+    return given["hidden_states"] if block.pre_process else block.input_tensor
+
+
+def _why_whole(block: Any, given: dict[str, Any], group: Any) -> str:
+    if group.size() == 1:
+        return "its size is 1"
+    if given.get("inference_context") is not None or given.get("inference_params") is not None:
+        return "a key cache"
+    if batches.differ(states := _input(block, given), group):
+        raise context.refusal(
+            _RULE,
+            f"ranks {dist.get_process_group_ranks(group)} share each sequence, and their inputs to "
+            f"{towers.of(block).name} differ. They need the same batch, weights and seed: choose each by "
+            "get_data_parallel_rank(), not by the global rank.",
+        )
+    return "fewer tokens than ranks" if len(states) < group.size() else ""
+
+
+def _shard(block: Any, tower: towers.Tower, given: dict[str, Any], group: Any) -> shard.Shard:
+    config, split = block.config, Split.even(group, len(_input(block, given)))
+    gathers_tokens = config.num_moe_experts and config.moe_token_dispatcher_type == "allgather"
+    if (
+        gathers_tokens
+        and split.total % group.size()
+        and block.pg_collection.tp_ep.size() > block.pg_collection.tp.size()
+    ):
+        raise context.refusal(
+            _RULE,
+            f"{split.total} tokens of {tower.name} do not divide among {group.size()} ranks, and the allgather "
+            'dispatcher needs as many from each. Set moe_token_dispatcher_type="alltoall".',
+        )
+    layout = Layout.repeated(split, block.pg_collection.tp.size() if config.sequence_parallel else 1)
+    return shard.Shard(tower.name, split, layout, given.get("packed_seq_params"))
+
+
+@contextmanager
+def _own_tokens(block: Any, given: dict[str, Any], part: shard.Shard) -> Iterator[dict[str, Any]]:
+    """The mask and the bias stay whole for attention, and the padding mask for the router."""
+    group, arguments, received = part.split.group, dict(given), block.input_tensor
+    for name in ("context", "attention_bias", "rotary_pos_emb"):
+        arguments[name] = gradients.shared(given.get(name), group)
+    arguments["rotary_pos_emb"] = part.rotary_rows(arguments["rotary_pos_emb"])
+    if isinstance(mask := given.get("context_mask"), Tensor) and mask.dim() > 1 and mask.size(-2) > 1:
+        arguments["context_mask"] = part.layout.own(mask, -2)
+    arguments["packed_seq_params"] = part.packed_for_rotary()
+    states = part.split.scatter(_input(block, given), 0)
+    if block.pre_process:
+        arguments["hidden_states"] = states
+    else:
+        block.input_tensor = states
+    try:
+        yield arguments
+    finally:
+        block.input_tensor = received

@@ -1,0 +1,57 @@
+"""Inside a block each rank has the gradient of its own tokens. The mean over the ranks is the sequence's."""
+
+from __future__ import annotations
+
+from functools import partial, wraps
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from autopatch.parallel.split import Linear, summed
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+from autopatch.patches.megatron.context_parallel import groups
+
+_RULE = "context-parallel-megatron.gradients"
+
+
+def _mean(gradient: Tensor, group: Any) -> Tensor:
+    return summed(gradient, group) / group.size()
+
+
+def shared(tensor: Any, group: Any) -> Any:
+    """For something from outside the block that every rank reads, such as a learned bias."""
+    if isinstance(tensor, tuple):
+        return tuple(shared(item, group) for item in tensor)
+    if not getattr(tensor, "requires_grad", False):
+        return tensor
+    return Linear.apply(lambda whole: (whole.view_as(whole),), lambda part: (_mean(part, group),), tensor)[0]
+
+
+def average_unreduced(block: Any, group: Any) -> None:
+    """Megatron's DDP takes that mean along with the data-parallel one. A script without it knows of no peers."""
+    for parameter in block.parameters():
+        if parameter.requires_grad and not hasattr(parameter, "main_grad") and not hasattr(parameter, "_is_averaged"):
+            if not getattr(parameter, "allreduce", True):
+                raise context.refusal(
+                    _RULE, "with --cp, expert parallelism needs Megatron's DistributedDataParallel around the model."
+                )
+            if group.size() > 1:
+                parameter.register_hook(partial(_mean, group=group))
+                parameter._is_averaged = True
+
+
+def reduce_over_peers(original: Function) -> Function:
+    @wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        peers = groups.peers()
+        if peers and peers.are_hidden and not peers.ranks <= set(dist.get_process_group_ranks(self.dp_cp_group)):
+            raise context.refusal(
+                _RULE,
+                "DistributedDataParallel's group leaves out the ranks that share a sequence. Set pg_collection.dp_cp "
+                "to get_data_parallel_group(with_context_parallel=True).",
+            )
+
+    return __init__

@@ -1,0 +1,114 @@
+"""Process groups under ``--cp``. The ranks that share a batch are called peers."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import wraps
+from typing import Any
+
+import torch.distributed as dist
+
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+
+_RULE = "context-parallel-megatron.groups"
+
+
+@dataclass(frozen=True)
+class Peers:
+    ranks: frozenset[int]
+    by_size: dict[int, Any]  # this rank's group for each size that a tower may have
+    are_hidden: bool  # from the script, which asked for no context parallelism
+    data_parallel: Any  # tells this set of Megatron's groups from a later one
+
+
+_latest: Peers | None = None
+
+
+def peers() -> Peers | None:
+    """None if the script makes its groups by itself."""
+    from megatron.core import parallel_state
+
+    return _latest if _latest and _latest.data_parallel is parallel_state._DATA_PARALLEL_GROUP else None
+
+
+def with_peers(original: Function) -> Function:
+    size, signature = context.cp_size(), inspect.signature(original)
+    tower_sizes = sorted({1, *context.tower_sizes().values()} - {size})
+
+    @wraps(original)
+    def initialize_model_parallel(*args: Any, **kwargs: Any) -> None:
+        global _latest
+        from megatron.core import parallel_state as state
+
+        call = signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        given = call.arguments
+        _check(given, size)
+        are_hidden, given["context_parallel_size"] = given["context_parallel_size"] == 1, size
+        if "cp" not in given["order"].lower():
+            given["order"] = given["order"].lower().replace("tp", "tp-cp")
+        original(*call.args, **call.kwargs)
+
+        ranks, timeout = (
+            state.get_context_parallel_global_ranks(),
+            timedelta(minutes=given["distributed_timeout_minutes"]),
+        )
+        by_size = {part: _subgroup(part, ranks[1] - ranks[0], timeout) for part in tower_sizes}
+        by_size[size] = state.get_context_parallel_group()
+        _latest = Peers(frozenset(ranks), by_size, are_hidden, state.get_data_parallel_group())
+        if are_hidden:
+            # The groups that reduce gradients and shard the optimizer and checkpoints keep the peers.
+            state._CONTEXT_PARALLEL_GROUP, state._CONTEXT_PARALLEL_GLOBAL_RANKS = by_size[1], [dist.get_rank()]
+            state._TENSOR_AND_CONTEXT_PARALLEL_GROUP = state._TENSOR_MODEL_PARALLEL_GROUP
+            state._TENSOR_AND_DATA_PARALLEL_GROUP_WITH_CP = state._TENSOR_AND_DATA_PARALLEL_GROUP
+
+    return initialize_model_parallel
+
+
+def _check(given: dict[str, Any], size: int) -> None:
+    if (asked := given["context_parallel_size"]) not in (1, size):
+        raise context.refusal(
+            _RULE,
+            f"--cp is {size}, and the script asks for context_parallel_size={asked}. Drop one, or make them equal.",
+        )
+    if given.get("hybrid_context_parallel"):
+        raise context.refusal(_RULE, "hybrid_context_parallel chooses a size for each batch. Drop it, or --cp.")
+    _check_world(dist.get_world_size(), given["tensor_model_parallel_size"], given["pipeline_model_parallel_size"])
+
+
+def _check_world(world: int, tensor: int, pipeline: int) -> None:
+    if world % (needed := tensor * pipeline * context.cp_size()):
+        raise context.refusal(
+            _RULE,
+            f"--cp {context.cp_size()} with tensor-parallel size {tensor} and pipeline size {pipeline} needs a "
+            f"multiple of {needed} ranks, and there are {world}. Start it with: torchrun --nproc-per-node {needed} ...",
+        )
+
+
+def _subgroup(size: int, stride: int, timeout: timedelta) -> Any:
+    """Every rank must make every group."""
+    from megatron.core import parallel_state
+
+    firsts = (rank for rank in range(dist.get_world_size()) if rank // stride % size == 0)
+    members = [list(range(first, first + size * stride, stride)) for first in firsts]
+    made = [parallel_state.create_group(ranks, timeout=timeout, group_desc="TOWER_GROUP") for ranks in members]
+    return next(group for group, ranks in zip(made, members, strict=True) if dist.get_rank() in ranks)
+
+
+def count_peers_once(original: Function) -> Function:
+    @wraps(original)
+    def validate_args(args: Any, *rest: Any, **kwargs: Any) -> Any:
+        if args.context_parallel_size > 1:
+            return original(args, *rest, **kwargs)
+        world = args.world_size
+        _check_world(world, args.tensor_model_parallel_size, args.pipeline_model_parallel_size)
+        args.world_size = world // context.cp_size()
+        try:
+            return original(args, *rest, **kwargs)
+        finally:
+            args.world_size = world
+
+    return validate_args

@@ -1,0 +1,117 @@
+"""The shard that a block is working on, and the parts of a layer that must know of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopatch.engine import outcomes
+from autopatch.parallel.split import Split
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+from autopatch.patches.megatron.attention import Call
+from autopatch.patches.megatron.context_parallel import attention
+from autopatch.patches.megatron.context_parallel.layout import Layout
+
+
+@dataclass(frozen=True)
+class Shard:
+    tower: str
+    split: Split  # of the block's input, which sequence parallelism may have cut already
+    layout: Layout  # of what attention sees
+    packed: Any  # the script's packed_seq_params
+
+    @property
+    def is_packed(self) -> bool:
+        return self.packed is not None and self.packed.qkv_format == "thd"
+
+    def packed_for_rotary(self) -> Any:
+        """One sequence of this rank's tokens, so that Megatron reads ``rotary_rows`` from first to last."""
+        if not self.is_packed:
+            return self.packed
+        edges = self.packed.cu_seqlens_q.new_tensor([0, len(self.layout.split.own)])
+        return replace(self.packed, **{f"cu_seqlens_{kind}": edges for kind in ("q", "kv", "q_padded", "kv_padded")})
+
+    def rotary_rows(self, table: Any) -> Any:
+        """A row for each of this rank's tokens. In a tuple are the tables of queries and keys, or one and a scale."""
+        if isinstance(table, tuple):
+            return tuple(map(self.rotary_rows, table))
+        if not torch.is_tensor(table):
+            return table
+        total = self.layout.split.total
+        if not self.is_packed or len(table) == total:  # Megatron's own test for a row for each packed token
+            return self.layout.own(table)
+        padded = self.packed.cu_seqlens_q_padded
+        edges = (self.packed.cu_seqlens_q if padded is None else padded).to(table.device, torch.long)
+        places = self.layout.own(torch.arange(total, device=table.device))
+        return table[places - edges[torch.searchsorted(edges, places, right=True) - 1]]
+
+
+_current: ContextVar[Shard | None] = ContextVar("shard", default=None)
+
+
+@contextmanager
+def working_on(shard: Shard | None) -> Iterator[None]:
+    token = _current.set(shard)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def also_in_recompute(original: Function) -> Function:
+    @wraps(original)
+    def checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
+        return original(working_on(_current.get())(function), *args, **kwargs)
+
+    return checkpoint
+
+
+def prepare(block: Any) -> None:
+    """On the layers themselves, so that those of other towers stay as they are."""
+    from megatron.core.transformer.attention import Attention
+    from megatron.core.transformer.moe.router import Router
+
+    for module in block.modules():
+        if isinstance(module, Attention) and module.attention_type != "cross":
+            module.core_attention.forward = partial(_attend, module.core_attention)
+            if (rotary := getattr(module, "rotary_pos_emb", None)) is not None:  # latent attention has its own
+                rotary.forward = partial(_rotary, rotary)
+        elif isinstance(module, Router):
+            module.routing = partial(_route, module)
+
+
+def _attend(module: Any, *args: Any, **kwargs: Any) -> Any:
+    if (shard := _current.get()) is None:
+        return type(module).forward(module, *args, **kwargs)
+    try:
+        output = attention.attend(replace(Call(module, *args, **kwargs), packed_seq_params=shard.packed), shard.layout)
+    except ValueError as error:
+        raise context.refusal(
+            attention.COUNTED_AS, f"in {shard.tower}, layer {module.layer_number}, {error}."
+        ) from None
+    outcomes.count_layer(attention.COUNTED_AS, shard.tower)
+    return output
+
+
+def _rotary(module: Any, length: int, *args: Any, **kwargs: Any) -> Any:
+    if (shard := _current.get()) is None:
+        return type(module).forward(module, length, *args, **kwargs)
+    length = shard.layout.split.total if shard.packed is None else length
+    return shard.rotary_rows(type(module).forward(module, length, *args, **kwargs))
+
+
+def _route(router: Any, logits: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Balancing losses, capacity and Sinkhorn weigh all tokens together, and the logits are few enough to gather."""
+    if (shard := _current.get()) is None:
+        return type(router).routing(router, logits, *args, **kwargs)
+    own, batch = shard.split.own, logits.size(1)
+    routed = type(router).routing(router, shard.split.gather(logits, 0), *args, **kwargs)
+    return tuple(part[own.start * batch : own.stop * batch].clone() for part in routed)

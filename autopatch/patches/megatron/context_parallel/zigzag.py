@@ -1,0 +1,175 @@
+"""The script's own ``context_parallel_size``: it hands each rank its tokens, in Megatron's order."""
+
+from __future__ import annotations
+
+import copy
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopatch.engine import outcomes
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+from autopatch.patches.megatron import extensions
+from autopatch.patches.megatron.attention import Call
+from autopatch.patches.megatron.context_parallel import attention, streams, support
+from autopatch.patches.megatron.context_parallel.layout import Layout, zigzag_runs
+
+_RULE = "megatron-parallel.context-parallel-size"
+
+
+def exchange_heads(original: Function) -> Function:
+    is_counted = context.cp_size() > 1
+
+    @wraps(original)
+    def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        if config.context_parallel_size == 1:
+            return original(self, config, *args, **kwargs)  # type: ignore[no-any-return]
+        unsplit = copy.copy(config)  # other layers share it
+        unsplit.context_parallel_size = 1
+        original(self, unsplit, *args, **kwargs)
+        self.config, self.cp_group = config, _group(self)
+        if cause := _obstacle(self):
+            raise context.refusal(_RULE, f"context_parallel_size={config.context_parallel_size}, and {cause}.")
+        if self.cp_group.size() > 1:
+            # On the layer itself, so that no rule and no subclass sees a shard as if it were the sequence.
+            self.forward = partial(_forward, self, is_counted)
+        return None
+
+    return __init__
+
+
+def _group(module: Any) -> Any:
+    from megatron.core import parallel_state
+
+    return getattr(module.pg_collection, "cp", None) or parallel_state.get_context_parallel_group()
+
+
+def _obstacle(module: Any) -> str | None:
+    from megatron.core import parallel_state
+
+    config, size = module.config, module.cp_group.size()
+    is_default = module.cp_group is parallel_state.get_context_parallel_group(check_initialized=False)
+    if is_default and size != config.context_parallel_size:
+        return f"initialize_model_parallel was given {size}. Give both the same size"
+    if size == 1:
+        return None
+    if module.attention_type == "cross":
+        return f"layer {module.layer_number} has cross-attention, whose keys may or may not be split. Use --cp instead"
+    if getattr(config, "mtp_num_layers", None) and not config.calculate_per_token_loss:
+        return (
+            "multi-token prediction would divide each rank's loss by its own count of tokens. "
+            "Set calculate_per_token_loss=True, or use --cp instead"
+        )
+    if own_code := support.foreign_code(type(module)):
+        return f"{own_code} is not Megatron's, and would see only a part of each sequence"
+    return None
+
+
+def _forward(module: Any, is_counted: bool, *args: Any, **kwargs: Any) -> Tensor:
+    call = Call(module, *args, **kwargs)
+    drops = module.training and module.attention_dropout.p
+    try:
+        layout = _layout(call)
+        if call.packed_seq_params is None:
+            mask, bias = _whole(_mask(call, layout), layout), _whole(call.attention_bias, layout)
+            call = replace(call, attention_mask=mask, attention_bias=bias)
+        with streams.of_rank(module.cp_group.rank()) if drops else nullcontext():
+            output = attention.attend(call, layout)
+    except ValueError as error:
+        raise context.refusal(_RULE, f"in layer {module.layer_number}, {error}.") from None
+    if is_counted:
+        outcomes.count_layer(attention.COUNTED_AS, type(module).__name__)
+    return output
+
+
+def _layout(call: Call) -> Layout:
+    group, packed = call.module.cp_group, call.packed_seq_params
+    total = len(call.query) * group.size()
+    if len(call.key) != len(call.query):
+        raise ValueError(f"there are {len(call.query)} queries and {len(call.key)} keys; they must be the same tokens")
+    if getattr(packed, "cp_group", None) not in (None, group) or getattr(packed, "local_cp_size", None) is not None:
+        raise ValueError("packed_seq_params has a context-parallel group of its own, which needs Transformer Engine")
+    if packed is None or packed.qkv_format != "thd" or packed.cu_seqlens_q is None:
+        return Layout.zigzag(group, [0, total])
+    edges = _edges(packed)
+    if (edges[0], edges[-1]) != (0, total):
+        raise ValueError(
+            f"the packed sequences run from {edges[0]} to {edges[-1]}, and the {group.size()} ranks hold {total} "
+            "tokens. cu_seqlens must count the tokens of all ranks"
+        )
+    return Layout.zigzag(group, edges)
+
+
+def _edges(packed: Any) -> list[int]:
+    padded = packed.cu_seqlens_q_padded
+    return list((packed.cu_seqlens_q if padded is None else padded).tolist())
+
+
+def _mask(call: Call, layout: Layout) -> Any:
+    mask, own = call.attention_mask, len(call.query)
+    if torch.is_tensor(mask) and mask.shape[-2:] == (own, own):  # type: ignore[union-attr]
+        mask = attention.real_mask(call, layout.split.total, layout.split.total)
+    return mask[-1] if isinstance(mask, (tuple, list)) else mask
+
+
+def _whole(scores: Tensor | None, layout: Layout) -> Tensor | None:
+    """Megatron cuts a mask's rows and leaves its columns. A padding mask is cut like the tokens, or not at all."""
+    if scores is None or scores.dim() < 2:
+        return scores
+    own, (rows, columns) = layout.split.sizes[0], scores.shape[-2:]
+    if rows == own and columns == own:
+        raise ValueError(
+            f"the attention mask or bias is {tuple(scores.shape)}, which covers only this rank's keys. "
+            f"It needs a column for each of the {layout.split.total} tokens"
+        )
+    if own not in (rows, columns):
+        return scores
+    return layout.whole(scores, scores.dim() - (2 if rows == own else 1))
+
+
+def refuse_a_cache(original: Function) -> Function:
+    @wraps(original)
+    def adjust(self: Any, inference_context: Any, *args: Any, **kwargs: Any) -> Any:
+        if inference_context is not None and getattr(vars(self.core_attention).get("forward"), "func", 0) is _forward:
+            raise context.refusal(
+                "megatron-parallel.context-parallel-cache",
+                f"a key cache needs whole sequences, and context_parallel_size={self.config.context_parallel_size}. "
+                "Generate with a model of size 1, or use --cp instead.",
+            )
+        return original(self, inference_context, *args, **kwargs)
+
+    return adjust
+
+
+def cut_packed_batch(original: Function) -> Function:
+    if extensions.works(extensions.TE):
+        return original
+
+    @wraps(original)
+    def get_thd_batch_on_this_cp_rank(
+        batch: Any, cu_seqlens: Any, cu_seqlens_padded: Any, max_seqlen: Any, cp_size: int | None = None,
+        cp_rank: int | None = None, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        from megatron.core import parallel_state
+
+        batch, packed = original(batch, cu_seqlens, cu_seqlens_padded, max_seqlen, 1, 0, **kwargs)
+        size = parallel_state.get_context_parallel_world_size() if cp_size is None else cp_size
+        if size <= 1:
+            return batch, packed
+        try:
+            runs = zigzag_runs(
+                _edges(packed), size, parallel_state.get_context_parallel_rank() if cp_rank is None else cp_rank
+            )
+        except ValueError as error:
+            raise context.refusal("megatron-parallel.context-parallel-packing", f"{error}.") from None
+        for name, data in batch.items():
+            if data is not None and name not in ("attention_mask", "cu_seqlens", "cu_seqlens_padded", "max_seqlen"):
+                batch[name] = torch.cat([data.narrow(1, run.start, len(run)) for run in runs], 1)
+        return batch, packed
+
+    return get_thd_batch_on_this_cp_rank
