@@ -17,6 +17,7 @@ from autopatch.patches import context
 from autopatch.patches.arguments import Function
 
 _CAUSAL_TYPES = ("causal", "padding_causal", "causal_bottom_right")
+_DATA_PARALLEL = "megatron.core.distributed.distributed_data_parallel"
 
 
 @dataclass
@@ -84,8 +85,10 @@ class Call:
             and getattr(softmax.mask_func, "__module__", None) == "megatron.core.transformer.utils"
             and type(dropout) is torch.nn.Dropout
         )
-        hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-        return is_stock and not any(getattr(part, kind) for part in (softmax, dropout) for kind in hooks)
+        kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+        hooks = (hook for part in (softmax, dropout) for kind in kinds for hook in getattr(part, kind).values())
+        # With overlap_param_gather, Megatron hooks every module to wait for its parameters. These two have none.
+        return is_stock and all(getattr(hook, "__module__", None) == _DATA_PARALLEL for hook in hooks)
 
     def run(self) -> Tensor:
         from megatron.core.tensor_parallel import get_cuda_rng_tracker
