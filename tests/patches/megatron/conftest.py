@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import checks
+from support import Project
 
 SCRIPTS = Path(__file__).parent / "scripts"
 # Stock Megatron on a CPU, with only the rules without which experts and latent attention raise.
@@ -20,3 +21,11 @@ def launch():
         return project.start("runner", SCRIPTS / script, *arguments, ranks=ranks, env=environment, timeout=600)
 
     return launch
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory, launch):
+    """Holds the weights and the figures of stock Megatron on one rank."""
+    project = Project(tmp_path_factory.mktemp("layouts"))
+    launch(project, "train.py", "reference", stock=True).ok()
+    return project

@@ -9,6 +9,7 @@ from support import Project
 
 TABLE = runpy.run_path(str(Path(__file__).parent / "scripts/layout_table.py"))
 LAYOUTS, RESUMES = TABLE["LAYOUTS"], TABLE["RESUMES"]
+largest_error = TABLE["largest_error"]
 # Rules against faults that raise nothing, and a layout that shows each.
 SILENT_FAULTS = {
     "latent-shared-key": "mla te tensor",
@@ -19,19 +20,6 @@ SILENT_FAULTS = {
 }
 
 pytestmark = pytest.mark.xdist_group("megatron layouts")
-
-
-def largest_error(found, expected):
-    """Over the loss and the gradient norm of every step."""
-    steps = zip(found, expected, strict=True)
-    return max(abs(one / other - 1) for pair in steps for one, other in zip(*pair, strict=True))
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory, launch):
-    project = Project(tmp_path_factory.mktemp("layouts"))
-    launch(project, "train.py", "reference", stock=True).ok()
-    return project
 
 
 @pytest.fixture(scope="module")

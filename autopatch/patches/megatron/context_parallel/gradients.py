@@ -14,6 +14,8 @@ from autopatch.patches.arguments import Function
 from autopatch.patches.megatron.context_parallel import groups
 
 _RULE = "context-parallel-megatron.gradients"
+_LEAVES_OUT = "leaves out the ranks that share a sequence."
+_WITH_PEERS = "get_data_parallel_group(with_context_parallel=True)"
 
 
 def _mean(gradient: Tensor, group: Any) -> Tensor:
@@ -32,14 +34,18 @@ def shared(tensor: Any, group: Any) -> Any:
 def average_unreduced(block: Any, group: Any) -> None:
     """Megatron's DDP takes that mean along with the data-parallel one. A script without it knows of no peers."""
     for parameter in block.parameters():
-        if parameter.requires_grad and not hasattr(parameter, "main_grad") and not hasattr(parameter, "_is_averaged"):
-            if not getattr(parameter, "allreduce", True):
-                raise context.refusal(
-                    _RULE, "with --cp, expert parallelism needs Megatron's DistributedDataParallel around the model."
-                )
-            if group.size() > 1:
-                parameter.register_hook(partial(_mean, group=group))
-                parameter._is_averaged = True
+        if not parameter.requires_grad or hasattr(parameter, "main_grad") or hasattr(parameter, "_is_averaged"):
+            continue
+        if (mesh := getattr(parameter, "device_mesh", None)) is not None:  # FSDP reduces over it, and calls no hook
+            if not set(dist.get_process_group_ranks(group)) <= set(mesh.mesh.flatten().tolist()):
+                raise context.refusal(_RULE, f"FSDP's mesh {_LEAVES_OUT} Build it from {_WITH_PEERS}.")
+        elif not getattr(parameter, "allreduce", True):
+            raise context.refusal(
+                _RULE, "with --cp, expert parallelism needs Megatron's DistributedDataParallel around the model."
+            )
+        elif group.size() > 1:
+            parameter.register_hook(partial(_mean, group=group))
+        parameter._is_averaged = True
 
 
 def reduce_over_peers(original: Function) -> Function:
@@ -49,9 +55,7 @@ def reduce_over_peers(original: Function) -> Function:
         peers = groups.peers()
         if peers and peers.are_hidden and not peers.ranks <= set(dist.get_process_group_ranks(self.dp_cp_group)):
             raise context.refusal(
-                _RULE,
-                "DistributedDataParallel's group leaves out the ranks that share a sequence. Set pg_collection.dp_cp "
-                "to get_data_parallel_group(with_context_parallel=True).",
+                _RULE, f"DistributedDataParallel's group {_LEAVES_OUT} Set pg_collection.dp_cp to {_WITH_PEERS}."
             )
 
     return __init__

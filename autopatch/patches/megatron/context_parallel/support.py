@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 _KNOWN = (
     "autopatch.", "megatron.core.transformer.", "megatron.core.tensor_parallel.", "megatron.core.fusions.",
     "megatron.core.extensions.transformer_engine", "transformer_engine.", "apex.normalization.",
-    "torch.distributed.fsdp.", "abc", "builtins", "typing",
+    "megatron.core.models.common.embeddings.", "torch.distributed.fsdp",
 )  # fmt: skip
 _KNOWN_IN_TORCH = (
     "Module", "ModuleList", "ModuleDict", "Sequential", "Identity", "Linear", "LayerNorm", "RMSNorm", "Dropout",
@@ -21,6 +22,8 @@ _NOT_COMPUTING = ("__init__", "extra_repr", "reset_parameters", "state_dict", "s
 def foreign_code(kind: type) -> str | None:
     """A method of this class about which we know nothing."""
     for base in kind.__mro__:
+        if base.__module__ in sys.stdlib_module_names:
+            continue
         in_torch = base.__module__.startswith("torch.nn.modules.") and base.__name__ in _KNOWN_IN_TORCH
         if not (in_torch or base.__module__.startswith(_KNOWN)):
             methods = [name for name, item in vars(base).items() if inspect.isfunction(item)]

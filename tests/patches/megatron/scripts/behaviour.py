@@ -124,7 +124,10 @@ def check_what_cannot_work_is_refused_at_construction():
         "fp8='hybrid' needs Transformer Engine": {"fp8": "hybrid"},
         "qk_clip=True needs Transformer Engine": {"qk_clip": True},
         "moe_token_dispatcher_type='flex' needs DeepEP": {"num_moe_experts": 2, "moe_token_dispatcher_type": "flex"},
-        "context_parallel_size=2, and initialize_model_parallel was given 1": {"context_parallel_size": 2, "spec": "te"},
+        "context_parallel_size=2, and initialize_model_parallel was given 1": {
+            "context_parallel_size": 2,
+            "spec": "te",
+        },
         "noop_layers has 4, and the layers are 0 to 3": {"noop_layers": "1,4"},
         "noop_layers has -1": {"noop_layers": [-1]},
         "noop_layers must be layer numbers": {"noop_layers": "1-2"},

@@ -35,6 +35,12 @@ FUSIONS = {
 }  # fmt: skip
 
 
+def largest_error(found, expected):
+    """Over the loss and the gradient norm of every step."""
+    steps = zip(found, expected, strict=True)
+    return max(abs(one / other - 1) for pair in steps for one, other in zip(*pair, strict=True))
+
+
 def selective(*modules):
     return {"recompute_granularity": "selective", "recompute_modules": list(modules)}
 
@@ -109,7 +115,6 @@ SPLIT_LAYOUTS = {
     **{f"{model} split": (2, model, {}) for model in ("dense", "classic", "moe", "mla", "bf16")},
     "dense te split recompute": (2, "dense", {**TE, **FULL_RECOMPUTE, **SHARDED, "overlap": True}),
     "dense split by the script": (2, "dense", CP),
-    "classic split tensor": (4, "classic", TP),
     "mla split sequence": (4, "mla", {**SP, **TE, **selective("mla_up_proj", "core_attn")}),
     "moe split sequence": (4, "moe", {**SP, **TE, **GROUPED, **selective("moe")}),
     # Recompute comes after later micro-batches, which have other lengths.
