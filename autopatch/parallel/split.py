@@ -21,7 +21,7 @@ def even_ranges(count: int, parts: int) -> list[range]:
 
 
 def all_to_all(sent: Tensor, sent_sizes: list[int], received_sizes: list[int], group: Any) -> Tensor:
-    """Along the first dimension. The one collective that moves activations: every back end has it, for any sizes."""
+    """Along the first dimension."""
     received = sent.new_empty(sum(received_sizes), *sent.shape[1:])
     dist.all_to_all_single(received, sent.contiguous(), received_sizes, sent_sizes, group=group)
     return received
@@ -89,9 +89,15 @@ class Split:
 
     def gathered(self, shard: Tensor, dim: int) -> Tensor:
         """``gather`` outside autograd."""
-        ranks = len(self.sizes)
-        copies = torch.cat([shard.movedim(dim, 0)] * ranks)
-        return _restored(all_to_all(copies, [len(self.own)] * ranks, list(self.sizes), self.group), dim)
+        own = shard.movedim(dim, 0)
+        whole = own.new_empty(self.total, *own.shape[1:])
+        parts = whole.split(self.sizes)
+        parts[self.rank].copy_(own)
+        # In place and for any sizes, which all_gather is not on every back end.
+        sources = dist.get_process_group_ranks(self.group)
+        for work in [dist.broadcast(x, source, self.group, True) for x, source in zip(parts, sources, strict=True)]:
+            work.wait()
+        return _restored(whole, dim)
 
     def reduced(self, whole: Tensor, dim: int) -> Tensor:
         """Its adjoint: this rank's shard of the sum of the ranks' tensors."""

@@ -22,17 +22,19 @@ _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
 
 
 class Share(NamedTuple):
-    """Several processes have the same logits and targets, and each takes a part of the tokens."""
+    """Several processes have the same logits and targets, and each works out the loss of its own tokens."""
 
-    part: int
-    parts: int
+    hidden: Tensor  # [own tokens, width]
+    rows: Tensor  # for each token, its row there, or -1
     summed: Callable[[Tensor], Tensor]  # over the processes, with a gradient
+    padded: Callable[[Tensor], Tensor]  # from the gradient of own tokens to that of all
 
 
 @dataclass
 class Origin:
     """One call of the output layer."""
 
+    hidden: Tensor  # as it was given; the head has it flat
     head: chunks.Head
     needs_gradient: list[bool]
     was_fused: bool = False
@@ -52,14 +54,18 @@ class _Recipe(NamedTuple):
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Logits:
     """``F.linear``, deferred. It copies its operands: the logits may be read after an optimizer has changed those."""
-    operands = [
-        None if part is None else part.to(devices.product_dtype(part), memory_format=torch.contiguous_format, copy=True)
-        for part in (hidden.reshape(-1, hidden.size(-1)), weight, bias)
-    ]
+    operands = _own(hidden), _own(weight), None if bias is None else _own(bias)
     needed = [part is not None and part.requires_grad for part in operands]
-    origin = Origin(chunks.Head(*(None if part is None else part.detach() for part in operands)), needed)
-    logits: Logits = _Projection.apply(*operands, origin, (*hidden.shape[:-1], len(weight)))
+    values = operands[0].detach()
+    head = chunks.Head(values.view(-1, values.size(-1)), *(None if x is None else x.detach() for x in operands[1:]))
+    logits: Logits = _Projection.apply(*operands, Origin(values, head, needed), (*hidden.shape[:-1], len(weight)))
     return logits
+
+
+def _own(operand: Tensor) -> Tensor:
+    if isinstance(operand, Deferred):  # no optimizer's, and a copy would be built beside it
+        return operand.to(devices.product_dtype(operand))
+    return operand.to(devices.product_dtype(operand), memory_format=torch.contiguous_format, copy=True)
 
 
 def _pointwise(source: Deferred, operator: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -138,10 +144,16 @@ def _fused(
 
     origin, rows, steps = logits._recipe
     origin.was_fused, share, count = True, origin.share, len(counted)
+    head, rows = origin.head, rows[counted, 0]
     if share is not None:
-        own = slice(count * share.part // share.parts, count * (share.part + 1) // share.parts)
-        counted, targets = counted[own], targets[own]
-    task = chunks.Task(origin.head, steps, rows[counted, 0], targets, label_smoothing)
+        own = (share.rows[rows] >= 0).nonzero()[:, 0]
+        head, rows, counted, targets = (
+            head._replace(hidden=share.hidden),
+            share.rows[rows[own]],
+            counted[own],
+            targets[own],
+        )
+    task = chunks.Task(head, steps, rows, targets, label_smoothing)
     # Not in float16, where the gradient must be scaled before it is rounded.
     is_early = reduction != "none" and torch.float16 not in (logits.dtype, origin.head.weight.dtype)
     is_early = is_early and torch.is_grad_enabled() and logits.requires_grad
@@ -184,7 +196,9 @@ class _Projection(torch.autograd.Function):  # type: ignore[misc]
         ctx.save_for_backward(hidden, weight)
         ctx.origin = id(origin)  # the node outlives backward, and must not keep the operands
         logits = Logits(shaped(*shape, dtype=weight.dtype), weight.device, partial(origin.build, shape))
-        logits._recipe = _Recipe(origin, torch.arange(len(hidden), device=hidden.device).view(*shape[:-1], 1))
+        logits._recipe = _Recipe(
+            origin, torch.arange(len(origin.head.hidden), device=hidden.device).view(*shape[:-1], 1)
+        )
         return logits
 
     @staticmethod
@@ -193,11 +207,11 @@ class _Projection(torch.autograd.Function):  # type: ignore[misc]
         if is_ours and upstream.is_pending and upstream.steps_to_undo == 0:
             return (*upstream.of_head(), None, None)
         hidden, weight = ctx.saved_tensors
-        upstream = upstream.reshape(len(hidden), len(weight))
+        upstream = upstream.reshape(-1, len(weight))
         needed = ctx.needs_input_grad
         return (
-            upstream @ weight if needed[0] else None,
-            upstream.t() @ hidden if needed[1] else None,
+            (upstream @ weight).view(hidden.shape) if needed[0] else None,
+            upstream.t() @ hidden.reshape(len(upstream), -1) if needed[1] else None,
             upstream.sum(0) if needed[2] else None,
             None,
             None,
@@ -212,13 +226,18 @@ class _Loss:
     task: chunks.Task
     counted: Tensor
     early: list[Tensor | None] | None
+    share: Share | None
 
     def of_head(self, upstream: Tensor) -> list[Tensor | None]:
         early, self.early = self.early, None
         if early is not None:
-            return [None if gradient is None else gradient.mul_(upstream) for gradient in early]
-        each = upstream.expand(len(self.counted))
-        return chunks.losses_and_gradients(self.task, self.origin.needs_gradient, each)[1]
+            gradients = [None if gradient is None else gradient.mul_(upstream) for gradient in early]
+        else:
+            each = upstream.expand(len(self.counted))
+            gradients = chunks.losses_and_gradients(self.task, self.origin.needs_gradient, each)[1]
+        if (of_hidden := gradients[0]) is not None:
+            gradients[0] = self.share.padded(of_hidden) if self.share else of_hidden.view(self.origin.hidden.shape)
+        return gradients
 
     def of_logits(self, logits: Tensor, upstream: Tensor) -> Tensor:
         log_odds = logits[self.counted].log_softmax(-1, dtype=upstream.dtype)
@@ -243,7 +262,7 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
     ) -> Tensor:
         losses, gradients = chunks.losses_and_gradients(task, origin.needs_gradient if is_early else [False] * 3)
         ctx.save_for_backward(logits)
-        ctx.loss, ctx.reduction = _Loss(origin, task, counted, gradients if is_early else None), reduction
+        ctx.loss, ctx.reduction = _Loss(origin, task, counted, gradients if is_early else None, origin.share), reduction
         ctx.count = count  # of the tokens in a mean, which other processes may share
         if reduction == "none":
             return losses.new_zeros(len(logits)).index_copy_(0, counted, losses)

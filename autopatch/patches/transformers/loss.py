@@ -88,12 +88,15 @@ class Deferring:
         if torch.compiler.is_compiling():
             return F.linear(input, weight, bias)
         operands = [input, weight] if bias is None else [input, weight, bias]
-        self._refusal = recognition.why_no_kernel(*operands) or _why_not_worth_it(operands)
+        self._refusal = self.why_no_kernel(*operands) or _why_not_worth_it(operands)
         if self._refusal:
             return F.linear(input, weight, bias)
         logits = loss.linear(input, weight, bias)
         self.origins.append(logits.origin)
         return logits
+
+    def why_no_kernel(self, *operands: Tensor) -> str:
+        return recognition.why_no_kernel(*operands)
 
     def finish(self) -> str:
         """Why the loss ran stock code, if it did."""

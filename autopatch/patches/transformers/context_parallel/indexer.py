@@ -40,15 +40,15 @@ def _all_keys(original: Function) -> Function:
 
 def _own_queries(original: Function) -> Function:
     def select_indexer_tokens(scores: Tensor, attention_mask: Tensor, budget: int, *args: Any, **kwargs: Any) -> Any:
-        """Its mask counts the real tokens so far. It begins at 0, and leaps where a packed sequence starts."""
+        """Its mask counts the real tokens so far. It ends at the last query, and leaps where a packed sequence starts."""
         place = scope.current()
         if isinstance(place, InProbe):
             return scores.new_zeros(*scores.shape[:-1], budget, dtype=torch.int32)
         if isinstance(place, InShard):
-            own = place.split.own
-            attention_mask = attention_mask[..., : own.stop + 1].contiguous()
+            own, lead = place.split.own, attention_mask.size(-1) - place.split.total
+            attention_mask = attention_mask[..., : lead + own.stop].contiguous()
             # The original would miss a sequence's start that lies before this shard.
-            before = torch.atleast_2d(attention_mask)[:, : own.start + 1]
+            before = torch.atleast_2d(attention_mask)[:, lead - 1 : lead + own.start]
             starts = torch.where(before.diff(dim=1, prepend=before[:, :1]) > 1, before - 1, 0).amax(1)
             candidates = torch.arange(scores.size(-1), device=scores.device)
             scores = scores.masked_fill(candidates < starts[:, None, None], -torch.inf)

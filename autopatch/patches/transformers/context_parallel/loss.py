@@ -1,17 +1,18 @@
-"""Each rank of a split call works out the loss of an equal share of the tokens that have a label."""
+"""Each rank of a split call works out the loss of its own tokens, and the ranks add those up."""
 
 from __future__ import annotations
 
 from functools import partial, wraps
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from autopatch.kernels.loss import Logits, Share
-from autopatch.parallel.split import summed
+from autopatch.parallel.split import Split, summed
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers import loss
-from autopatch.patches.transformers.context_parallel import model
+from autopatch.patches.transformers.context_parallel import model, whole
 
 RULE = "context-parallel-transformers.loss"
 
@@ -29,14 +30,35 @@ def in_every_model(post_init: Function) -> Function:
 class _Sharing(loss.Deferring):
     _was_shared = False
 
+    def why_no_kernel(self, *operands: Tensor) -> str:
+        hidden = operands[0]
+        return super().why_no_kernel(hidden.shard if isinstance(hidden, whole.Whole) else hidden, *operands[1:])
+
     def __call__(self, input: Tensor) -> Tensor:
         logits = super().__call__(input)
         if isinstance(logits, Logits) and (group := model.group_of_split_call()) is not None:
-            logits.origin.share = Share(group.rank(), group.size(), partial(summed, group=group))
-            self._was_shared = True
+            logits.origin.share, self._was_shared = _own_tokens(logits.origin.hidden, group), True
         return logits
 
     def finish(self) -> str:
+        """From here on, the script may use its logits on one rank alone."""
         for origin in self.origins:
-            origin.share = None  # the script may use its logits on one rank alone
+            origin.share = None
+            if isinstance(origin.hidden, whole.Whole):
+                origin.hidden.resolved()
         return super().finish() or ("" if self._was_shared else "the call was not split")
+
+
+def _own_tokens(hidden: Tensor, group: Any) -> Share:
+    dim = hidden.dim() - 2
+    split = Split.even(group, hidden.size(dim))
+    shard = whole.shard_of(hidden, split, dim)
+    rows = torch.full(hidden.shape[:-1], -1, device=hidden.device)
+    own = rows.narrow(dim, split.own.start, len(split.own))
+    own.copy_(torch.arange(own.numel(), device=rows.device).view(own.shape))
+    return Share(
+        shard.flatten(0, -2),
+        rows.flatten(),
+        partial(summed, group=group),
+        lambda gradient: whole.Padded.of(gradient.view(shard.shape), split, dim),
+    )

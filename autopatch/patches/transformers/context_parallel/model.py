@@ -93,7 +93,7 @@ class Call:
         has_ids = any(isinstance(self.values.get(name), Tensor) for name in ("input_ids", "labels"))
         return {
             # What the script has computed may have passed through dropout.
-            name: " ".join(meeting.digest(part) for part in tensors if not (has_ids and part.requires_grad))
+            name: " ".join(sorted(meeting.digest(part) for part in tensors if not (has_ids and part.requires_grad)))
             for name, value in self.values.items()
             if (tensors := list(tensors_in(value)))
         }
@@ -163,7 +163,7 @@ def _wrap(original: Function) -> Function:
             arguments = arguments.edited(lambda _name, value: mapped(_with_whole_gradient, value))
         token = _call.set(call)
         try:
-            return _run(call, self, original, arguments)
+            return mapped(whole.gathered, _run(call, self, original, arguments))
         finally:
             _call.reset(token)
 
@@ -206,11 +206,11 @@ def _run(call: Call, model: Any, original: Function, arguments: Arguments) -> An
 
     if getattr(call.model, "_tp_size", None) not in (None, 1):
         raise stack.refusal(call.model, model, "its heads are split already, by tensor parallelism")
-    inside = stack.InStack(call.model, own_layers, peers.group(), tokens)
+    inside = stack.InStack(call.model, own_layers, stack.norms_of(model), peers.group(), tokens)
     with inside.entered():
-        output = mapped(whole.gathered, stock())
+        output = stock()
     if not inside.was_split:
-        raise stack.refusal(call.model, own_layers[0], "its input is not [batch, tokens, ...]")
+        raise stack.refusal(call.model, own_layers[0], "its input does not have the batch first")
     call.split_over = inside.group
     if torch.is_grad_enabled() and not call.is_data_parallel:
         for tensor in tensors_in(output):

@@ -63,25 +63,45 @@ class InProbe(attention.InLayer):
         self.must_be_per_token(query.transpose(1, 2))
         self.keys.append((module, key.transpose(1, 2), value.transpose(1, 2)))
         if self.ranks and not getattr(function, "__module__", "").startswith("transformers.integrations."):
-            _check_heads(function, module, self.ranks, query, key, value, **keywords)
+            _check_heads(function, module, self.ranks, *tensors, **keywords)
         widths = torch.arange(value.size(3), device=query.device) % query.size(3)
         return query.transpose(1, 2).index_select(3, widths).to(value.dtype), None
 
 
 def _check_heads(function: Function, module: nn.Module, ranks: int, /, *tensors: Tensor, **keywords: Any) -> None:
-    query, key, value = tensors
+    query, key, value, mask = tensors
+    if mask is not None:  # one that hides nothing, as some functions need one
+        shape = (1, 1, query.size(2), key.size(2))
+        mask = torch.full(shape, not mask.is_floating_point(), dtype=mask.dtype, device=mask.device)
     parts = []
     for heads in Heads.of_each_rank(query.size(1), key.size(1), ranks):
         keys = [heads.grouped(part[:, heads.keys.start : heads.keys.stop], 1) for part in (key, value)]
-        inputs = heads.of_queries(query, 1), *keys, None
+        inputs = heads.of_queries(query, 1), *keys, mask
         output = attention.on_some_heads(function, module, heads, query.size(1), *inputs, **keywords)
         parts.append(output[:, :, : len(heads.kept)])
-    if not _agree(torch.cat(parts, 2), function(module, query, key, value, None, **keywords)[0], 1):
+    if not _agree(torch.cat(parts, 2), function(module, query, key, value, mask, **keywords)[0], 1):
         raise Unsplittable("its attention mixes heads")
 
 
 def check(layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens, ranks: int, shared: Shared) -> None:
     """Raises ``Unsplittable``."""
+    try:
+        return _check(layer, forward, call, tokens, ranks, shared)
+    except Unsplittable:
+        raise
+    except Exception as error:
+        failure = error
+    try:  # the whole mask does not fit a few tokens, which may hide the real cause
+        _check(layer, forward, call.edited(lambda name, x: None if is_for_attention(name) else x), tokens, ranks, {})
+    except Unsplittable:
+        raise
+    except Exception:
+        cause = f"{type(failure).__name__}: {str(failure).partition(chr(10))[0]}"
+        raise Unsplittable(f"it cannot run on a part of the sequence ({cause})") from failure
+    raise Unsplittable("it reads the attention mask outside the attention interface") from failure
+
+
+def _check(layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens, ranks: int, shared: Shared) -> None:
     length = min(tokens.length, _LONGEST)
     cut = length // 3
     dim = tokens.dim_of(call.first)
@@ -102,15 +122,9 @@ def check(layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens, 
         return place, any(map(positions.reach, [*place.results, *tensors_in(place.keys)]))
 
     with _leaving_no_trace(layer, noise.device):
-        try:
-            with _evaluating(layer):
-                (full, full_counts), (tail, tail_counts) = run("full", noise, 0, ranks), run("tail", noise, cut)
-            tainted = run("poisoned", poisoned, 0)[0]
-        except Unsplittable:
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            raise Unsplittable(f"it cannot run on a part of the sequence ({cause})") from error
+        with _evaluating(layer):
+            (full, full_counts), (tail, tail_counts) = run("full", noise, 0, ranks), run("tail", noise, cut)
+        tainted = run("poisoned", poisoned, 0)[0]
     _compare(full, tail, tainted, cut)
     if full_counts and tail_counts:
         raise Unsplittable(_COUNTS)

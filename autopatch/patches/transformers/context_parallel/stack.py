@@ -47,6 +47,11 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(found))
 
 
+def norms_of(model: nn.Module) -> list[nn.Module]:
+    """The one after the last layer, if it is split too, lets the loss take shards."""
+    return [child for child in model.children() if type(child).__name__.endswith("Norm")]
+
+
 def shortest(group: Any) -> int:
     return max(probe.SHORTEST, int(group.size()))
 
@@ -62,10 +67,17 @@ def _has_scripts_hooks(module: nn.Module) -> bool:
     return any(not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_LIBRARIES) for hook in hooks)
 
 
+def _is_watched(parent: nn.Module, layers: set[nn.Module]) -> bool:
+    """Whether a hook could keep a layer's result, to read it later on one rank."""
+    children = () if parent in layers else parent.children()
+    return _has_scripts_hooks(parent) or any(_is_watched(child, layers) for child in children)
+
+
 @dataclass
 class InStack(scope.Scope):
     outermost: nn.Module
     layers: list[nn.Module]
+    norms: list[nn.Module]
     group: Any
     tokens: Tokens
     was_split: bool = False
@@ -74,17 +86,17 @@ class InStack(scope.Scope):
     @contextmanager
     def entered(self) -> Iterator[None]:
         """For this long only, so that a model copies and pickles as before. Hooks and FSDP stay outside the split."""
-        own = [vars(layer).get("forward") for layer in self.layers]
-        # A script's hook may keep a result, to read it later on one rank.
-        is_watched = bool(nn.modules.module._global_forward_hooks) or any(map(_has_scripts_hooks, self.layers))
-        for layer in self.layers:
+        parts = self.layers + self.norms
+        own = [vars(layer).get("forward") for layer in parts]
+        is_watched = bool(nn.modules.module._global_forward_hooks) or _is_watched(self.outermost, set(self.layers))
+        for layer in parts:
             vars(layer)["forward"] = partial(self._forward, layer, layer.forward, is_watched)
         try:
             with super().entered():
                 yield
         finally:
             self._shared.clear()
-            for layer, forward in zip(self.layers, own, strict=True):
+            for layer, forward in zip(parts, own, strict=True):
                 vars(layer).pop("forward")
                 if forward is not None:
                     vars(layer)["forward"] = forward
@@ -100,11 +112,18 @@ class InStack(scope.Scope):
     def _forward(self, layer: nn.Module, forward: Function, is_watched: bool, /, *args: Any, **kwargs: Any) -> Any:
         call = Arguments.of(type(layer).forward, args, kwargs)
         tokens = self._tokens_of(call.first)
+        if layer in self.norms and not (isinstance(call.first, whole.Whole) and call.first.is_pending):
+            return forward(*args, **kwargs)
         if tokens is None or scope.current() is not self:
             outcomes.count_layer(RULE, type(layer).__name__, "its input is not the batch's sequences")
             return forward(*args, **kwargs)
         call = call.edited(lambda _name, value: caches.left_out(value))
-        self._prove(layer, forward, call, tokens)
+        try:
+            self._prove(layer, forward, call, tokens)
+        except probe.Unsplittable as cause:
+            if layer in self.norms:
+                return forward(*args, **kwargs)
+            raise refusal(self.outermost, layer, str(cause)) from cause.__cause__
         split = Split.even(self.group, tokens.length)
         place, own = InShard(split, tokens.batch), tokens._replace(length=len(split.own))
 
@@ -137,10 +156,7 @@ class InStack(scope.Scope):
         if way in _proven.setdefault(layer, set()):
             return
         indexer.adapt(layer)
-        try:
-            probe.check(layer, forward, call, tokens, self.group.size(), self._shared)
-        except probe.Unsplittable as cause:
-            raise refusal(self.outermost, layer, str(cause)) from cause.__cause__
+        probe.check(layer, forward, call, tokens, self.group.size(), self._shared)
         for part in layer.modules():
             if part is not layer and _has_scripts_hooks(part):
                 context.warn(f"under --cp, a hook on {type(part).__name__} sees only its own rank's tokens.")

@@ -14,7 +14,7 @@ from autopatch.parallel.split import Split
 
 class _AroundShard(Deferred):
     shard: Tensor
-    place: tuple[Split, int]  # and the dimension of the tokens
+    place: tuple[Split, int] | None  # and the dimension of the tokens; None once that has been reshaped
 
     @classmethod
     def of(cls, shard: Tensor, split: Split, dim: int) -> _AroundShard:
@@ -33,16 +33,20 @@ class _AroundShard(Deferred):
         raise NotImplementedError
 
     def defer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
-        """What FSDP and checkpoints do to the inputs and outputs of a layer."""
-        is_view = operator is aten.view.default and tuple(args[1]) == self.shape
-        if is_view or operator in (aten.detach.default, aten.alias.default):
-            shard = self.shard
+        """What FSDP, checkpoints and the loss do to a layer's result."""
+        if operator is aten.slice_backward.default and tuple(args[1]) == self.shape:
+            form, shard = self._form, self.shard
+        elif operator in (aten.view.default, aten.slice.Tensor, aten.detach.default, aten.alias.default):
+            form, shard = operator(self._form, *args[1:]), self.shard
         elif operator is aten._to_copy.default and (kwargs.get("device") or self.device) == self.device:
             shard = operator(self.shard, **kwargs)
+            form = self._form.to(shard.dtype)
         else:
             return None
-        result = self.derived(shaped(*self.shape, dtype=shard.dtype), operator, args, kwargs)
-        result.shard, result.place = shard, self.place
+        if form.numel() != self.numel():
+            return None
+        result = self.derived(form, operator, args, kwargs)
+        result.shard, result.place = shard, self.place if form.shape == self.shape else None
         return result
 
 
@@ -54,8 +58,8 @@ class Whole(_AroundShard):
         return split.gathered(shard, dim)
 
 
-class _Gradient(_AroundShard):
-    """Zero for the tokens of other ranks."""
+class Padded(_AroundShard):
+    """A gradient that is zero for the tokens of other ranks."""
 
     @staticmethod
     def built(shard: Tensor, split: Split, dim: int) -> Tensor:
@@ -74,7 +78,7 @@ class _Join(torch.autograd.Function):  # type: ignore[misc]
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:
         split, dim = ctx.place
-        return gradient.shard if _Gradient.holds(gradient, split, dim) else split.reduced(gradient, dim), None, None
+        return gradient.shard if Padded.holds(gradient, split, dim) else split.reduced(gradient, dim), None, None
 
 
 class _Take(torch.autograd.Function):  # type: ignore[misc]
@@ -86,7 +90,7 @@ class _Take(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _Gradient.of(gradient, *ctx.place)
+        return Padded.of(gradient, *ctx.place)
 
 
 def joined(shard: Tensor, split: Split, dim: int) -> Tensor:

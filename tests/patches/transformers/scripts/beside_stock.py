@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import Counter
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 
 import tiny
@@ -67,9 +68,9 @@ def within(tolerance):
     return lambda check: setattr(check, "tolerance", tolerance) or check
 
 
-def start(device=DEVICE):
+def start(device=DEVICE, **options):
     global _is_patched
-    autopatch.activate(device=device, enable=["kernels-transformers"], log="quiet")
+    autopatch.activate(device=device, enable=["kernels-transformers"], log="quiet", **options)
     _is_patched = True
 
 
@@ -94,7 +95,7 @@ def _compare(check, expected):
         assert (one - other).nan_to_num().norm() <= limit, f"result {index}: {(one - other).norm() / other.norm()}"
 
 
-def run(namespace):
+def run(namespace, cp=None):
     import checks  # not at the top: the sweep is started without tests/ on the path
 
     quietly()
@@ -106,5 +107,8 @@ def run(namespace):
             except Exception as error:
                 expected = error
             comparisons[name] = partial(_compare, check, expected)
-    start()
+    start(cp=cp)
+    if cp:
+        torch.distributed.init_process_group("nccl", timeout=timedelta(seconds=120))
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     checks.run(comparisons)

@@ -39,10 +39,10 @@ def error_between(found, expected):
     return torch.tensor([abs(loss / exact_loss - 1), *errors]).max().nan_to_num(float("inf")).item()
 
 
-def stock_results(model_type):
+def stock_results(model_type, cases=CASES, step=step):
     """Only the cases that stock can run: some types take no positions, or give NaN for left padding."""
     results, failure = {}, None
-    for case in CASES:
+    for case in cases:
         try:
             result = step(model_type, case, "cpu")
         except Exception as error:
@@ -101,7 +101,7 @@ def table(rows, command):
         f"Generated with transformers {transformers.__version__} and torch {torch.__version__} by:",
         f"```sh\n{command}\n```",
         summary(rows),
-        "[Testing](testing.md#the-sweep) gives the method. An empty cell means that the type has no such layer, or, "
+        "[Testing](testing.md#the-sweeps) gives the method. An empty cell means that the type has no such layer, or, "
         "for\nattention, that it does not use the attention interface. A number is a reason for stock code:",
         "\n".join(f"{number}. {reason}" for reason, number in reasons.items()),
         "\n".join(lines),

@@ -1,0 +1,212 @@
+"""What --cp refuses, on every rank; what it leaves whole; and what it sends."""
+
+import os
+from collections import Counter
+from contextlib import contextmanager
+from datetime import timedelta
+
+import beside_stock
+import checks
+import tiny
+import torch
+import torch.distributed as dist
+import transformers
+from beside_stock import FUSED, batch, model, reported
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.llama.modeling_llama import eager_attention_forward
+
+import autopatch
+from autopatch.parallel import meeting
+
+RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+@contextmanager
+def refused(*phrases):
+    try:
+        yield
+    except autopatch.AutopatchError as error:
+        assert all(phrase in str(error) for phrase in phrases), error
+    else:
+        raise AssertionError("it was not refused")
+
+
+class Before(nn.Module):
+    def __init__(self, function, mlp):
+        super().__init__()
+        self.function, self.mlp = function, mlp
+
+    def forward(self, hidden):
+        return self.mlp(hidden + self.function(hidden))
+
+
+class OverTokens(nn.Sequential):
+    def forward(self, hidden):
+        return super().forward(hidden.mT).mT
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, hidden):
+        self.seen += hidden.size(1) * self.training
+        return 0
+
+
+def llama_with(function, dtype=torch.float32):
+    built = tiny.model("llama")
+    built.model.layers[1].mlp = Before(function, built.model.layers[1].mlp)
+    return built.to(beside_stock.device(), dtype)
+
+
+def check_a_refusal_names_the_type_the_layer_and_what_is_supported():
+    for name, layer in [("qwen3_next", "model.layers.0"), ("mamba", "backbone.layers.0"), ("bloom", "transformer.h.0")]:
+        for kind in ("plain", "left"):
+            with refused(f'model type "{name}", layer "{layer}"', "only through transformers' attention interface"):
+                model(name)(**batch(kind))
+
+
+def check_layers_that_would_be_slightly_wrong():
+    blank = nn.Conv1d(64, 64, 3, padding=1)
+    nn.init.zeros_(blank.weight)
+    table = beside_stock.noise(100, 64)
+
+    def counted(hidden):
+        return torch.arange(hidden.size(1), device=hidden.device)[:, None]
+
+    for function, cause in [
+        (OverTokens(blank), "mixes tokens"),
+        (lambda hidden: 1e-6 * hidden.mean(1, keepdim=True), "mixes tokens"),
+        (lambda hidden: 1e-6 * hidden.roll(1, 1), "mixes tokens"),
+        (lambda hidden: hidden * (counted(hidden) // 8192).to(hidden.dtype), "works out positions"),
+        (lambda hidden: table[: hidden.size(1)].to(hidden.dtype), "depends on which other tokens"),
+        (Counting(), "keeps statistics"),
+    ]:
+        for dtype in (torch.float32, torch.bfloat16):
+            with refused('"model.layers.1" (LlamaDecoderLayer)', cause):
+                llama_with(function, dtype)(**batch())
+    assert function.seen == 0
+
+
+def check_a_layer_of_the_scripts_own_that_is_fine():
+    with reported("split", FUSED):
+        llama_with(nn.Sequential(nn.LayerNorm(64), nn.Dropout(0.5), nn.Linear(64, 64)))(**batch())
+
+
+def check_attention_that_mixes_heads():
+    def talking(module, query, *args, **kwargs):
+        return eager_attention_forward(module, query + query.mean(1, keepdim=True), *args, **kwargs)
+
+    transformers.AttentionInterface.register("talking", talking)
+    with refused("mixes heads"):
+        model("llama", "talking")(**batch())
+
+
+def check_different_batches():
+    inputs = batch()
+    inputs["labels"][1, 7] += RANK
+    with refused("different batches (labels)", f"rank // {RANKS}"):
+        model("llama")(**inputs)
+    with refused("different batches (input_ids, labels)"):
+        model("llama")(**batch(tokens=2 + 20 * RANK))
+
+
+def check_different_weights():
+    built = model("llama")
+    built.lm_head.weight.data += RANK
+    with refused("different weights"):
+        built(**batch())
+
+
+def check_the_cache_of_a_split_call():
+    built, inputs = model("llama"), batch()
+    with refused("use_cache=True"):
+        built(inputs["input_ids"][:, :1], cache=built(**inputs).cache)
+
+
+def check_recomputation_by_other_means():
+    built, kept = model("llama"), []
+    attention = built.model.layers[0].self_attn
+    attention.register_forward_pre_hook(lambda _module, _args, kwargs: kept.append(kwargs), with_kwargs=True)
+    loss = built(**batch()).loss
+    loss.register_hook(lambda _gradient: attention(**kept[-1]) and None)
+    with refused("recomputed by other means"):
+        loss.backward()
+
+
+def check_evaluation_on_one_rank_or_of_different_batches():
+    built = model("llama")
+    with torch.no_grad(), reported("split", FUSED):
+        expected = built(**batch(tokens=40)).loss
+    patience, meeting.PATIENCE_SECONDS = meeting.PATIENCE_SECONDS, 0.3
+    for tokens in (None if RANK else 40, 40 + RANK):
+        if tokens:
+            with torch.no_grad(), reported("split", "not all ranks came with this batch"):
+                losses = [built(**batch(tokens=tokens)).loss for _ in range(2)]
+            assert RANK or torch.allclose(torch.stack(losses), expected)
+        with reported("split", FUSED):
+            built(**batch())
+    meeting.PATIENCE_SECONDS = patience
+    keys = dist.distributed_c10d._get_default_store().num_keys
+    dist.barrier()
+    before = keys()
+    with torch.no_grad(), reported("split", FUSED):
+        built(**batch())
+    dist.barrier()
+    assert keys() == before
+
+
+class Watching(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.largest, self.bytes_sent = Counter(), 0, 0
+
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        output = operator(*args, **kwargs or {})
+        if operator.namespace == "c10d":
+            self.calls[operator.overloadpacket.__name__] += 1
+        if operator.overloadpacket is torch.ops.c10d.alltoall_base_:
+            _, sent, _, _, sizes = args[:5]
+            self.bytes_sent += (sum(sizes) - sizes[RANK]) * sent[0].numel() * sent.element_size()
+        if type(output) is torch.Tensor and not output.is_meta:
+            self.largest = max(self.largest, output.untyped_storage().nbytes() // output.element_size())
+        return output
+
+
+def watched_step(built, inputs):
+    built(**inputs)  # the probe
+    with Watching() as watching:
+        built(**inputs).loss.backward()
+    return watching
+
+
+def check_bytes_sent_follow_the_documented_formula():
+    tokens, layers, heads, size = 24 * RANKS, 4, 2 * RANKS, 4
+    for name, key_heads, key_width, value_width in [
+        ("llama", RANKS, 16, 16),
+        ("llama", 1, 16, 16),
+        ("deepseek_v3", heads, 24, 12),
+    ]:
+        built = model(name, num_attention_heads=heads, num_key_value_heads=key_heads, hidden_size=16 * heads)
+        watching = watched_step(built, batch(rows=3, tokens=tokens))
+        each = 2 * layers * size * (heads + max(key_heads, RANKS)) * (key_width + value_width) * (RANKS - 1) / RANKS
+        assert watching.bytes_sent == each * 3 * tokens / RANKS, (name, key_heads, watching.bytes_sent)
+        assert watching.calls["alltoall_base_"] == 4 * layers
+        assert watching.calls["broadcast_"] == 2 * RANKS  # the last hidden state, and the embeddings' gradient
+
+
+def check_padding_builds_no_full_mask():
+    tokens = 2500
+    for name, kind in [("llama", "left"), ("llama", "right"), ("gpt_oss", "left")]:
+        watching = watched_step(model(name, num_hidden_layers=2), batch(kind, tokens=tokens))
+        assert watching.largest < tokens**2 or beside_stock.DEVICE == "npu", (name, kind, watching.largest)
+
+
+beside_stock.quietly()
+beside_stock.start(cp=RANKS)
+dist.init_process_group("nccl", timeout=timedelta(seconds=120))
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+checks.run(globals())

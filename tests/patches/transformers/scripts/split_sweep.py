@@ -1,0 +1,133 @@
+"""Loss and gradients of a tiny model of each causal-LM type, split over the ranks and stock on one.
+
+    torchrun --nproc-per-node 2 split_sweep.py [--device DEVICE] [--table FILE] [TYPE ...]
+
+Writes split_sweep.json, and exits 1 if a type neither matches nor is refused.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import beside_stock
+import sweep
+import tiny
+import torch
+import torch.distributed as dist
+import transformers
+
+import autopatch
+
+# Attention, batch and tokens. "recomputed" is right-padded, with checkpointing and the routers' loss.
+CASES = [
+    (None, "plain", 40),
+    (None, "left", 41),
+    ("eager", "left", 41),
+    ("eager", "packed", 133),
+    (None, "recomputed", 64),
+]
+
+
+def step(model_type, case, device):
+    attention, kind, tokens = case
+    model = tiny.model(model_type, attention).to(device)
+    inputs = tiny.batch("right" if kind == "recomputed" else kind, tokens=tokens)
+    if kind == "recomputed":
+        model.gradient_checkpointing_enable()
+        if hasattr(model.config.get_text_config(), "output_router_logits"):
+            inputs["output_router_logits"] = True
+    loss = tiny.loss_of(model, inputs)
+    loss.backward()
+    return loss.item(), {name: value.grad.cpu() for name, value in model.named_parameters() if value.grad is not None}
+
+
+def compare(model_type, cases, expected, device):
+    """``expected`` is empty on all ranks but one."""
+    before, errors, refusals = beside_stock.outcomes(), [], set()
+    for case in cases:
+        try:
+            found = step(model_type, case, device)
+            errors.append(sweep.error_between(found, expected[case]) if expected else 0.0)
+        except autopatch.AutopatchError as error:
+            refusals.add(re.sub(r"(?s).*model type .*?: ([^(\n]*\w).*", r"\1", str(error)))
+        except Exception as error:
+            print(f"{model_type} {case} raised {error!r}", file=sys.stderr)
+            errors.append(float("inf"))
+    outcomes = {reason for rule, reason in beside_stock.outcomes() - before if rule == "split"}
+    error = max(errors, default=0.0 if refusals else float("inf"))
+    verdict = "refused" if refusals else "matches" if outcomes == {""} else "whole"
+    return {
+        "verdict": "WRONG" if error > sweep.TOLERANCE else verdict,
+        "cases": len(errors),
+        "error": error,
+        "causes": sorted(refusals or outcomes - {""}),
+    }
+
+
+def summary(rows):
+    of = {verdict: [row for row in rows.values() if row["verdict"] == verdict] for verdict in ("matches", "refused")}
+    return (
+        f"{len(rows)} types: **{len(of['matches'])} match**, in {sum(row['cases'] for row in of['matches'])} cases "
+        f"with a largest error of {max((row['error'] for row in of['matches']), default=0):.1e}; "
+        f"{len(of['refused'])} are refused; {len(rows) - sum(map(len, of.values()))} do neither."
+    )
+
+
+def table(rows, command):
+    lines = ["| Type | Result | Error, or cause |", "|---|---|---|"]
+    for name, row in rows.items():
+        lines.append(f"| {name} | {row['verdict']} | {'; '.join(row['causes']) or format(row['error'], '.0e')} |")
+    paragraphs = [
+        "# Context parallelism for each model type",
+        f"Generated with transformers {transformers.__version__} and torch {torch.__version__} by:",
+        f"```sh\n{command}\n```",
+        summary(rows),
+        "[Testing](testing.md#the-sweeps) gives the method.",
+        "\n".join(lines),
+    ]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def from_all_ranks(own):
+    parts = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, own)
+    return {name: value for part in parts for name, value in part.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("types", nargs="*", default=list(tiny.TYPES))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--table", type=Path, help="a Markdown file to write")
+    arguments = parser.parse_args()
+    beside_stock.quietly()
+    rank, size = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE"))
+
+    expected = {name: sweep.stock_results(name, CASES, step) for name in arguments.types[rank::size]}
+    beside_stock.start(arguments.device, cp=size)
+    dist.init_process_group("nccl", timeout=timedelta(minutes=10))
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    cases = from_all_ranks({name: list(results) for name, results in expected.items()})
+    rows = {name: compare(name, cases[name], expected.get(name), arguments.device) for name in arguments.types}
+    judged = from_all_ranks({name: rows[name] for name in expected})
+    rows = {name: judged[name] for name in arguments.types}
+    dist.destroy_process_group()
+
+    failed = {name: row for name, row in rows.items() if row["verdict"] not in ("matches", "refused")}
+    if rank == 0:
+        Path("split_sweep.json").write_text(json.dumps(rows, indent=1))
+        if arguments.table:
+            script = "tests/patches/transformers/scripts/split_sweep.py"
+            arguments.table.write_text(
+                table(rows, " ".join([f"torchrun --nproc-per-node {size}", script, *sys.argv[1:]]))
+            )
+        print(summary(rows), *(f"{name}: {row}" for name, row in failed.items()), sep="\n")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
