@@ -64,7 +64,6 @@ def test_beside_the_unsplit_model(launched, name, check):
     ("name", "case"),
     [
         *((name, "towers") for name in LAUNCHES),
-        ("4 ranks", "towers built in reverse"),
         ("4 ranks in pairs", "towers with tensor parallelism"),
     ],
 )

@@ -5,14 +5,26 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from autopatch.parallel.split import Split
+from autopatch.patches import context
 
 _PROJECTIONS = 4
 
 
-def differ(states: Tensor, group: Any) -> bool:
+def check_same(states: Tensor, group: Any, tower: str) -> None:
+    if _differ(states, group):
+        raise context.refusal(
+            "context-parallel-megatron.blocks",
+            f"ranks {dist.get_process_group_ranks(group)} share each sequence, and their inputs to {tower} differ. "
+            "They need the same batch, weights and seed: choose each by get_data_parallel_rank(), not by the global "
+            "rank.",
+        )
+
+
+def _differ(states: Tensor, group: Any) -> bool:
     """The same answer on every rank. Each computed its own copy, so rounding is allowed for."""
     with torch.no_grad(), torch.autocast(states.device.type, enabled=False):
         own = _fingerprint(states)[None]

@@ -97,13 +97,7 @@ def _why_whole(block: Any, given: dict[str, Any], group: Any) -> str:
         return "its size is 1"
     if given.get("inference_context") is not None or given.get("inference_params") is not None:
         return "a key cache"
-    if batches.differ(states := _input(block, given), group):
-        raise context.refusal(
-            _RULE,
-            f"ranks {dist.get_process_group_ranks(group)} share each sequence, and their inputs to "
-            f"{towers.of(block).name} differ. They need the same batch, weights and seed: choose each by "
-            "get_data_parallel_rank(), not by the global rank.",
-        )
+    batches.check_same(states := _input(block, given), group, towers.of(block).name)
     return "fewer tokens than ranks" if len(states) < group.size() else ""
 
 

@@ -70,7 +70,6 @@ class Tower:
 
 
 _towers: WeakSet[Tower] = WeakSet()
-_unchecked: WeakSet[Tower] = WeakSet()
 
 
 def of(block: Any) -> Tower:
@@ -79,7 +78,6 @@ def of(block: Any) -> Tower:
         block._autopatch_tower = tower = Tower(groups.peers())
         tower.setting = next(tower.settings(), None)
         _towers.add(tower)
-        _unchecked.add(tower)
     return tower
 
 
@@ -99,30 +97,36 @@ def learn_names(module: ModuleType) -> None:
     context.assign_entry(torch.nn.modules.module._global_module_registration_hooks, _RULE, on_assignment)
 
 
-def check_settings(*, on_all_stages: bool = False) -> None:
-    if not _unchecked or not context.tower_sizes():
-        return
-    found = [[(tower.name, list(tower.settings())) for tower in _towers]]
-    if on_all_stages:
-        from megatron.core import parallel_state
+def _found() -> list[tuple[str, list[str]]]:
+    return [(tower.name, list(tower.settings())) for tower in _towers]
 
-        group = parallel_state.get_pipeline_model_parallel_group()
-        own, found = found[0], found * group.size()
-        dist.all_gather_object(found, own, group=group)
-    matched = {setting for stage in found for _, settings in stage for setting in settings}
+
+def _check(found: list[tuple[str, list[str]]]) -> None:
+    matched = {setting for _, settings in found for setting in settings}
     if unmatched := sorted(context.tower_sizes().keys() - matched):
-        names = ", ".join(sorted({name for stage in found for name, _ in stage}))
+        names = ", ".join(sorted({name for name, _ in found}))
         raise context.refusal(_RULE, f"cp.{unmatched[0]} matches no tower. The towers are: {names}.")
-    _unchecked.clear()
+
+
+def check_settings() -> None:
+    _check(_found())
 
 
 def check_on_all_stages(original: Function) -> Function:
     """A stage holds only some of the towers, and the start of a schedule is where all stages meet."""
+    is_due = bool(context.tower_sizes())
 
     @wraps(original)
     def forward_backward(*args: Any, **kwargs: Any) -> Any:
-        if groups.peers() is not None:
-            check_settings(on_all_stages=True)
+        nonlocal is_due
+        if is_due and groups.peers() is not None:
+            from megatron.core import parallel_state
+
+            group = parallel_state.get_pipeline_model_parallel_group()
+            stages = [_found()] * group.size()
+            dist.all_gather_object(stages, _found(), group=group)
+            _check([tower for stage in stages for tower in stage])
+            is_due = False
         return original(*args, **kwargs)
 
     return forward_backward

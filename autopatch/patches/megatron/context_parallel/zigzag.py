@@ -146,6 +146,21 @@ def refuse_a_cache(original: Function) -> Function:
     return adjust
 
 
+def weigh_router_losses(original: Function) -> Function:
+    @wraps(original)
+    def forward_step_calc_loss(model: Any, output: Any, loss_func: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(model, output, loss_func, config, *args, **kwargs)
+        is_split = getattr(config, "num_moe_experts", None) is not None and config.context_parallel_size > 1
+        if is_split and config.calculate_per_token_loss:
+            from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+
+            # The original has just set it. Each rank has a share of the loss, and multiplies by a share of the tokens.
+            MoEAuxLossAutoScaler.main_loss_backward_scale.mul_(config.context_parallel_size)
+        return result
+
+    return forward_step_calc_loss
+
+
 def cut_packed_batch(original: Function) -> Function:
     if extensions.works(extensions.TE):
         return original

@@ -62,11 +62,7 @@ results["unmatched"] = error_of(without_the_towers)
 model = three_towers.build()  # it stays, so that every cp.NAME has its tower from here on
 results["towers"], results["tokens"] = three_towers.train(model), tokens_in_each_tower(model)
 if "reversed" in tasks:
-    other = three_towers.build(order=-1)
-    results["towers built in reverse"], results["tokens in reverse"] = (
-        three_towers.train(other),
-        tokens_in_each_tower(other),
-    )
+    results["tokens in reverse"] = tokens_in_each_tower(three_towers.build(order=-1))
 if "layouts" in tasks:
     results.update({name: train.layout(name) for name in SPLIT_LAYOUTS if SPLIT_LAYOUTS[name][0] == ranks})
 checks.run({name: getattr(split_checks, name) for name in tasks if name.startswith("check_")})

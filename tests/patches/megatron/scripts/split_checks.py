@@ -16,10 +16,12 @@ from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.T5.t5_spec import decoder_model_with_local_spec
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -323,6 +325,26 @@ def check_own_size_with_multi_token_prediction():
     models.start()  # its layer takes no groups of its own
     holder = torch.nn.ModuleDict({"vit": models.shake(models.make_model(**description))})
     close(mean_of_ranks(found[1]) * RANKS, run(holder.vit, **batch(2, 16))[1])
+
+
+def check_own_size_with_router_losses_for_each_token():
+    models.start(**OWN)
+    balanced = {"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 2.0, "moe_z_loss_coeff": 0.5}
+    whole, split = own_twins({**DENSE, **EXPERTS, **balanced, "calculate_per_token_loss": True})
+
+    def gradients(model, tokens):
+        def loss_of(losses):
+            return losses.sum(), torch.tensor(losses.numel()), None
+
+        model.model_type, MoEAuxLossAutoScaler.main_loss_backward_scale = None, None
+        get_forward_backward_func()(
+            forward_step_func=lambda _, model: (model(tokens, None, None, labels=tokens), loss_of), model=model,
+            data_iterator=None, num_microbatches=1, seq_length=16, micro_batch_size=2,
+        )  # fmt: skip
+        return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+    tokens = models.tokens(2, 16)
+    close(mean_of_ranks(gradients(split, cut(tokens))) * RANKS, gradients(whole, tokens))
 
 
 def check_own_size_refusals():
