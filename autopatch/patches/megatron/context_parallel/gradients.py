@@ -59,3 +59,42 @@ def reduce_over_peers(original: Function) -> Function:
             )
 
     return __init__
+
+
+def refuse_unreduced_steps(original: Function) -> Function:
+    @wraps(original)
+    def get_megatron_optimizer(config: Any, model_chunks: Any, *args: Any, **kwargs: Any) -> Any:
+        from megatron.core.distributed import DistributedDataParallel
+
+        optimizer, peers = original(config, model_chunks, *args, **kwargs), groups.peers()
+        if peers and peers.are_hidden:
+            unreduced: set[int] = set()
+            for number, chunk in enumerate(model_chunks):
+                if isinstance(chunk, DistributedDataParallel):
+                    _track(chunk, number, unreduced)
+            optimizer.step = partial(_step, optimizer.step, unreduced)
+        return optimizer
+
+    return get_megatron_optimizer
+
+
+def _track(chunk: Any, number: int, unreduced: set[int]) -> None:
+    finish = chunk.finish_grad_sync
+
+    def finish_grad_sync(*args: Any, **kwargs: Any) -> Any:
+        unreduced.discard(number)
+        return finish(*args, **kwargs)
+
+    chunk.finish_grad_sync = finish_grad_sync
+    for parameter in chunk.params_with_grad:
+        parameter.register_hook(lambda _gradient: unreduced.add(number))
+
+
+def _step(step: Function, unreduced: set[int], *args: Any, **kwargs: Any) -> Any:
+    if unreduced:
+        raise context.refusal(
+            "context-parallel-megatron.optimizer",
+            "the optimizer steps before the gradients are reduced, and with --cp each rank has only those of its own "
+            "tokens. Set config.finalize_model_grads_func = finalize_model_grads.",
+        )
+    return step(*args, **kwargs)

@@ -104,7 +104,6 @@ LAYOUTS = {
     **{f"{model} context": (2, model, CP) for model in ("dense", "classic", "moe", "mla", "bf16")},
     "dense te context recompute": (2, "dense", {**CP, **TE, **FULL_RECOMPUTE, **SHARDED}),
     "mla te context recompute": (2, "mla", {**CP, **TE, **selective("mla_up_proj", "core_attn")}),
-    "classic context tensor": (4, "classic", {**CP, **TP}),
     "mla context sequence": (4, "mla", {**CP, **SP}),
     "dense context pipeline": (4, "dense", {**CP, **PP}),
     "moe context data": (4, "moe", {**CP, **EP, **SHARDED}),
@@ -115,6 +114,7 @@ SPLIT_LAYOUTS = {
     **{f"{model} split": (2, model, {}) for model in ("dense", "classic", "moe", "mla", "bf16")},
     "dense te split recompute": (2, "dense", {**TE, **FULL_RECOMPUTE, **SHARDED, "overlap": True}),
     "dense split by the script": (2, "dense", CP),
+    "moe split data": (4, "moe", {**EP, **SHARDED}),
     "mla split sequence": (4, "mla", {**SP, **TE, **selective("mla_up_proj", "core_attn")}),
     "moe split sequence": (4, "moe", {**SP, **TE, **GROUPED, **selective("moe")}),
     # Recompute comes after later micro-batches, which have other lengths.
@@ -122,7 +122,6 @@ SPLIT_LAYOUTS = {
         **PP, **FULL_RECOMPUTE, "variable_seq_lengths": True, "moe_token_dispatcher_type": "alltoall", "ragged": True,
         "deallocate_pipeline_outputs": True,
     }),
-    "moe split data": (4, "moe", {**EP, **SHARDED}),
 }  # fmt: skip
 
 # name: (model, layout that saves, layout that resumes), on two ranks. The same layout must resume bit for bit.

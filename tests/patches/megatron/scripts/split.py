@@ -55,6 +55,7 @@ tasks, ranks, results = sys.argv[1:], int(os.environ["WORLD_SIZE"]), {}
 if "tensor" in tasks:
     results["unmatched on any stage"] = error_of(lambda: pipeline_with_names("stage0", "stage1"))
     results["matched on one stage"] = error_of(lambda: pipeline_with_names("visual", "stage1"))
+    results["dense split pipeline"] = train.layout("dense split pipeline")  # new groups are slow to make
     gc.collect()
 models.start()
 results["unmatched"] = error_of(without_the_towers)
@@ -64,7 +65,8 @@ results["towers"], results["tokens"] = three_towers.train(model), tokens_in_each
 if "reversed" in tasks:
     results["tokens in reverse"] = tokens_in_each_tower(three_towers.build(order=-1))
 if "layouts" in tasks:
-    results.update({name: train.layout(name) for name in SPLIT_LAYOUTS if SPLIT_LAYOUTS[name][0] == ranks})
+    names = [name for name in SPLIT_LAYOUTS if SPLIT_LAYOUTS[name][0] == ranks and name not in results]
+    results.update({name: train.layout(name) for name in names})
 checks.run({name: getattr(split_checks, name) for name in tasks if name.startswith("check_")})
 if "tensor" in tasks:
     models.start(**TP)

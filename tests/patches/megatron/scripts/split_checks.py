@@ -15,6 +15,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.T5.t5_spec import decoder_model_with_local_spec
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -223,6 +224,18 @@ def check_different_batches_are_caught():
     for other in (one_changed, tokens.flip(0), tokens[:, 1:]):
         with refused("share each sequence, and their inputs to decoder differ.*get_data_parallel_rank"):
             model(other if RANK == RANKS - 1 else tokens, None, None)
+
+
+def check_a_step_with_unreduced_gradients_is_refused():
+    models.start()
+    model = models.make_model(**DENSE)
+    model = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
+    optimizer = get_megatron_optimizer(OptimizerConfig(lr=0.1), [model])
+    model(models.tokens(1, 8), None, None).sum().backward()
+    with refused("steps before the gradients are reduced.*finalize_model_grads"):
+        optimizer.step()
+    model.finish_grad_sync()
+    assert optimizer.step()[0]
 
 
 class Smoothing(MLP):
