@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopatch.kernels import devices
-from autopatch.kernels.attention import blocks, cpu, npu, sdpa
+from autopatch.kernels.attention import blocks, cpu, npu, padding, sdpa
 from autopatch.kernels.attention.options import Options
 
 __all__ = ["Options", "Packing", "attend", "attend_packed"]
@@ -37,6 +38,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: Options, *, infer
 
     output = None
     if devices.is_npu(query):
+        if (real := padding.real_keys(query, key, options)) is not None:
+            return padding.attend(partial(attend, inference=inference), query, key, value, options, real)
         needs_gradients = torch.is_grad_enabled() and any(part.requires_grad for part in (query, key, value))
         if inference and not needs_gradients:
             output = npu.infer(query, key, value, options)
@@ -103,8 +106,8 @@ def attend_packed(
         query.split(query_sizes)[1::2], key.split(key_sizes)[1::2], value.split(key_sizes)[1::2], strict=True
     )
     outputs = [query.new_zeros(query_sizes[0], query.size(1), value.size(2))]
-    for parts, padding in zip(sequences, query_sizes[2::2], strict=True):
+    for parts, gap in zip(sequences, query_sizes[2::2], strict=True):
         one_query, one_key, one_value = (part.transpose(0, 1)[None] for part in parts)
         output = attend(one_query, one_key, one_value, options)[0].transpose(0, 1)
-        outputs.append(F.pad(output, (0, 0, 0, 0, 0, padding)) if padding else output)
+        outputs.append(F.pad(output, (0, 0, 0, 0, 0, gap)) if gap else output)
     return torch.cat(outputs)

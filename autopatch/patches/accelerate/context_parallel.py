@@ -93,14 +93,16 @@ def split_between_groups(original: Function) -> Function:
 def step_for_each_group(original: Function) -> Function:
     @wraps(original)
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from accelerate.state import AcceleratorState
+        from accelerate.state import AcceleratorState, PartialState
 
-        state = AcceleratorState()
+        state = PartialState()
         count, state.num_processes = state.num_processes, _GroupView(state).num_processes
         try:
             return original(self, *args, **kwargs)
         finally:
             state.num_processes = count
+            if AcceleratorState._shared_state:
+                AcceleratorState()  # copies it again
 
     return step
 

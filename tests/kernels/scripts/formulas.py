@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import checks
 from autopatch.engine import outcomes
 from autopatch.kernels import loss
-from autopatch.kernels.attention import Options, Packing, attend, attend_packed
+from autopatch.kernels.attention import Options, Packing, attend, attend_packed, padding
 from autopatch.kernels.grouped import grouped_matmul
 from autopatch.kernels.norm import rms_norm
 from autopatch.kernels.rotary import rotate
@@ -83,11 +83,11 @@ def random_request(seed, dtypes):
     heads, keys = groups * pick.choice([1, 3]), max(1, queries + pick.choice([0, 0, 0, 1, 150, -1, -140]))
     width, value_width = pick.choice([(16, 16), (16, 16), (6, 6), (12, 8), (8, 12)])
     future = torch.ones(1, 1, queries, keys, dtype=torch.bool).triu(keys - queries + 1)
-    padding = torch.arange(keys) < torch.randint(keys + 1, (batch, 1, 1, 1))
+    padded = torch.arange(keys) < torch.randint(keys + 1, (batch, 1, 1, 1))
     masks = [
         future,
-        future | padding,
-        padding,
+        future | padded,
+        padded,
         torch.rand(1, heads, queries, keys) < 0.5,
         torch.rand(1, 1, queries, 1) < 0.5,
     ]
@@ -140,6 +140,34 @@ def check_inference_attention():
 
 def check_the_inference_operator_is_never_used_for_gradients():
     over_seeds(40, partial(compare_attention, dtypes=[torch.bfloat16], inference=True), npu_fusion_attention=10)
+
+
+def check_padded_sequences_one_by_one():
+    def action(seed):
+        pick = random.Random(seed)
+        tokens, edges = pick.randint(2, 30), torch.randint(30, (2, 3, 1, 1, 1))
+        start, stop = (edges % tokens).sort(0).values
+        hidden = (torch.arange(tokens) < start) | (torch.arange(tokens) > stop)
+        options = Options(0.3, pick.choice([None, None, 0, 2, 9]), pick.choice([None, 0, 0, 3]), hidden)
+        has_sinks = pick.random() < 0.3
+
+        def one_by_one(query, key, value, sinks):
+            request = replace(options, hidden=hidden.to(DEVICE), sinks=sinks)
+            return padding.attend(attend, query, key, value, request, padding.real_keys(query, key, request))
+
+        inputs = leaves(
+            torch.float32, (3, 4, tokens, 8), (3, 2, tokens, 8), (3, 2, tokens, 6), (4,) if has_sinks else None
+        )
+        compare(
+            one_by_one, lambda *parts: formula(*parts[:3], replace(options, sinks=parts[3])), inputs, f"seed {seed}"
+        )
+
+    shortest, padding.SHORTEST = padding.SHORTEST, 0
+    over_seeds(80, action, npu_fusion_attention=80)
+    inputs = torch.zeros(2, 1, 1, 3, 8)
+    for with_gap in ([False, True, False], [True] * 3):
+        assert padding.real_keys(*inputs, Options(1, hidden=torch.tensor(with_gap)[None, None, None])) is None
+    padding.SHORTEST = shortest
 
 
 def check_blank_rows_are_those_of_the_whole_mask():

@@ -106,7 +106,8 @@ def with_accelerate(data, **loading):
             log += accelerator.gather_for_metrics(model.eval()(**batch).logits.square().mean((1, 2))).tolist()
     with accelerator.split_between_processes(list(range(7))) as own:
         log += gather_object([sum(own), accelerator.process_index])
-    log.append(accelerator.gather(torch.tensor(accelerator.is_last_process).cuda()).numel())
+    dist.all_reduce(lasts := torch.tensor(int(accelerator.is_last_process)).cuda())
+    log.append(lasts.item())
     AcceleratorState._reset_state()
     return log
 
@@ -130,7 +131,7 @@ def with_trainer(data, **settings):
         value
         for entry in trainer.state.log_history
         for name, value in entry.items()
-        if "time" not in name and "second" not in name and name != "total_flos"
+        if "time" not in name and "second" not in name
     ]
     return [*log, trainer.get_total_train_batch_size(arguments)]
 
@@ -138,14 +139,20 @@ def with_trainer(data, **settings):
 WAYS = {
     "ddp": lambda: plain_loop(DistributedDataParallel, num_replicas=dist.get_world_size(), rank=dist.get_rank()),
     "fsdp2": lambda: plain_loop(sharded),
-    "fsdp2 with casts": lambda: plain_loop(lambda model: sharded(model, mp_policy=MixedPrecisionPolicy(torch.float32, output_dtype=torch.float64))),
+    "fsdp2, bf16": lambda: plain_loop(
+        lambda model: sharded(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    ),
     "accelerate": lambda: with_accelerate(documents(13)),
     "accelerate, dispatched": lambda: with_accelerate(Stream()),
     "accelerate, split batches": lambda: with_accelerate(documents(7), split_batches=True),
-    "trainer": lambda: with_trainer(documents(19), num_train_epochs=1, gradient_checkpointing=True, dataloader_num_workers=1),
-    "trainer, streamed": lambda: with_trainer(Stream(), max_steps=STEPS, accelerator_config={"dispatch_batches": False}),
+    "trainer": lambda: with_trainer(
+        documents(19), num_train_epochs=1, gradient_checkpointing=True, dataloader_num_workers=1
+    ),
+    "trainer, streamed": lambda: with_trainer(
+        Stream(), max_steps=STEPS, accelerator_config={"dispatch_batches": False}
+    ),
     "trainer, rebalanced": lambda: with_trainer(documents(16), max_steps=2, train_sampling_strategy="batch_rebalance"),
-}  # fmt: skip
+}
 
 if __name__ == "__main__":
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))

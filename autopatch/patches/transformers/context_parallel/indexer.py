@@ -40,7 +40,7 @@ def _all_keys(original: Function) -> Function:
 
 def _own_queries(original: Function) -> Function:
     def select_indexer_tokens(scores: Tensor, attention_mask: Tensor, budget: int, *args: Any, **kwargs: Any) -> Any:
-        """Its mask counts the real tokens so far. It ends at the last query, and leaps where a packed sequence starts."""
+        """Its mask counts real tokens up to the last query, and leaps where a packed sequence starts."""
         place = scope.current()
         if isinstance(place, InProbe):
             return scores.new_zeros(*scores.shape[:-1], budget, dtype=torch.int32)

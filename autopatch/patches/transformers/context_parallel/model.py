@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from autopatch.engine import outcomes
+from autopatch.engine.counting import at_trace_time
 from autopatch.parallel import gradients, meeting
 from autopatch.patches import context, peers
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers import layers
-from autopatch.patches.transformers.context_parallel import RULE, caches, scope, stack, whole
+from autopatch.patches.transformers.context_parallel import RULE, caches, probe, scope, stack, whole
 from autopatch.patches.transformers.context_parallel.attention import InLayer
 from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, mapped, tensors_in
 
@@ -86,8 +87,7 @@ class Call:
             if not ranks.issuperset(dist.get_process_group_ranks(self._group)):
                 raise context.refusal(RULE, "DDP's process group must hold all ranks that share a sequence.")
             return True
-        is_deepspeeds = hasattr(next(self.model.parameters()), "ds_id")
-        return is_deepspeeds or any(vars(part).get("_is_fsdp_managed_module") for part in self.model.modules())
+        return any(vars(part).get("_is_fsdp_managed_module") for part in self.model.modules())
 
     def _digests(self) -> dict[str, str]:
         has_ids = any(isinstance(self.values.get(name), Tensor) for name in ("input_ids", "labels"))
@@ -103,6 +103,8 @@ class Call:
         if not self.is_data_parallel:
             weights = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
             digests["weights"] = " ".join(map(meeting.digest, weights[:2] + weights[-2:]))
+        if any(name.endswith("layerdrop") and rate for name, rate in vars(self.model.config).items()):
+            digests["the random state, which LayerDrop needs alike"] = meeting.digest(torch.get_rng_state())
         different = meeting.differences(group, digests, self._device)
         ranks = " and ".join(map(str, dist.get_process_group_ranks(group)))
         if different == ["weights"]:
@@ -157,7 +159,6 @@ def _wrap(original: Function) -> Function:
         arguments = Arguments.of(original, args, kwargs)
         if (call := _call.get()) is not None:
             return _run(call, self, original, arguments)
-        caches.refuse_unfilled(arguments.values)
         call = Call(self, arguments.values)
         if any(part.requires_grad for part in tensors_in(arguments.values)) and not call.why_whole:
             arguments = arguments.edited(lambda _name, value: mapped(_with_whole_gradient, value))
@@ -171,12 +172,15 @@ def _wrap(original: Function) -> Function:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            outcomes.count_layer(
-                "context-parallel-transformers.compile", type(self).__name__, "--cp runs it uncompiled"
-            )
+            _say_uncompiled(type(self).__name__)
         return uncompiled(self, *args, **kwargs)
 
     return layers.looking_like(original, forward, RULE)
+
+
+@at_trace_time
+def _say_uncompiled(name: str) -> None:
+    context.warn(f"under --cp, torch.compile leaves {name} uncompiled.")
 
 
 def _with_whole_gradient(tensor: Tensor) -> Tensor:
@@ -194,6 +198,7 @@ def _run(call: Call, model: Any, original: Function, arguments: Arguments) -> An
     if is_under_way or not own_layers or not isinstance(text, Tensor) or text.dim() < 2:
         return stock()
 
+    caches.refuse_unfilled(values)
     tokens, reason = Tokens(*text.shape[:2]), call.why_whole
     if not reason and tokens.length < stack.shortest(peers.group()):
         reason = "its sequences were too short"
@@ -205,7 +210,7 @@ def _run(call: Call, model: Any, original: Function, arguments: Arguments) -> An
             return stock()
 
     if getattr(call.model, "_tp_size", None) not in (None, 1):
-        raise stack.refusal(call.model, model, "its heads are split already, by tensor parallelism")
+        raise stack.refusal(call.model, model, probe.SPLIT_ALREADY)
     inside = stack.InStack(call.model, own_layers, stack.norms_of(model), peers.group(), tokens)
     with inside.entered():
         output = stock()

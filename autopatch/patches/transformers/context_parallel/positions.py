@@ -1,6 +1,7 @@
 """Follows the numbers that a layer makes by counting its tokens. On a shard they would start again at 0.
 
-A short probe cannot always see that in the values: Llama 4's scale is the same for the first 8,191 positions.
+A short probe cannot always see that in the values: Llama 4's scale is the same for the first 8,191 positions, and a
+dynamic rotary embedding changes only past the length that it was trained on.
 """
 
 from __future__ import annotations
@@ -18,8 +19,11 @@ aten = torch.ops.aten
 
 
 class Positions(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, length: int) -> None:
+    def __init__(self, length: int, given: list[Tensor]) -> None:
+        """``given`` are the layer's arguments with an entry for each token."""
         super().__init__()
+        self.took_the_largest = False
+        self._positions = [tensor for tensor in given if not tensor.is_floating_point()]
         self._length = length
         self._counted = WeakTensorKeyDictionary()
 
@@ -28,6 +32,8 @@ class Positions(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = operator(*args, **kwargs or {})
+        if operator.overloadpacket in (aten.max, aten.amax) and any(args[0] is given for given in self._positions):
+            self.took_the_largest = True
         sources = [tensor for tensor in tensors_in((args, kwargs)) if tensor in self._counted]
         counts = operator.overloadpacket in (aten.arange, aten.linspace) and output.numel() % self._length == 0
         is_arithmetic = torch.Tag.pointwise in operator.tags or operator.overloadpacket in (aten._to_copy, aten.to)

@@ -29,6 +29,7 @@ from autopatch.patches.transformers.context_parallel.tokens import (
 )
 
 SHORTEST = 4
+SPLIT_ALREADY = "its weights are split already, by tensor or expert parallelism"
 _LONGEST = 37
 _MIXES = "it mixes tokens outside the attention interface"
 _COUNTS = "it works out positions from the length of its input"
@@ -85,6 +86,8 @@ def _check_heads(function: Function, module: nn.Module, ranks: int, /, *tensors:
 
 def check(layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens, ranks: int, shared: Shared) -> None:
     """Raises ``Unsplittable``."""
+    if _has_split_weights(layer):
+        raise Unsplittable(SPLIT_ALREADY)
     try:
         return _check(layer, forward, call, tokens, ranks, shared)
     except Unsplittable:
@@ -99,6 +102,16 @@ def check(layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens, 
         cause = f"{type(failure).__name__}: {str(failure).partition(chr(10))[0]}"
         raise Unsplittable(f"it cannot run on a part of the sequence ({cause})") from failure
     raise Unsplittable("it reads the attention mask outside the attention interface") from failure
+
+
+def _has_split_weights(module: nn.Module) -> bool:
+    """FSDP has made the layer's weights whole by now, but not those of a part that it shards separately."""
+    from torch.distributed.fsdp import FSDPModule
+    from torch.distributed.tensor import DTensor
+
+    if any(isinstance(weight, DTensor) for weight in module.parameters(recurse=False)):
+        return True
+    return any(_has_split_weights(child) for child in module.children() if not isinstance(child, FSDPModule))
 
 
 def _check(layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens, ranks: int, shared: Shared) -> None:
@@ -117,9 +130,10 @@ def _check(layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens,
         place = InProbe(tokens._replace(length=length - start), masks, ranks)
         arguments = _windowed(call, tokens, range(start, length), hidden.narrow(dim, start, length - start).clone())
         arguments = arguments.edited(lambda key, value: _copy_for(name, value, call.values[key], shared))
-        with place.entered(), Positions(length - start) as positions:
+        given = [part for part in tensors_in(arguments.values) if place.tokens.dim_of(part) is not None]
+        with place.entered(), Positions(length - start, given) as positions:
             place.must_be_per_token(*tensors_in(arguments.given_to(forward)))
-        return place, any(map(positions.reach, [*place.results, *tensors_in(place.keys)]))
+        return place, positions.took_the_largest or any(map(positions.reach, [*place.results, *tensors_in(place.keys)]))
 
     with _leaving_no_trace(layer, noise.device):
         with _evaluating(layer):

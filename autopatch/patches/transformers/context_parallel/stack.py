@@ -131,7 +131,7 @@ class InStack(scope.Scope):
             if (dim := tokens.dim_of(tensor)) is None:
                 return tensor
             shard = whole.shard_of(tensor, split, dim)
-            if not tensor.is_floating_point():
+            if tensor is not call.first and not tensor.requires_grad:
                 place.wholes[id(shard)] = shard, tensor
             return shard
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -55,8 +56,10 @@ def mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if all(one is other for one, other in zip(old, new, strict=True)):
         return value
     if isinstance(value, dict):
-        items = dict(zip(value, new, strict=True))
-        return items if type(value) is dict else type(value)(**items)
+        result = copy(value)
+        for name, item in zip(value, new, strict=True):
+            result[name] = item  # a model's output has no update()
+        return result
     return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
 
 

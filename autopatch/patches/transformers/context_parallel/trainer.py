@@ -17,6 +17,15 @@ def batch_of_groups(original: Function) -> Function:
     return get_total_train_batch_size
 
 
+def flops_of_own_share(original: Function) -> Function:
+    @wraps(original)
+    def store_flos(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self.current_flos /= context.cp_size()
+        return original(self, *args, **kwargs)
+
+    return store_flos
+
+
 def seed_for_each_group(original: Function) -> Function:
     size = context.cp_size()
     return editing(original, rank=lambda rank: rank // size)

@@ -4,20 +4,24 @@ import os
 from collections import Counter
 from contextlib import contextmanager
 from datetime import timedelta
+from traceback import extract_stack
 
 import beside_stock
-import checks
 import tiny
 import torch
 import torch.distributed as dist
 import transformers
 from beside_stock import FUSED, batch, model, reported
 from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 import autopatch
+import checks
+from autopatch.kernels.attention import padding
 from autopatch.parallel import meeting
+from autopatch.patches.transformers import masks
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
@@ -91,6 +95,31 @@ def check_layers_that_would_be_slightly_wrong():
     assert function.seen == 0
 
 
+def check_a_dynamic_rotary_embedding_inside_a_layer():
+    def built(**rope):
+        llama = model("llama", rope_parameters={"rope_theta": 1e4, **rope})
+
+        def rotate_here(_module, args, kwargs):
+            angles = llama.model.rotary_emb(kwargs["hidden_states"], kwargs["position_ids"])
+            return args, {**kwargs, "position_embeddings": angles}
+
+        llama.model.layers[0].self_attn.register_forward_pre_hook(rotate_here, with_kwargs=True)
+        return llama
+
+    with reported("split", FUSED):
+        built(rope_type="default")(**batch())
+    with refused("works out positions"):
+        built(rope_type="dynamic", factor=2.0)(**batch())
+
+
+def check_tensor_parallel_layers():
+    built = model("llama", intermediate_size=32 * RANKS)
+    plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+    parallelize_module(built.model.layers[1].mlp, dist.init_device_mesh("cuda", (RANKS,)), plan)
+    with refused("model.layers.1", "split already"):
+        built(**batch())
+
+
 def check_a_layer_of_the_scripts_own_that_is_fine():
     with reported("split", FUSED):
         llama_with(nn.Sequential(nn.LayerNorm(64), nn.Dropout(0.5), nn.Linear(64, 64)))(**batch())
@@ -118,6 +147,13 @@ def check_different_weights():
     built = model("llama")
     built.lm_head.weight.data += RANK
     with refused("different weights"):
+        built(**batch())
+
+
+def check_layers_that_would_be_dropped_on_one_rank_only():
+    built = model("opt", layerdrop=0.5)
+    torch.manual_seed(RANK)
+    with refused("LayerDrop"):
         built(**batch())
 
 
@@ -153,26 +189,39 @@ def check_evaluation_on_one_rank_or_of_different_batches():
     keys = dist.distributed_c10d._get_default_store().num_keys
     dist.barrier()
     before = keys()
+    dist.barrier()
     with torch.no_grad(), reported("split", FUSED):
         built(**batch())
     dist.barrier()
     assert keys() == before
 
 
+def is_inside_the_stand_in():
+    """Its attention holds every score, in forward and in backward."""
+    is_backward = torch._C._current_graph_task_id() != -1
+    return beside_stock.DEVICE == "npu" and (
+        is_backward or any("torch_npu" in frame.filename for frame in extract_stack())
+    )
+
+
 class Watching(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.calls, self.largest, self.bytes_sent = Counter(), 0, 0
+        self.calls, self.largest, self.bytes_sent, self.bytes_broadcast = Counter(), 0, 0, 0
 
     def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
         output = operator(*args, **kwargs or {})
         if operator.namespace == "c10d":
             self.calls[operator.overloadpacket.__name__] += 1
+        if operator.overloadpacket is torch.ops.c10d.broadcast_:
+            self.bytes_broadcast += sum(part.nbytes for part in args[0])
         if operator.overloadpacket is torch.ops.c10d.alltoall_base_:
             _, sent, _, _, sizes = args[:5]
-            self.bytes_sent += (sum(sizes) - sizes[RANK]) * sent[0].numel() * sent.element_size()
-        if type(output) is torch.Tensor and not output.is_meta:
-            self.largest = max(self.largest, output.untyped_storage().nbytes() // output.element_size())
+            self.bytes_sent += (sum(sizes) - sizes[RANK]) * sent.shape[1:].numel() * sent.element_size()
+        if type(output) is torch.Tensor and not output.is_meta and output.shape != (2048, 2048):  # an NPU's band
+            size = output.untyped_storage().nbytes() // output.element_size()
+            if size > self.largest and not is_inside_the_stand_in():
+                self.largest = size
         return output
 
 
@@ -184,25 +233,30 @@ def watched_step(built, inputs):
 
 
 def check_bytes_sent_follow_the_documented_formula():
-    tokens, layers, heads, size = 24 * RANKS, 4, 2 * RANKS, 4
-    for name, key_heads, key_width, value_width in [
-        ("llama", RANKS, 16, 16),
-        ("llama", 1, 16, 16),
-        ("deepseek_v3", heads, 24, 12),
+    rows, tokens, layers, size = 3, 24 * RANKS, 4, 4
+    for name, heads, key_heads, key_width, value_width in [
+        ("llama", 2 * RANKS, RANKS, 16, 16),
+        ("llama", 2 * RANKS, 1, 16, 16),
+        ("llama", 1, 1, 16, 16),
+        ("deepseek_v3", RANKS, RANKS, 24, 12),
     ]:
         built = model(name, num_attention_heads=heads, num_key_value_heads=key_heads, hidden_size=16 * heads)
-        watching = watched_step(built, batch(rows=3, tokens=tokens))
-        each = 2 * layers * size * (heads + max(key_heads, RANKS)) * (key_width + value_width) * (RANKS - 1) / RANKS
-        assert watching.bytes_sent == each * 3 * tokens / RANKS, (name, key_heads, watching.bytes_sent)
+        watching = watched_step(built, batch(rows=rows, tokens=tokens))
+        sent = [None] * RANKS
+        dist.all_gather_object(sent, watching.bytes_sent)
+        there = max(heads, RANKS) * key_width + max(key_heads, RANKS) * (key_width + value_width)
+        each = 2 * layers * size * (there + heads * value_width) * (RANKS - 1) / RANKS
+        assert sum(sent) == round(each * rows * tokens), (name, heads, key_heads, sent)
         assert watching.calls["alltoall_base_"] == 4 * layers
-        assert watching.calls["broadcast_"] == 2 * RANKS  # the last hidden state, and the embeddings' gradient
+        assert watching.bytes_broadcast == 2 * rows * tokens * 16 * heads * size
 
 
 def check_padding_builds_no_full_mask():
-    tokens = 2500
+    tokens = 900
+    padding.SHORTEST, masks._SCANNED_AT_ONCE = 0, 2**16  # so that this length counts as long
     for name, kind in [("llama", "left"), ("llama", "right"), ("gpt_oss", "left")]:
         watching = watched_step(model(name, num_hidden_layers=2), batch(kind, tokens=tokens))
-        assert watching.largest < tokens**2 or beside_stock.DEVICE == "npu", (name, kind, watching.largest)
+        assert watching.largest < tokens**2, (name, kind, watching.largest)
 
 
 beside_stock.quietly()

@@ -177,7 +177,8 @@ def check_generation_on_one_rank():
 def check_decoding_by_hand():
     built, ids = model("llama").eval(), batch()["input_ids"]
     with torch.no_grad():
-        return built(ids[:, -1:], cache=built(ids[:, :-1]).cache).logits
+        name, cache = list(built(ids[:, :-1]).items())[-1]  # releases differ in its name
+        return built(ids[:, -1:], **{name: cache}).logits
 
 
 def check_attention_weights():

@@ -1,0 +1,55 @@
+"""Padded sequences one by one, without their padding keys, for an operator that would need a square mask."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autopatch.kernels.attention.options import Options
+
+SHORTEST = 2049  # up to here the mask is small, and one call is faster than several
+
+
+def real_keys(query: Tensor, key: Tensor, options: Options) -> list[slice] | None:
+    """For each sequence, if the mask hides only keys at its two ends."""
+    hidden, tokens = options.hidden, key.size(2)
+    if hidden is None or hidden.shape[1:] != (1, 1, tokens) or options.bias is not None:
+        return None
+    if query.size(2) != tokens or tokens < SHORTEST:
+        return None
+    shared = {} if options.shared is None else options.shared
+    if "real keys" not in shared:
+        shown = ~hidden[:, 0, 0].expand(len(query), -1).cpu()
+        runs = zip(shown.int().argmax(1).tolist(), shown.sum(1).tolist(), strict=True)
+        slices = [slice(start, start + count) for start, count in runs]
+        has_gap = not all(row[run].all() and row.any() for row, run in zip(shown, slices, strict=True))
+        shared["real keys"] = None if has_gap else slices
+    found: list[slice] | None = shared["real keys"]
+    return found
+
+
+def attend(
+    kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, options: Options, real: list[slice]
+) -> Tensor:
+    tokens, options, outputs = key.size(2), replace(options, hidden=None, shared=None), []
+    for own_query, own_key, own_value, run in zip(query.split(1), key.split(1), value.split(1), real, strict=True):
+        # Padding has queries too, and those within reach of a real key get what the mask would give them.
+        first = 0 if options.right is None else max(0, run.start - options.right)
+        stop = tokens if options.left is None else min(tokens, run.stop + options.left)
+        pieces = []
+        for rows in (slice(first, run.start), run, slice(run.stop, stop)):
+            if rows.start == rows.stop:
+                continue
+            seen = options.keys_seen(rows, tokens, tokens)
+            columns = slice(max(seen.start, run.start), min(seen.stop, run.stop))
+            part = options.within(rows, columns, tokens, tokens)
+            if rows is not run:
+                hidden = part.mask(rows.stop - rows.start, columns.stop - columns.start, query.device)
+                part = replace(part, left=None, right=None, hidden=hidden)
+            pieces.append(kernel(own_query[:, :, rows], own_key[:, :, columns], own_value[:, :, columns], part))
+        outputs.append(F.pad(torch.cat(pieces, 2), (0, 0, first, tokens - stop)))
+    return torch.cat(outputs)
