@@ -113,8 +113,8 @@ LAYOUTS = {
 SPLIT_LAYOUTS = {
     **{f"{model} split": (2, model, {}) for model in ("dense", "classic", "moe", "mla", "bf16")},
     "dense te split recompute": (2, "dense", {**TE, **FULL_RECOMPUTE, **SHARDED, "overlap": True}),
+    "moe split experts": (2, "moe", {**EP, **SHARDED}),
     "dense split by the script": (2, "dense", CP),
-    "moe split data": (4, "moe", {**EP, **SHARDED}),
     "mla split sequence": (4, "mla", {**SP, **TE, **selective("mla_up_proj", "core_attn")}),
     "moe split sequence": (4, "moe", {**SP, **TE, **GROUPED, **selective("moe")}),
     # Recompute comes after later micro-batches, which have other lengths.
