@@ -37,6 +37,9 @@ class Heads(NamedTuple):
         """This rank's part of something with an entry for each head, such as sinks or a bias."""
         return tensor.narrow(dim, self.queries.start, len(self.queries))
 
+    def of_keys(self, keys: Tensor, dim: int) -> Tensor:
+        return self.grouped(keys.narrow(dim, self.keys.start, len(self.keys)), dim)
+
     def grouped(self, keys: Tensor, dim: int) -> Tensor:
         """This rank's keys or values, repeated if its queries do not read them in equal groups."""
         if self.key_of_each is None:
@@ -65,18 +68,21 @@ class Exchange:
 
     def to_heads(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From this rank's tokens to every rank's, rank after rank. The results are views of one buffer."""
-        tensors = (query, key, value)
+        query, key, value = self._traded(query, key, value)
+        return query, self.heads.grouped(key, 2), self.heads.grouped(value, 2)
+
+    def queries_to_heads(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The same where every rank has all keys and values already."""
+        return self._traded(query)[0], self.heads.of_keys(key, 2), self.heads.of_keys(value, 2)
+
+    def _traded(self, *tensors: Tensor) -> list[Tensor]:
         queries, keys = [share.queries for share in self._shares], [share.keys for share in self._shares]
-        parts = [_Part(x.size(2), x.size(3), heads) for x, heads in zip(tensors, (queries, keys, keys), strict=True)]
+        parts = [_Part(x.size(2), x.size(3), heads) for x, heads in zip(tensors, (queries, keys, keys), strict=False)]
         dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
         spread, collect = partial(self._spread, parts), partial(self._collect, parts)
         received = Linear.apply(spread, collect, *(tensor.to(dtype) for tensor in tensors))[0]
         pieces = received.split([part.columns(self._split.rank) for part in parts], 2)
-        query, key, value = (
-            piece.unflatten(2, (-1, tensor.size(3))).to(tensor.dtype)
-            for piece, tensor in zip(pieces, tensors, strict=True)
-        )
-        return query, self.heads.grouped(key, 2), self.heads.grouped(value, 2)
+        return [piece.unflatten(2, (-1, x.size(3))).to(x.dtype) for piece, x in zip(pieces, tensors, strict=True)]
 
     def to_tokens(self, output: Tensor) -> Tensor:
         """From this rank's heads to all of them. The result is contiguous."""

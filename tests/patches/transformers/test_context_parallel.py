@@ -15,8 +15,8 @@ CHECKS = [
     for check in checks.names_in(SCRIPTS / f"{script}.py")
 ]
 # One of each way to pass state between layers or to place tokens. The full sweep is a command of its own.
-MATCHING = "gemma3n_text gemma2 opt gpt2 gptj bert deepseek_v32 modernbert-decoder"
-REFUSED = "lfm2_moe rwkv llama4_text doge xlnet"
+MATCHING = "gemma3n_text gemma4_assistant gemma2 opt gpt2 gptj bert deepseek_v32 modernbert-decoder llama4"
+REFUSED = "lfm2_moe rwkv doge xlnet"
 
 
 @pytest.fixture(scope="module")

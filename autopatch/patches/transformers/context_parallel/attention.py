@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial, wraps
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -16,9 +18,16 @@ from autopatch.parallel.ulysses import Exchange, Heads
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import scope
+from autopatch.patches.transformers.context_parallel.positions import Places, Shifting
 
-CROSS: WeakSet[nn.Module] = WeakSet()  # their keys are another sequence's, which every rank has whole
 _were_split: WeakSet[nn.Module] = WeakSet()
+
+
+class Findings(NamedTuple):
+    """What the probe has learnt of a layer."""
+
+    counts: Places  # where it counts its tokens
+    with_whole_keys: frozenset[int]  # the ids of its attention modules whose keys are not cut, as in cross-attention
 
 
 class InLayer(scope.Scope):
@@ -31,7 +40,14 @@ class InLayer(scope.Scope):
 class InShard(InLayer):
     split: Split
     batch: int
+    findings: Findings
     wholes: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # a shard and its whole, by the shard's id
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        counts = self.findings.counts
+        with super().entered(), Shifting(counts, self.split.own) if counts else nullcontext():
+            yield
 
     def whole_of(self, tensor: Tensor) -> Tensor:
         """For what attention needs of every token beside its keys, such as positions."""
@@ -43,14 +59,11 @@ class InShard(InLayer):
     def attend(self, function: Function, module: nn.Module, *tensors: Any, **keywords: Any) -> Any:
         _were_split.add(module)
         query, key, value, mask = tensors
-        if module in CROSS:
-            has_rows = mask is not None and mask.dim() == 4 and mask.size(2) > 1
-            mask = mask.narrow(2, self.split.own.start, len(self.split.own)) if has_rows else mask
-            return function(module, query, key, value, mask, **keywords)
         exchange = Exchange(self.split, query.size(1), key.size(1))
         # Under autocast they may still be float32, though no product takes them so.
         sent = (part.permute(2, 0, 1, 3) for part in devices.autocast_inputs(query, key, value))
-        received = [part.permute(1, 2, 0, 3) for part in exchange.to_heads(*sent)]
+        trade = exchange.queries_to_heads if id(module) in self.findings.with_whole_keys else exchange.to_heads
+        received = [part.permute(1, 2, 0, 3) for part in trade(*sent)]
         keywords = {name: self.whole_of(item) if isinstance(item, Tensor) else item for name, item in keywords.items()}
         output = on_some_heads(function, module, exchange.heads, query.size(1), *received, mask, **keywords)
         return exchange.to_tokens(output.transpose(0, 1)).transpose(0, 1).contiguous(), None

@@ -1,6 +1,6 @@
 """Proves, before a layer is first split, that it treats each token alone except through the attention interface.
 
-The layer runs three times on a few tokens, with attention left out. No rank needs another for that, and all get the
+The layer runs on a few tokens, with attention left out. No rank needs another for that, and all get the
 same verdict.
 """
 
@@ -19,7 +19,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from autopatch.parallel.ulysses import Heads
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import attention, recorded
-from autopatch.patches.transformers.context_parallel.positions import Positions
+from autopatch.patches.transformers.context_parallel.attention import Findings
+from autopatch.patches.transformers.context_parallel.positions import Following, Place, Places, Shifting
 from autopatch.patches.transformers.context_parallel.tokens import (
     Arguments,
     Tokens,
@@ -31,8 +32,9 @@ from autopatch.patches.transformers.context_parallel.tokens import (
 SHORTEST = 4
 SPLIT_ALREADY = "its weights are split already, by tensor or expert parallelism"
 _LONGEST = 37
+_STRIDE = 30011  # takes those positions past a million
 _MIXES = "it mixes tokens outside the attention interface"
-_COUNTS = "it works out positions from the length of its input"
+_COUNTS = "it works out positions in a way that a shard cannot follow"
 
 # For each run, its copy of each dict that layers share, by the id of the original.
 Shared = dict[tuple[str, int], Any]
@@ -47,6 +49,7 @@ class InProbe(attention.InLayer):
     tokens: Tokens
     masks: list[Tensor]
     ranks: int  # or 0, to take attention's heads on trust
+    counts: dict[Place, int] = field(default_factory=dict)  # the length of each that went into its results
     results: list[Tensor] = field(default_factory=list)
     keys: list[tuple[nn.Module, Tensor, Tensor]] = field(default_factory=list)
 
@@ -76,15 +79,14 @@ def _check_heads(function: Function, module: nn.Module, ranks: int, /, *tensors:
         mask = torch.full(shape, not mask.is_floating_point(), dtype=mask.dtype, device=mask.device)
     parts = []
     for heads in Heads.of_each_rank(query.size(1), key.size(1), ranks):
-        keys = [heads.grouped(part[:, heads.keys.start : heads.keys.stop], 1) for part in (key, value)]
-        inputs = heads.of_queries(query, 1), *keys, mask
+        inputs = heads.of_queries(query, 1), heads.of_keys(key, 1), heads.of_keys(value, 1), mask
         output = attention.on_some_heads(function, module, heads, query.size(1), *inputs, **keywords)
         parts.append(output[:, :, : len(heads.kept)])
     if not _agree(torch.cat(parts, 2), function(module, query, key, value, mask, **keywords)[0], 1):
         raise Unsplittable("its attention mixes heads")
 
 
-def check(layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens, ranks: int, shared: Shared) -> None:
+def check(layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens, ranks: int, shared: Shared) -> Findings:
     """Raises ``Unsplittable``."""
     if _has_split_weights(layer):
         raise Unsplittable(SPLIT_ALREADY)
@@ -114,7 +116,9 @@ def _has_split_weights(module: nn.Module) -> bool:
     return any(_has_split_weights(child) for child in module.children() if not isinstance(child, FSDPModule))
 
 
-def _check(layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens, ranks: int, shared: Shared) -> None:
+def _check(
+    layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens, ranks: int, shared: Shared
+) -> Findings:
     length = min(tokens.length, _LONGEST)
     cut = length // 3
     dim = tokens.dim_of(call.first)
@@ -126,22 +130,30 @@ def _check(layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens,
     poisoned.narrow(dim, cut, 1).fill_(torch.nan)
     masks = [item for name, value in call.values.items() if is_for_attention(name) for item in tensors_in(value)]
 
-    def run(name: str, hidden: Tensor, start: int, ranks: int = 0) -> tuple[InProbe, bool]:
-        place = InProbe(tokens._replace(length=length - start), masks, ranks)
-        arguments = _windowed(call, tokens, range(start, length), hidden.narrow(dim, start, length - start).clone())
+    def run(name: str, hidden: Tensor, start: int, shifted: Places = frozenset(), ranks: int = 0) -> InProbe:
+        window = range(start, length)
+        place = InProbe(tokens._replace(length=len(window)), masks, ranks)
+        arguments = _windowed(call, tokens, window, hidden.narrow(dim, start, len(window)).clone())
         arguments = arguments.edited(lambda key, value: _copy_for(name, value, call.values[key], shared))
         given = [part for part in tensors_in(arguments.values) if place.tokens.dim_of(part) is not None]
-        with place.entered(), Positions(length - start, given) as positions:
+        with place.entered(), Shifting(shifted, window, _STRIDE) as shifting, Following(given) as following:
             place.must_be_per_token(*tensors_in(arguments.given_to(forward)))
-        return place, positions.took_the_largest or any(map(positions.reach, [*place.results, *tensors_in(place.keys)]))
+        if following.took_the_largest or shifting.shifted != shifted:
+            raise Unsplittable(_COUNTS)
+        values = [part for part in tensors_in((place.results, place.keys)) if part.is_floating_point()]
+        place.counts = {line: following.lengths[line] for line in following.counts_in(values)}
+        return place
 
     with _leaving_no_trace(layer, noise.device):
         with _evaluating(layer):
-            (full, full_counts), (tail, tail_counts) = run("full", noise, 0, ranks), run("tail", noise, cut)
-        tainted = run("poisoned", poisoned, 0)[0]
+            full, tail = run("full", noise, 0, ranks=ranks), run("tail", noise, cut)
+            counts = frozenset(line for line, count in full.counts.items() if tail.counts.get(line) != count)
+            if counts:
+                full, tail = run("full", noise, 0, counts), run("tail", noise, cut, counts)
+        tainted = run("poisoned", poisoned, 0, counts)
     _compare(full, tail, tainted, cut)
-    if full_counts and tail_counts:
-        raise Unsplittable(_COUNTS)
+    pairs = zip(full.keys, tail.keys, strict=True)
+    return Findings(counts, frozenset(id(one[0]) for one, other in pairs if one[1].shape == other[1].shape))
 
 
 def _windowed(call: Arguments, tokens: Tokens, window: range, hidden: Tensor) -> Arguments:
@@ -165,10 +177,9 @@ def _compare(full: InProbe, tail: InProbe, tainted: InProbe, cut: int) -> None:
     if not len(full.keys) == len(tail.keys) == len(tainted.keys) or len(full.results) != len(tail.results):
         raise Unsplittable("what it does depends on the length of its input")
     triples = list(zip(full.results, tail.results, tainted.results, strict=False))
-    for (module, *ones), (_, *others), (_, *thirds) in zip(full.keys, tail.keys, tainted.keys, strict=True):
-        if ones[0].shape == others[0].shape:
-            attention.CROSS.add(module)
-        elif (ones[0].size(1), others[0].size(1)) != (full.tokens.length, tail.tokens.length):
+    for (_, *ones), (_, *others), (_, *thirds) in zip(full.keys, tail.keys, tainted.keys, strict=True):
+        lengths = ones[0].size(1), others[0].size(1)
+        if lengths[0] != lengths[1] and lengths != (full.tokens.length, tail.tokens.length):
             raise Unsplittable("its attention has more or fewer keys than tokens")
         triples += zip(ones, others, thirds, strict=True)
 

@@ -18,15 +18,21 @@ from autopatch.parallel.split import Split
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import RULE, caches, indexer, probe, recorded, scope, whole
-from autopatch.patches.transformers.context_parallel.attention import InShard
-from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, is_for_attention, mapped
+from autopatch.patches.transformers.context_parallel.attention import Findings, InShard
+from autopatch.patches.transformers.context_parallel.tokens import (
+    Arguments,
+    Tokens,
+    is_for_attention,
+    mapped,
+    tensors_in,
+)
 
 _SUPPORTED = (
-    "--cp splits models whose layers mix tokens only through transformers' attention interface, and take their "
-    "positions as an argument. Run this one without --cp."
+    "--cp splits models whose layers mix tokens only through transformers' attention interface. "
+    "Run this one without --cp."
 )
 _LIBRARIES = ("transformers.", "torch.", "accelerate.", "peft.")
-_proven: WeakKeyDictionary[nn.Module, set[object]] = WeakKeyDictionary()
+_proven: WeakKeyDictionary[nn.Module, dict[object, Findings]] = WeakKeyDictionary()
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
@@ -75,7 +81,7 @@ def _is_watched(parent: nn.Module, layers: set[nn.Module]) -> bool:
 
 @dataclass
 class InStack(scope.Scope):
-    outermost: nn.Module
+    outermost: Any
     layers: list[nn.Module]
     norms: list[nn.Module]
     group: Any
@@ -119,13 +125,13 @@ class InStack(scope.Scope):
             return forward(*args, **kwargs)
         call = call.edited(lambda _name, value: caches.left_out(value))
         try:
-            self._prove(layer, forward, call, tokens)
+            findings = self._prove(layer, forward, call, tokens)
         except probe.Unsplittable as cause:
             if layer in self.norms:
                 return forward(*args, **kwargs)
             raise refusal(self.outermost, layer, str(cause)) from cause.__cause__
         split = Split.even(self.group, tokens.length)
-        place, own = InShard(split, tokens.batch), tokens._replace(length=len(split.own))
+        place, own = InShard(split, tokens.batch, findings), tokens._replace(length=len(split.own))
 
         def cut(tensor: Tensor) -> Tensor:
             if (dim := tokens.dim_of(tensor)) is None:
@@ -150,14 +156,20 @@ class InStack(scope.Scope):
         outcomes.count_layer(RULE, type(layer).__name__)
         return mapped(join, output)
 
-    def _prove(self, layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens) -> None:
-        given = frozenset(name for name, value in call.values.items() if value is not None)
-        way = layer.training, given, getattr(getattr(self.outermost, "config", None), "_attn_implementation", None)
-        if way in _proven.setdefault(layer, set()):
-            return
+    def _prove(self, layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens) -> Findings:
+        # Which arguments are cut goes by their shapes, and so may change with the batch.
+        given = frozenset(
+            (name, *(tokens.dim_of(part) for part in tensors_in(value) if not is_for_attention(name)))
+            for name, value in call.values.items()
+            if value is not None
+        )
+        modes = tuple(part.training for part in self.layers)  # all together, as one may read what another has left
+        way = modes, given, self.outermost.config._attn_implementation
+        if way in _proven.setdefault(layer, {}):
+            return _proven[layer][way]
         indexer.adapt(layer)
-        probe.check(layer, forward, call, tokens, self.group.size(), self._shared)
+        findings = probe.check(layer, forward, call, tokens, self.group.size(), self._shared)
         for part in layer.modules():
             if part is not layer and _has_scripts_hooks(part):
                 context.warn(f"under --cp, a hook on {type(part).__name__} sees only its own rank's tokens.")
-        _proven[layer].add(way)
+        return _proven[layer].setdefault(way, findings)

@@ -78,14 +78,15 @@ def check_layers_that_would_be_slightly_wrong():
     nn.init.zeros_(blank.weight)
     table = beside_stock.noise(100, 64)
 
-    def counted(hidden):
-        return torch.arange(hidden.size(1), device=hidden.device)[:, None]
+    def counted(hidden, more=0):
+        return torch.arange(hidden.size(1) + more, device=hidden.device)[:, None]
 
     for function, cause in [
         (OverTokens(blank), "mixes tokens"),
         (lambda hidden: 1e-6 * hidden.mean(1, keepdim=True), "mixes tokens"),
         (lambda hidden: 1e-6 * hidden.roll(1, 1), "mixes tokens"),
-        (lambda hidden: hidden * (counted(hidden) // 8192).to(hidden.dtype), "works out positions"),
+        (lambda hidden: (counted(hidden) / hidden.size(1)).sin().to(hidden.dtype), "depends on which other tokens"),
+        (lambda hidden: (counted(hidden, 1)[1:] // 8192).to(hidden.dtype), "works out positions"),
         (lambda hidden: table[: hidden.size(1)].to(hidden.dtype), "depends on which other tokens"),
         (Counting(), "keeps statistics"),
     ]:

@@ -58,6 +58,17 @@ def check_sparse_attention_with_padding_and_with_packing():
     return [step(model("glm_moe_dsa", how), inputs) for how in ("sdpa", "eager") for inputs in (batch("left"), packed)]
 
 
+def check_a_layer_that_counts_its_tokens():
+    """The scale changes at token 50, beyond the probe's; with one row, the experts count as many."""
+    results = []
+    for rows in (1, 2):
+        built = model("llama4_text", floor_scale=50, attn_scale=2.0, num_experts_per_tok=1)
+        results.append(step(built, batch(rows=rows, tokens=77)))
+        built.gradient_checkpointing_enable()
+        results.append(step(built, batch(rows=rows, tokens=120)))
+    return results
+
+
 def check_a_mask_of_the_scripts_own():
     shown = (noise(2, 4, 40, 40) > 0) | torch.eye(40, dtype=torch.bool, device=beside_stock.device())
     return step(model("llama"), {**batch(), "attention_mask": shown})
