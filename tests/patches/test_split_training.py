@@ -10,8 +10,8 @@ from support import Project
 
 SCRIPT = Path(__file__).parent / "scripts/split_training.py"
 WAYS = [
-    "ddp", "fsdp2", "fsdp2, bf16", "accelerate", "accelerate, dispatched", "accelerate, split batches", "trainer",
-    "trainer, streamed", "trainer, rebalanced",
+    "ddp", "fsdp2", "fsdp2, in parts", "fsdp2, bf16", "accelerate", "accelerate, dispatched",
+    "accelerate, split batches", "trainer", "trainer, streamed", "trainer, rebalanced",
 ]  # fmt: skip
 ONE_DEVICE = """
     import os, sys, torch, transformers

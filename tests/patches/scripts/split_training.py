@@ -1,5 +1,6 @@
 """Trains in several ways, and writes what each logs. With --cp N on N times the ranks, the numbers must be the same."""
 
+import itertools
 import json
 import os
 import random
@@ -82,6 +83,20 @@ def sharded(model, **options):
     return model
 
 
+def sharded_in_parts(model):
+    """The first group's second batch has no padding, and so no mask."""
+    calls = itertools.count()
+
+    def unpad(_model, args, batch):
+        if next(calls) == 1 and dist.get_rank() < dist.get_world_size() // 2:
+            return args, {**batch, "attention_mask": None}
+
+    for layer in model.model.layers:
+        fully_shard(layer.mlp)
+    model.register_forward_pre_hook(unpad, with_kwargs=True)
+    return sharded(model)
+
+
 def with_accelerate(data, **loading):
     accelerator = Accelerator(gradient_accumulation_steps=2, dataloader_config=DataLoaderConfiguration(**loading))
     model = build()
@@ -139,6 +154,7 @@ def with_trainer(data, **settings):
 WAYS = {
     "ddp": lambda: plain_loop(DistributedDataParallel, num_replicas=dist.get_world_size(), rank=dist.get_rank()),
     "fsdp2": lambda: plain_loop(sharded),
+    "fsdp2, in parts": lambda: plain_loop(sharded_in_parts),
     "fsdp2, bf16": lambda: plain_loop(
         lambda model: sharded(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     ),

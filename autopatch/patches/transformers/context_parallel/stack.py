@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from autopatch.engine import outcomes
 from autopatch.engine.errors import AutopatchError
@@ -158,10 +159,12 @@ class InStack(scope.Scope):
 
     def _prove(self, layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens) -> Findings:
         # Which arguments are cut goes by their shapes, and so may change with the batch.
+        # Whether there is a mask differs between groups, and a part that FSDP shards needs all of them to call it.
+        ignores_masks = any(isinstance(part, FSDPModule) for part in layer.modules() if part is not layer)
         given = frozenset(
             (name, *(tokens.dim_of(part) for part in tensors_in(value) if not is_for_attention(name)))
             for name, value in call.values.items()
-            if value is not None
+            if value is not None and not (ignores_masks and is_for_attention(name))
         )
         modes = tuple(part.training for part in self.layers)  # all together, as one may read what another has left
         way = modes, given, self.outermost.config._attn_implementation
