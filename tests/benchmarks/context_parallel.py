@@ -75,9 +75,7 @@ def step(case, device, tokens, repeats):
     dist.all_gather_object(peaks, peak - before)
     norm = torch.stack([value.grad.norm() for value in model.parameters()]).norm().item()
     if dist.get_rank() == 0:
-        print(
-            json.dumps({"seconds": statistics.median(seconds), "memory": max(peaks), "loss": losses[0], "norm": norm})
-        )
+        print(json.dumps({"seconds": seconds, "memory": max(peaks), "loss": losses[0], "norm": norm}))
     dist.destroy_process_group()
 
 
@@ -99,20 +97,27 @@ def measure(case, ranks, device, tokens, repeats, **variables):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def compare(case, size, device, tokens, rounds):
-    sides, repeats = (1, size), 1 if CASES[case][1] is None else 3
-    times = [[measure(case, ranks, device, tokens, repeats)["seconds"] for ranks in sides] for _ in range(rounds)]
+def compare_memory(case, size, device, tokens):
     # A run of its own, in which malloc returns each tensor at once: so the peak is of what was in use, but it is slow.
-    whole, split = (measure(case, ranks, device, tokens, 1, MALLOC_MMAP_THRESHOLD_="65536") for ranks in sides)
-    ratios = [one / many for one, many in times]
-    print(
-        f"{case}, {tokens:,} tokens, --cp {size}: {split['memory'] / whole['memory']:.3f}x the activation memory "
+    whole, split = (measure(case, ranks, device, tokens, 1, MALLOC_MMAP_THRESHOLD_="65536") for ranks in (1, size))
+    return (
+        f"{split['memory'] / whole['memory']:.3f}x the activation memory "
         f"({split['memory'] / MIB:,.0f} and {whole['memory'] / MIB:,.0f} MiB); "
         f"loss {split['loss']:.6f} and {whole['loss']:.6f}, gradient norm {split['norm']:.6f} and {whole['norm']:.6f}"
     )
-    if ratios:
-        each = ", ".join(f"{one:.2f} s / {many:.2f} s" for one, many in times)
-        print(f"  {statistics.median(ratios):.2f}x as fast ({each})", flush=True)
+
+
+def compare_speed(case, size, device, tokens, rounds):
+    """A split step is as slow as its slower core, so on a shared host the medians count the neighbours too."""
+    whole, split = [], []
+    for _ in range(rounds):
+        for ranks, seconds in ((1, whole), (size, split)):
+            seconds += measure(case, ranks, device, tokens, 1 if CASES[case][1] is None else 3)["seconds"]
+    return "; ".join(
+        f"{pick(whole) / pick(split):.2f}x as fast by the {name} of {len(whole)} steps "
+        f"({pick(split):.2f} s and {pick(whole):.2f} s)"
+        for name, pick in (("median", statistics.median), ("fastest", min))
+    )
 
 
 def main():
@@ -121,7 +126,8 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda", "npu"], default="cpu")
     parser.add_argument("--cp", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help="of timing; 0 measures memory alone")
+    parser.add_argument("--rounds", type=int, default=ROUNDS, help="of timing, in which the two sides take turns")
+    parser.add_argument("--only", choices=["memory", "speed"])
     parser.add_argument("--step", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.step:
@@ -129,7 +135,12 @@ def main():
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"there is no case {min(unknown)}")
     for case in arguments.cases:
-        compare(case, arguments.cp, arguments.device, arguments.tokens, arguments.rounds)
+        job = case, arguments.cp, arguments.device, arguments.tokens
+        print(f"{case}, {arguments.tokens:,} tokens, --cp {arguments.cp}:", flush=True)
+        if arguments.only != "speed":
+            print(" ", compare_memory(*job), flush=True)
+        if arguments.only != "memory":
+            print(" ", compare_speed(*job, arguments.rounds), flush=True)
 
 
 if __name__ == "__main__":
