@@ -12,6 +12,9 @@ from autopatch.engine.errors import UsageError
 
 # The device cannot be asked for while one of these is half imported.
 PACKAGES = ("torch", "torch_npu")
+# Each puts torch's interface over MindSpore, and makes ``import torch`` give it.
+ADAPTERS = ("msadapter", "mindtorch")
+_MINDSPORE_TARGETS = {"npu": "Ascend", "cuda": "GPU", "cpu": "CPU"}
 
 
 class Choice:
@@ -28,13 +31,18 @@ class Choice:
 
     def if_known(self) -> str | None:
         """The device, unless it would take torch to tell."""
-        if self._device is not None or self.requested != "auto":
-            return self._device or self.requested
-        return _from_files(self.requested)
+        if self._device is not None:
+            return self._device
+        if self.requested == "auto":
+            return _from_files(self.requested)
+        return "mindspore" if _has_only_mindspore() else self.requested
 
     def if_certain(self) -> str | None:
         """The device, unless torch may yet say that it is not there."""
-        return self._device if self._is_confirmed else "cpu" if self.if_known() == "cpu" else None
+        if self._is_confirmed:
+            return self._device
+        known = self.if_known()
+        return known if known == "mindspore" or (known == "cpu" and not _has_an_adapter()) else None
 
     def get(self) -> str:
         """The device. Not to be called while one of ``PACKAGES`` is loading."""
@@ -53,6 +61,12 @@ class Choice:
 
 def _from_files(requested: str) -> str | None:
     """The device as far as the installed files tell; ``None`` if only torch can."""
+    if requested == "mindspore" and _folders("mindspore") is None:
+        raise _absent("mindspore", "mindspore is not installed")
+    if _has_only_mindspore():
+        return "mindspore"
+    if _has_an_adapter():
+        return None if requested == "auto" else requested
     has_npu_plugin = _folders("torch_npu") is not None
     has_cuda_build = any(
         os.path.exists(os.path.join(folder, "lib", library))
@@ -70,6 +84,12 @@ def _from_files(requested: str) -> str | None:
 
 def from_torch(requested: str, npu_failure: str | None = None) -> str:
     """Asks torch, which has finished loading."""
+    if adapter() and requested in _MINDSPORE_TARGETS:
+        target = sys.modules["mindspore"].get_context("device_target")
+        if target != _MINDSPORE_TARGETS[requested]:
+            raise UsageError(f"device {requested} was asked for, but torch is MindSpore here, and that is on {target}.")
+    if adapter() or requested == "mindspore":
+        return "mindspore"
     reasons: dict[str, Callable[[], str]] = {"npu": _why_no_npu, "cuda": _why_no_cuda, "cpu": lambda: ""}
     if npu_failure is not None:
         reasons["npu"] = lambda: _does_not_load(npu_failure)
@@ -78,6 +98,22 @@ def from_torch(requested: str, npu_failure: str | None = None) -> str:
     if reason := reasons[requested]():
         raise _absent(requested, reason)
     return requested
+
+
+def adapter() -> str | None:
+    """The package that ``torch`` stands for in this process, if it is not PyTorch."""
+    loaded = [name for name in ADAPTERS if name in sys.modules]
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None) if loaded else None
+    is_mindspore = any(cls.__module__.startswith("mindspore.") for cls in getattr(tensor, "__mro__", ()))
+    return loaded[0] if is_mindspore else None
+
+
+def _has_an_adapter() -> bool:
+    return any(_folders(name) is not None for name in ADAPTERS)
+
+
+def _has_only_mindspore() -> bool:
+    return "torch" not in sys.modules and _folders("torch") is None and _folders("mindspore") is not None
 
 
 def _from_child_process() -> str:

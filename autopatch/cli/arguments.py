@@ -32,7 +32,7 @@ def _parser() -> _Parser:
         allow_abbrev=False,
     )
     option = parser.add_argument
-    option("--device", metavar="auto|npu|cuda|cpu", help='where "cuda" goes; auto takes the first that exists')
+    option("--device", metavar="NAME", help='where "cuda" goes: npu, cuda, cpu, mindspore, or auto (the default)')
     option("--rules", metavar="FILE", action="append", help="a rule file of your own (repeats)")
     option("--enable", metavar="NAME", action="append", help="turn on a pack or rule, whatever its device")
     option("--disable", metavar="NAME", action="append", help="turn off a pack or rule; globs work in both")

@@ -120,21 +120,41 @@ def register(
     if device is not None:
         fields["device"] = [device] if isinstance(device, str) else list(device)
     rule = registered_rule(fields, pack)
+    add_rules([rule])
+    return rule.name
+
+
+def add_rules(rules: Sequence[Rule]) -> None:
+    """If one cannot apply, those that are not in place yet are dropped."""
     if GATE.ready_session() is None:
         activate()
-    if (session := GATE.session) is not None:
-        session.table.add(rule)
-        session.watch([rule])
-        try:
-            session.catch_up([rule])
-        except AutopatchError:
-            if session.states[rule].status != "applied":
-                session.forget(rule)
-            raise
-        finally:
-            if rule in session.states:
-                _registered.append(rule)
-    return rule.name
+    if (session := GATE.session) is None:
+        return
+    try:
+        for rule in rules:
+            session.table.add(rule)
+            session.watch([rule])
+        session.catch_up(rules)
+    except AutopatchError:
+        session.forget([rule for rule in rules if is_registered(rule) and not has_applied(rule)])
+        raise
+    finally:
+        _registered.extend(filter(is_registered, rules))
+
+
+def is_registered(rule: Rule) -> bool:
+    return GATE.session is not None and rule in GATE.session.states
+
+
+def has_applied(rule: Rule) -> bool:
+    return GATE.session is not None and rule in GATE.session.states and GATE.session.states[rule].status == "applied"
+
+
+def remove_rules(rules: Iterable[Rule]) -> None:
+    present = dict.fromkeys(filter(is_registered, rules))
+    _registered[:] = [rule for rule in _registered if rule not in present]
+    if GATE.session is not None and present:
+        GATE.session.forget(present)
 
 
 def original(target: str) -> Any:

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from autopatch import devices
 from autopatch.engine import rule_code, versions
-from autopatch.engine.errors import AutopatchError, Missing, RuleProblem, Skipped, StrictError, UsageError, Wait
+from autopatch.engine.errors import (
+    AutopatchError,
+    Missing,
+    RuleProblem,
+    Skipped,
+    StrictError,
+    UsageError,
+    Wait,
+    nearest,
+)
 from autopatch.engine.messages import cannot_apply
 from autopatch.engine.resolve import Resolver
 from autopatch.engine.rules import Rule
-from autopatch.engine.slots import ABSENT, AttributeSlot, Slot
+from autopatch.engine.slots import ABSENT, AttributeSlot, Slot, namespace
 from autopatch.engine.stack import Patch, failure
 from autopatch.engine.state import RuleState
 
@@ -50,9 +59,15 @@ class Attempt:
             self._check_conditions(state.rule)
             self._add(state, Slot(sys.modules, state.rule.target.path))
 
+    def retract(self, rules: Collection[Rule]) -> None:
+        self._settle(self._session.ledger.retract(rules))
+
     def _install(self, patches: dict[RuleState, Patch]) -> None:
         with rule_code.running([state.rule for state in patches]):
             changed = self._session.ledger.apply(list(patches.values()))
+        self._settle(changed)
+
+    def _settle(self, changed: Sequence[Patch]) -> None:
         for patch in sorted(changed, key=lambda patch: (patch.problem is None, patch.order)):
             state = self._session.states[patch.rule]
             with self._outcome_of(state):
@@ -76,6 +91,9 @@ class Attempt:
             return
         if present is not ABSENT or (is_attribute and self._resolver.is_submodule(slot.owner, slot.key)):
             raise Skipped(f"{rule.target.text} exists already")
+        if rule.surprise:
+            hint = nearest(slot.key, namespace(slot.owner))
+            self._session.messages.warn(rule.surprise + (hint if "Did you mean" in hint else ""))
         self._add(state, slot)
 
     def _add(self, state: RuleState, slot: Slot) -> None:
@@ -94,6 +112,9 @@ class Attempt:
 
     def _locate(self, rule: Rule, resolve: Any) -> Any:
         """Finds the target. A false condition comes first: it is often why the target is absent."""
+        # Under an adapter, merely to look for a name in "torch" imports things, and may raise.
+        if devices.adapter() and (reason := self._session.table.why_not_on("mindspore", rule)):
+            raise Skipped(reason)
         try:
             found = resolve(rule.target)
         except Missing:

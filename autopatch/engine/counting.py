@@ -26,6 +26,10 @@ class Tally:
     def __init__(self) -> None:
         self.calls: int | None = 0
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Caches hash a patch with all that it holds, as datasets does, and the count is no part of what it does."""
+        return Tally, ()
+
 
 def counted(function: Any, original: Any, rule: Rule, tally: Tally) -> Any:
     if not isinstance(function, _FUNCTIONS):
@@ -43,8 +47,8 @@ def counted(function: Any, original: Any, rule: Rule, tally: Tally) -> Any:
         tally.calls += not repeated  # type: ignore[operator]
         return repeated
 
-    # Mapping a device twice does no harm, so those rules are spared the check.
-    if rule.target.parts[0] == "torch" and callable(original) and rule.family != "device":
+    # Mapping a device or mending operands twice does no harm, so those rules are spared the check.
+    if rule.target.parts[0] == "torch" and callable(original) and rule.family not in ("device", "compat"):
         patch = _once_only(function, original, count_unless_repeated)
     else:
         patch = _forwarder(function, count)
@@ -61,8 +65,10 @@ def counted(function: Any, original: Any, rule: Rule, tally: Tally) -> Any:
         _take_on(patch, original)
     vars(patch).update(__wrapped__=function, _autopatch_rule=rule)
     vars(patch).pop("__prepare_scriptable__", None)
-    if rule.action == "wrap" and _has_fixed_arguments(function):
-        vars(patch)["__prepare_scriptable__"] = functools.partial(_without_wrapped, function)
+    # TorchScript gets the stock code of one of our fixes, which changes no result that stock can give.
+    scripted = original if rule.family == "compat" else function
+    if rule.action == "wrap" and _has_fixed_arguments(scripted):
+        vars(patch)["__prepare_scriptable__"] = functools.partial(_without_wrapped, scripted)
     return patch
 
 

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from autopatch.engine import descriptors, references
@@ -22,6 +22,8 @@ from autopatch.engine.stack import Layer, Patch, Place, Stack, name_for_pickle
 # Held only while objects are swapped. A rule's code may import, so it never runs under this lock.
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+# The ids of what was patched and restored. An old ledger may still hold one, so its reference count tells nothing.
+_restored: set[int] = set()
 
 
 class _Job:
@@ -76,6 +78,28 @@ class Ledger:
             *(self.apply(again) if again else ()),
         ]
 
+    def retract(self, rules: Collection[Rule]) -> list[Patch]:
+        """Builds again, without these rules, each stack that has one. Returns the patches that remain in them."""
+        jobs = []
+        for stack in list(self._stacks):
+            if any(patch.rule in rules for patch in stack.patches):
+                job, cache = _Job(stack, None), dict[object, Any]()
+                job.earlier = [patch for patch in stack.patches if patch.rule not in rules]
+                if stack.shared is not stack.original:
+                    layers = stack.original.with_all_above()[1:]
+                    kept = [_own_code(layer.value, stack.patches[0], cache) for layer in layers]
+                    kept += filter(None, [self._known_before.get(id(stack.shared.value))])
+                    job.search = Search(stack.shared.value, kept, deep=stack.is_searched_deeply(stack.patches))
+                jobs.append(job)
+        references.find([job.search for job in jobs if job.search])
+        for job in jobs:
+            for patch in job.earlier:
+                patch.overridden_by = None
+            self._build(job)
+        with _lock:
+            self._install(jobs, look_again=False)
+        return [patch for job in jobs for patch in job.earlier]
+
     def add(self, rule: Rule, slot: Slot, code: Any, tally: Tally) -> Any:
         """Fills an empty slot, and returns what it put there."""
         value = counted(code, None, rule, tally)
@@ -102,6 +126,7 @@ class Ledger:
             # Names imported since the patch hold it too, and the journal never saw them.
             searches = []
             for stack in self._stacks:
+                _restored.add(id(stack.original.value))
                 for layer in stack.original.with_all_above()[1:]:
                     known = self._known_before.get(id(layer.value))
                     if known is not None or hasattr(layer.value, "_autopatch_rule"):
@@ -124,7 +149,7 @@ class Ledger:
             stack = self._stack_at(slot)
             if stack is None:
                 stack = self._stack_for(Place(slot))
-            if stack.patches or slot.stored() is not slot.read():
+            if stack.patches or slot.stored() is not slot.read() or id(slot.read()) in _restored:
                 count = None
             job = jobs.setdefault(stack, _Job(stack, count))
             same = (p for p in stack.patches if p.rule is patch.rule and p.slot.identity == slot.identity)
@@ -209,10 +234,12 @@ class Ledger:
             self._catch_up([job for job in jobs if job.search])
 
     def _write(self, job: _Job, place: Place, layer: Layer) -> None:
-        if layer is job.stack.original:
-            return
         value = layer.value
-        if place.slot.in_class:
+        if layer is job.stack.original:
+            if place.after is place.before:
+                return
+            value = place.stored_before  # its last rule was taken back
+        elif place.slot.in_class:
             value = descriptors.dress(value, layer.descriptor or place.before, place.slot.key)
         try:
             self.journal.write(place.slot, value)

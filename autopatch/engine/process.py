@@ -11,11 +11,11 @@ from autopatch._gate import MAIN_VARIABLE
 OWNER_VARIABLE = "_AUTOPATCH_OWNER"  # the first process of this rank to load a watched package
 ANNOUNCED_VARIABLE = "_AUTOPATCH_ANNOUNCED"
 
-_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
-_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
+_RANK_VARIABLES = ("RANK", "MS_NODE_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+_SIZE_VARIABLES = ("WORLD_SIZE", "MS_WORKER_NUM", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
 _LAUNCHERS = {
     "torchrun", "torch.distributed.run", "torch.distributed.launch",
-    "accelerate", "accelerate-launch", "accelerate.commands.launch", "deepspeed",
+    "accelerate", "accelerate-launch", "accelerate.commands.launch", "deepspeed", "msrun",
 }  # fmt: skip
 
 
@@ -35,6 +35,8 @@ def _first_number(variables: tuple[str, ...]) -> int | None:
 
 def is_launcher(command: list[str] | None = None) -> bool:
     """A launcher imports torch too, but it only starts the ranks."""
+    if os.environ.get("MS_ROLE") == "MS_SCHED":  # msrun's scheduler runs the script as well
+        return True
     program = next((word for word in (command or sys.orig_argv)[1:] if not word.startswith("-")), "")
     return os.path.basename(program) in _LAUNCHERS
 

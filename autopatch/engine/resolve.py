@@ -83,7 +83,10 @@ class Resolver:
 
     def is_submodule(self, owner: Any, part: str) -> bool:
         path = namespace(owner).get("__path__") if issubclass(type(owner), ModuleType) else None
-        return path is not None and GATE.find_unhooked(f"{owner.__name__}.{part}", path) is not None
+        try:
+            return path is not None and GATE.find_unhooked(f"{owner.__name__}.{part}", path) is not None
+        except ModuleNotFoundError:  # how the finders of MindSpore's adapters say no
+            return False
 
 
 def _no_attribute(owner: Any, name: str, attribute: str, kind: str = "attribute") -> Missing:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from types import ModuleType
 
 ACTIONS = ("wrap", "replace", "add", "after_import")
-DEVICES = ("npu", "cuda", "cpu")
+DEVICES = ("npu", "cuda", "cpu", "mindspore")  # the last chooses the hardware itself
+TABLE_PACK = "mindspeed"  # holds what a script registers through ``autopatch.mindspeed``
 PACK_FAMILIES = ("device", "megatron", "kernels", "context-parallel", "compat")
 
 Value = bool | int | float | str
@@ -85,6 +86,7 @@ class Rule:
     override: bool = False
     aliases: bool | str = True
     why: str = ""
+    surprise: str = ""  # a warning for an ``add`` that should have found its target there
 
     @property
     def family(self) -> str | None:

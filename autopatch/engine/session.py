@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
+from itertools import count
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -44,12 +45,13 @@ class Session:
         self._delivering: set[str] = set()
         self._finished_in: int | None = None
         self._stopped = False
+        self._orders = count()
 
     def watch(self, rules: Iterable[Rule]) -> None:
         """Starts to watch for these rules' targets. It imports nothing."""
         GATE.watched.update(devices.PACKAGES)
         for rule in rules:
-            state = self.states[rule] = RuleState(rule, len(self.states))
+            state = self.states[rule] = RuleState(rule, next(self._orders))
             if reason := self.table.why_off(rule):
                 state.settle("skipped", reason)
             elif rule_code.mark_of(rule) in rule_code.RUNNING_IN_PARENT:
@@ -69,12 +71,14 @@ class Session:
         states = (self.states[rule] for rule in rules if rule.target.parts[0] in sys.modules)
         return [state for state in states if state.status == "waiting"]
 
-    def forget(self, rule: Rule) -> None:
-        """Takes back a rule that could not be applied."""
-        state = self.states.pop(rule)
-        self.table.remove(rule)
-        for watchers in self._watchers.values():
-            watchers.pop(state, None)
+    def forget(self, rules: Collection[Rule]) -> None:
+        """Takes rules back. What an ``add`` or an ``after_import`` has done stays."""
+        for rule in rules:
+            state = self.states.pop(rule)
+            self.table.remove(rule)
+            for watchers in self._watchers.values():
+                watchers.pop(state, None)
+        Attempt(self).retract(rules)
 
     def is_loading(self, name: str) -> bool:
         return name not in self._delivering and loading.is_running_its_body(name)
@@ -189,9 +193,11 @@ class Session:
             npu_plugin.hide()  # each time, as the import system forgets the name of a module that raised
         if not any(map(self.is_loading, devices.PACKAGES)):
             if "torch" in sys.modules:
-                self.device.get()  # a device that is not there is an error even if no rule needs it
-            if device := self.device.if_certain():
-                self.messages.announce(device)
+                device = self.device.get()  # a device that is not there is an error even if no rule needs it
+                if device == "mindspore" and self.table.cp > 1:
+                    raise UsageError("--cp needs PyTorch, and the device is mindspore.")
+            if certain := self.device.if_certain():
+                self.messages.announce(certain)
             if (surprise := self.device.surprise()) and not process.is_helper():
                 self.messages.warn(surprise)
         states = sorted(watchers, key=lambda state: state.order)

@@ -11,7 +11,7 @@ from typing import Any
 from autopatch.engine import descriptors
 from autopatch.engine.counting import Tally, counted
 from autopatch.engine.errors import RuleProblem
-from autopatch.engine.rules import Rule
+from autopatch.engine.rules import TABLE_PACK, Rule
 from autopatch.engine.slots import ABSENT, AttributeSlot, Bookkeeping, Journal, Slot, is_c_class, namespace
 from autopatch.engine.table import conflict
 
@@ -45,11 +45,12 @@ class Layer(Bookkeeping):
 class Place(Bookkeeping):
     """A slot that a rule names, with what it held before and what we put there."""
 
-    __slots__ = ("after", "before", "slot")
+    __slots__ = ("after", "before", "slot", "stored_before")
 
     def __init__(self, slot: Slot) -> None:
         self.slot = slot
         self.before = self.after = slot.read()
+        self.stored_before = slot.stored()  # absent, for what a class inherits
 
 
 class Stack:
@@ -109,13 +110,21 @@ def _replacement(patches: Sequence[Patch]) -> list[Patch]:
     candidates = [patch for patch in patches if patch.rule.action == "replace"]
     if not candidates:
         return []
-    winner, *rivals = [p for p in candidates if p.rule.override] or candidates
+    strongest = max(map(_strength, candidates))
+    winner, *rivals = [patch for patch in candidates if _strength(patch) == strongest]
     for patch in candidates:
         if patch in rivals:
             patch.problem = RuleProblem(conflict(winner.rule, patch.rule))
         elif patch is not winner:
             patch.overridden_by = winner.rule
     return [winner]
+
+
+def _strength(patch: Patch) -> tuple[bool, bool, int]:
+    """A user's override beats ours. In a MindSpeed table, of two names for one function the later wins."""
+    rule = patch.rule
+    is_from_table = rule.pack == TABLE_PACK and rule.folder is None
+    return rule.override, rule.override and not rule.built_in, patch.order if is_from_table else -1
 
 
 def _apply(patch: Patch, below: Layer, journal: Journal) -> Layer:

@@ -11,7 +11,7 @@ from autopatch.engine import layout
 from autopatch.engine.errors import UsageError, nearest
 from autopatch.engine.options import FILE_OPTIONS, Options, parse_bool, split_names
 from autopatch.engine.rule_files import located, read_pack
-from autopatch.engine.rules import PACK_FAMILIES, Pack, Rule, Setting, Value
+from autopatch.engine.rules import PACK_FAMILIES, TABLE_PACK, Pack, Rule, Setting, Value
 
 _TOWER = "cp."  # and the name of a tower, which only the model knows
 
@@ -99,7 +99,8 @@ class Table:
         for pattern in (*(options.enable or ()), *(options.disable or ())):
             # A family may be empty in this release, and a command that names it should still run.
             is_family = any(fnmatchcase(family, pattern) for family in PACK_FAMILIES)
-            if not is_family and not self.select(pattern):
+            is_still_to_come = pattern.partition(".")[0].rstrip("*") == TABLE_PACK
+            if not is_family and not is_still_to_come and not self.select(pattern):
                 raise UsageError(self.unknown_name(pattern))
 
     def _file_options(self, pack: Pack) -> Options:

@@ -1,0 +1,63 @@
+"""MindSpeed's patch manager on autopatch's engine, so that a table needs only its import line changed.
+
+The patches wait for their modules to load, and the report shows them in the pack "mindspeed".
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from autopatch.engine import api
+from autopatch.engine.mindspeed_table import Entry, refresh_adapter
+
+__all__ = ["MindSpeedPatchesManager"]
+
+
+class MindSpeedPatchesManager:
+    patches_info: ClassVar[dict[str, Entry]] = {}
+
+    @staticmethod
+    def register_patch(
+        orig_func_name: str, new_func: Any = None, force_patch: bool = False, create_dummy: bool = False
+    ) -> None:
+        """Notes a patch, for ``apply_patches``.
+
+        A function whose name ends in "wrapper" or "decorator" wraps the target; anything else replaces it, and a
+        second replacement needs ``force_patch``. ``create_dummy`` makes whatever is absent on the way to the target.
+        """
+        entries = MindSpeedPatchesManager.patches_info
+        if orig_func_name in entries:
+            entries[orig_func_name].set_patch_func(new_func, force_patch)
+        else:
+            entries[orig_func_name] = Entry(orig_func_name, new_func)
+        entries[orig_func_name].create_dummy |= create_dummy
+
+    @staticmethod
+    def apply_patches() -> None:
+        """Patches the modules that have loaded, and each of the others as it loads. Activates autopatch if need be."""
+        entries = [entry for entry in MindSpeedPatchesManager.patches_info.values() if not entry.is_applied]
+        api.remove_rules(rule for entry in entries for rule in entry.rules)
+        rules = dict.fromkeys(rule for entry in entries for rule in entry.new_rules())
+        api.add_rules([rule for rule in rules if not api.is_registered(rule)])
+        refresh_adapter()
+
+    @staticmethod
+    def remove_patches() -> None:
+        """Restores every target at once, and forgets its patches. Dummies stay."""
+        entries = MindSpeedPatchesManager.patches_info.values()
+        api.remove_rules(rule for entry in entries for rule in entry.rules)
+        for entry in entries:
+            entry.clear()
+        refresh_adapter()
+
+    @staticmethod
+    def remove_wrappers(
+        orig_func_name: str, wrappers_name: str | Iterable[str] | None, remove_check: bool = True
+    ) -> None:
+        """Drops the wrappers of these names, or with None all of them, from the next ``apply_patches`` on."""
+        entry = MindSpeedPatchesManager.patches_info.get(orig_func_name)
+        if entry is None:
+            raise ValueError(f"no patch is registered for {orig_func_name}")
+        if not entry.remove_wrappers(wrappers_name) and remove_check:
+            raise RuntimeError(f"{orig_func_name} has no wrapper called {wrappers_name!r}")
