@@ -1,20 +1,25 @@
 """Run PyTorch scripts written for CUDA on another device, by patching libraries as they load.
 
-The names in ``__all__`` are the whole public interface; every submodule is private.
+The names in ``__all__``, and ``autopatch.mindspeed``, are the whole public interface; every other submodule is private.
 """
 
 # This module loads in every Python process, so it imports nothing until it is used.
 __version__ = "0.1.0"
-__all__ = ["AutopatchError", "activate", "deactivate", "original", "register", "status"]
+__all__ = ["AutopatchError", "activate", "deactivate", "on_cpu", "original", "register", "status"]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from autopatch.engine.api import AutopatchError, activate, deactivate, original, register, status
+    from autopatch.patches.on_cpu import on_cpu
 else:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'autopatch' has no attribute {name!r}")
+        if name == "on_cpu":
+            from autopatch.patches.on_cpu import on_cpu
+
+            return on_cpu
         from autopatch.engine import api
 
         return getattr(api, name)

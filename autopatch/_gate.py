@@ -22,7 +22,10 @@ else:
     from _frozen_importlib import module_from_spec
 
 # The packages that rules/ patches, listed here so that start-up parses no TOML. A test compares them.
-BUILT_IN_PACKAGES = ("accelerate", "megatron", "torch", "transformers")
+BUILT_IN_PACKAGES = (
+    "accelerate", "datasets", "megatron", "mindspeed", "mindspore", "mindtorch", "msadapter", "torch", "torchvision",
+    "transformers",
+)  # fmt: skip
 # Holds "<fingerprint> <package> ..." once a process has found these choices to be valid.
 CHECKED_VARIABLE = "_AUTOPATCH_CHECKED"
 MAIN_VARIABLE = "_AUTOPATCH_MAIN"  # the id of the process that the command line became

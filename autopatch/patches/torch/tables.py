@@ -13,6 +13,9 @@ from autopatch.engine.rules import Rule
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 
+# A call that torch can run as it stands gives the same result with their wraps and without.
+_KEEP_RESULTS = ("device", "compat")
+
 
 def _rules_on(function: Any) -> list[Rule]:
     """The rules in a stack of wraps, outermost first."""
@@ -29,13 +32,15 @@ def _rules_on(function: Any) -> list[Rule]:
 
 
 def _changes_results(function: Any) -> Rule | None:
-    return next((rule for rule in _rules_on(function) if rule.action == "wrap" and rule.family != "device"), None)
+    return next(
+        (rule for rule in _rules_on(function) if rule.action == "wrap" and rule.family not in _KEEP_RESULTS), None
+    )
 
 
 def introduce_patches(torch: ModuleType) -> None:
     builtins = torch.jit._builtins
     functions = type(torch._C._VariableFunctions)
-    for module in (torch, torch.fft):
+    for module in (torch, torch.fft, torch.nn.functional):
         for name, patch in list(vars(module).items()):
             if not inspect.isfunction(patch) or not _rules_on(patch):
                 continue

@@ -1,0 +1,69 @@
+"""Lets ``PartialState`` start under any launcher, and on a back end that has its device already."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import wraps
+from typing import Any
+
+import torch
+
+from autopatch import devices
+from autopatch.engine import process
+from autopatch.patches import context
+from autopatch.patches.accelerate import launchers
+from autopatch.patches.arguments import Function
+
+
+def find_local_rank(original: Function) -> Function:
+    @wraps(original)
+    def _prepare_backend(*args: Any, **kwargs: Any) -> Any:
+        # A rank's own worker has the launcher's variables too, and must not join the job as that rank.
+        if not process.is_helper() and (found := launchers.missing_variables(os.environ)):
+            _check_can_meet({**os.environ, **found})
+            os.environ.update(found)
+            process.claim()  # its workers know it by its rank and local rank
+            context.note("accelerate gets " + ", ".join(f"{name}={value}" for name, value in found.items()))
+        return original(*args, **kwargs)
+
+    return _prepare_backend
+
+
+def _check_can_meet(variables: dict[str, str]) -> None:
+    if devices.adapter() or torch.distributed.is_initialized() or torch.distributed.is_mpi_available():
+        return
+    advice = {"RANK": "Give msrun --node_rank.", "MASTER_ADDR": "Set MASTER_ADDR to the host of rank 0."}
+    for name in advice:
+        if not variables.get(name):
+            raise context.refusal("compat-launch.local-rank", f"the launcher does not tell {name}. {advice[name]}")
+
+
+def keep_the_device(original: Function) -> Function:
+    @wraps(original)
+    def set_device(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.device is None:
+            self.device = _present_device(self)  # with one, the original leaves the back end alone
+        return original(self, *args, **kwargs)
+
+    return set_device
+
+
+def _present_device(state: Any) -> Any:
+    kind = {"MULTI_NPU": "npu", "MULTI_GPU": "cuda"}.get(state.distributed_type.name)
+    if kind is None:
+        return None
+    if devices.adapter():
+        return torch.device(f"{kind}:{state.local_process_index}") if _has_mindspore_started() else None
+    module = getattr(torch, kind)
+    # torch can change it, and must if it is another: or else every rank would stay on the first card.
+    index = state.local_process_index % module.device_count()
+    return torch.device(kind, index) if module.is_initialized() and module.current_device() == index else None
+
+
+def _has_mindspore_started() -> bool:
+    """In either case, ``mindspore.set_device`` raises."""
+    mindspore = sys.modules["mindspore"]
+    native = mindspore._c_expression
+    runtime = native.DeviceContextManager.get_instance().get_device_context(mindspore.get_context("device_target"))
+    return bool(native.DeviceManagerConf.get_instance().is_device_enable() or (runtime and runtime.initialized()))

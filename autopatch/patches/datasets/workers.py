@@ -1,0 +1,52 @@
+"""The pool of ``Dataset.map``. It still forks, so workers have the script's state and its patches."""
+
+from __future__ import annotations
+
+import multiprocessing
+import sys
+from types import ModuleType
+from typing import Any
+
+import multiprocess
+import multiprocess.pool
+
+from autopatch.patches.arguments import Function
+
+
+class _Pool(multiprocess.pool.Pool):  # type: ignore[misc]
+    """MindSpore's own ``Pool`` would send jobs with pickle, which takes no lambda. This one keeps dill."""
+
+    @staticmethod
+    def Process(context: Any, *args: Any, **kwargs: Any) -> Any:
+        forks = context.get_start_method() == multiprocessing.get_start_method() == "fork"
+        if forks and "mindspore" in sys.modules:
+            from mindspore.multiprocessing import Process  # stops MindSpore's threads, and starts them again
+
+            return Process(*args, **kwargs)
+        return context.Process(*args, **kwargs)
+
+
+def _prepare_worker(initializer: Function | None, *arguments: Any) -> None:
+    # A fork has none of OpenMP's threads, and would wait for them for ever.
+    if set_threads := getattr(sys.modules.get("torch"), "set_num_threads", None):
+        set_threads(1)
+    if initializer is not None:
+        initializer(*arguments)
+
+
+def safe_pool(
+    processes: int | None = None, initializer: Function | None = None, initargs: Any = (), *args: Any, **kwargs: Any
+) -> Any:
+    return _Pool(processes, _prepare_worker, (initializer, *initargs), *args, **kwargs)
+
+
+class _WithSafePool(ModuleType):
+    Pool = staticmethod(safe_pool)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(multiprocess, name)
+
+
+def with_safe_pool(module: ModuleType) -> ModuleType:
+    """For datasets' own name for the package, so that its other users keep theirs."""
+    return _WithSafePool(module.__name__)

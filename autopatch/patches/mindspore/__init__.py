@@ -1,0 +1,1 @@
+"""Fixes for MindSpore, by itself or under an adapter."""

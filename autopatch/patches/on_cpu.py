@@ -1,0 +1,106 @@
+"""``autopatch.on_cpu``. It imports no back end: one that is not loaded has no default device to change."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from autopatch import devices
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def on_cpu(function: _Function) -> _Function:
+    """Runs a function with the CPU as the default device, and then restores the default, also after an error.
+
+    As a rule: ``wrap = "autopatch:on_cpu"``. For a generator, the caller has its own default between items.
+    """
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(f"on_cpu cannot wrap {function.__qualname__}: other tasks would run while it awaits")
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return call_on_cpu(function, *args, **kwargs)
+
+    @wraps(function)
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        return (yield from _Steps(function(*args, **kwargs)))
+
+    return cast(_Function, generate if inspect.isgeneratorfunction(function) else call)
+
+
+def call_on_cpu(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
+        if "mindspore" in sys.modules:
+            stack.enter_context(_mindspore_on_cpu())
+        if adapter := devices.adapter():
+            stack.enter_context(_adapter_on_cpu(sys.modules[adapter]))
+        elif (torch := sys.modules.get("torch")) and torch.empty(0).device.type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        return function(*args, **kwargs)
+
+
+class _Steps:
+    """Takes each step of a generator on the CPU."""
+
+    def __init__(self, generator: Generator[Any, Any, Any]) -> None:
+        self._generator = generator
+
+    def __iter__(self) -> _Steps:
+        return self
+
+    def __next__(self) -> Any:
+        return self.send(None)
+
+    def send(self, value: Any) -> Any:
+        return call_on_cpu(self._generator.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return call_on_cpu(self._generator.throw, *error)
+
+    def close(self) -> None:
+        call_on_cpu(self._generator.close)
+
+
+@contextmanager
+def _adapter_on_cpu(adapter: Any) -> Iterator[None]:
+    """An adapter may keep a default device of its own."""
+    owner = sys.modules.get(getattr(getattr(adapter, "get_default_device", None), "__module__", ""))
+    set_default = getattr(owner, "set_default_device", None)
+    if set_default is None:
+        yield
+        return
+    before = adapter.get_default_device()
+    set_default("cpu")
+    try:
+        yield
+    finally:
+        set_default(before)
+
+
+@contextmanager
+def _mindspore_on_cpu() -> Iterator[None]:
+    mindspore = sys.modules["mindspore"]
+    target = mindspore.get_context("device_target")
+    if target == "CPU":
+        yield
+        return
+    with ExitStack() as restore:
+        # MSAdapter's fast operators have kernels only on Ascend.
+        if (configs := sys.modules.get("msadapter.configs")) and hasattr(configs, "use_pyboost"):
+            restore.callback(configs.set_pyboost, configs.use_pyboost())
+            configs.set_pyboost(False)
+        restore.callback(_move_mindspore, mindspore, target)
+        _move_mindspore(mindspore, "CPU")
+        yield
+
+
+def _move_mindspore(mindspore: Any, target: str) -> None:
+    try:
+        mindspore.common.api._pynative_executor.sync()  # queued operators read the target when they run
+    finally:
+        mindspore.set_context(device_target=target)  # set_device() refuses once the runtime has started

@@ -1,0 +1,96 @@
+"""Mends an operator's operands. It uses only what torch's and MindSpore's tensors share, and imports neither."""
+
+from __future__ import annotations
+
+from functools import wraps
+from typing import Any
+
+from autopatch.patches.arguments import Function
+
+_MIXED = {"float32", "bfloat16"}
+_HALF = ("float16", "bfloat16")
+
+
+def _dtype_name(tensor: Any) -> str:
+    return str(getattr(tensor, "dtype", None)).rpartition(".")[2].lower()
+
+
+def are_mixed(*operands: Any) -> bool:
+    return {_dtype_name(operand) for operand in operands if operand is not None} == _MIXED
+
+
+def _restored(result: Any, like: Any) -> Any:
+    """Float32 operands give another dtype only under autocast, which has then done what it would have done."""
+    return result.to(like.dtype) if _dtype_name(result) == "float32" else result
+
+
+def mixed_linear(original: Function) -> Function:
+    @wraps(original)
+    def linear(input: Any, weight: Any, bias: Any = None) -> Any:
+        dtype = getattr(weight, "dtype", None)
+        is_plain = getattr(input, "dtype", None) is dtype and getattr(bias, "dtype", dtype) is dtype
+        if is_plain or not are_mixed(input, weight, bias) or _is_autocast(input):
+            return original(input, weight, bias)
+        return _restored(original(input.float(), weight.float(), None if bias is None else bias.float()), weight)
+
+    return linear
+
+
+def mixed_matmul(original: Function) -> Function:
+    @wraps(original)
+    def matmul(input: Any, other: Any, **kwargs: Any) -> Any:
+        is_plain = getattr(input, "dtype", None) is getattr(other, "dtype", None)
+        if is_plain or not are_mixed(input, other) or _is_autocast(input):
+            return original(input, other, **kwargs)
+        out = kwargs.pop("out", None)
+        result = _restored(original(input.float(), other.float(), **kwargs), input)
+        return result if out is None else out.resize_(result.shape).copy_(result)
+
+    return matmul
+
+
+def _is_autocast(tensor: Any) -> bool:
+    """Spares torch the copies, which ``_restored`` alone would get right too."""
+    if not hasattr(tensor, "is_nested") or not hasattr(tensor, "__torch_dispatch__"):
+        return False
+    import torch
+
+    kind = tensor.device.type
+    return bool(torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind))
+
+
+def contiguous_index(original: Function) -> Function:
+    @wraps(original)
+    def scatter_add(self: Any, dim: Any, index: Any, *args: Any, **kwargs: Any) -> Any:
+        # One that was built with expand() is strided.
+        return original(self, dim, index.contiguous() if hasattr(index, "contiguous") else index, *args, **kwargs)
+
+    return scatter_add
+
+
+def _is_half_call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """The source has another name in each library. A float32 one counts, as it is rounded once either way."""
+    sources = [*args, *kwargs.values()]
+    return _dtype_name(target) in _HALF and len(sources) == 1 and _dtype_name(sources[0]) in (*_HALF, "float32")
+
+
+def masked_scatter_in_float32(original: Function) -> Function:
+    @wraps(original)
+    def masked_scatter(input: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_half_call(input, args, kwargs):
+            return original(input, mask, *args, **kwargs)
+        (source,) = *args, *kwargs.values()
+        return original(input.float(), mask, source.float()).to(input.dtype)
+
+    return masked_scatter
+
+
+def masked_scatter_in_place(original: Function) -> Function:
+    @wraps(original)
+    def masked_scatter_(self: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_half_call(self, args, kwargs):
+            return original(self, mask, *args, **kwargs)
+        (source,) = *args, *kwargs.values()
+        return self.copy_(self.float().masked_scatter(mask, source.float()).to(self.dtype))
+
+    return masked_scatter_
