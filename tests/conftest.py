@@ -1,5 +1,6 @@
 import pytest
 
+import faults
 from support import MODES, Project
 from targets import CPU, STAND_IN_NPU, Target
 
@@ -40,3 +41,8 @@ def project(tmp_path):
 @pytest.fixture(params=MODES)
 def mode(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def fails_and_is_fixed(tmp_path_factory):
+    return faults.runner(tmp_path_factory)

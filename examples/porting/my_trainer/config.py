@@ -1,0 +1,2 @@
+def load():
+    return {"width": 8, "attention": "flash_attention_2"}

@@ -1,0 +1,55 @@
+"""The fixes on packages that are slow to install. tests/backends/run runs these."""
+
+import json
+import re
+import socket
+from pathlib import Path
+
+import pytest
+
+import environments
+import faults
+from support import ROOT, execute
+
+SCRIPTS = Path(__file__).parent / "scripts"
+CASES = [
+    *faults.cases(SCRIPTS / "native.py", "mindspore"),
+    *faults.cases(SCRIPTS / "adapter.py", "adapter"),
+    *faults.cases(SCRIPTS / "vision.py", "vision"),
+    *faults.cases(SCRIPTS / "vision.py", "vision-4.57"),
+]
+
+
+@pytest.mark.parametrize(("script", "check", "fault", "environment"), CASES)
+def test_fix(fails_and_is_fixed, script, check, fault, environment):
+    options = ["--device=cpu", "--enable=compat-data"] if environment.startswith("vision") else ["--strict"]
+    fails_and_is_fixed(script, check, fault, environments.python(environment), options)
+
+
+def test_the_example_trains_only_under_autopatch(tmp_path):
+    python, script = environments.python("mindspore"), ROOT / "examples/mindspore_train.py"
+    stock = execute([python, script], tmp_path)
+    assert stock.status == 1 and "should be same as" in stock.err
+    patched = execute([python, "-m", "autopatch", "--strict", script], tmp_path).ok()
+    first, last = map(float, re.findall(r"loss (\S+)", patched.out))
+    assert last < first / 3 and "device mindspore" in patched.err
+
+
+def test_what_the_real_msrun_tells(tmp_path):
+    python = environments.python("mindspore")
+    (tmp_path / "main.py").write_text(
+        "import json, os, autopatch\n"
+        "from autopatch.patches.accelerate.launchers import missing_variables\n"
+        "found = missing_variables(os.environ)\n"
+        "json.dump(found, open(f\"{autopatch.status()['rank']}.json\", 'w'))\n"
+    )
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    msrun = [python.with_name("msrun"), "--worker_num=2", "--local_worker_num=2", "--join=True"]
+    place = ["--master_addr=127.0.0.1", f"--master_port={port}"]
+    execute([python, "-m", "autopatch", "exec", "--", *msrun, *place, python, "main.py"], tmp_path).ok()
+    for rank in "01":
+        found = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert (found["LOCAL_RANK"], found["RANK"], found["WORLD_SIZE"]) == (rank, rank, "2")
+    assert json.loads((tmp_path / "None.json").read_text()) == {}  # the scheduler
