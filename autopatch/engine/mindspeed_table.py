@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterable
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
@@ -81,11 +82,12 @@ class Entry:
         elif self.patch_func is not None:
             surprise = f"{path} did not exist, and a patch table made it. If that is meant, give create_dummy=True."
             additions.append(_addition(path, _dummy_function(self._target), surprise))
+        rule = partial(_rule, path, optional=self.create_dummy)  # a dummy package that is never imported is no mistake
         if self.patch_func is not None:
-            self.rules.append(_rule(path, "replacement", "replace", self.patch_func, override=True))
+            self.rules.append(rule("replacement", "replace", self.patch_func, override=True))
         names = [wrapper.__name__ for wrapper in self.wrappers]
         for index, (name, wrapper) in enumerate(zip(names, self.wrappers, strict=True)):
-            self.rules.append(_rule(path, f"{name}-{index + 1}" if name in names[:index] else name, "wrap", wrapper))
+            self.rules.append(rule(f"{name}-{index + 1}" if name in names[:index] else name, "wrap", wrapper))
         return additions + self.rules
 
     def _contents(self) -> tuple[int, ...]:

@@ -39,9 +39,14 @@ def call_on_cpu(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
             stack.enter_context(_mindspore_on_cpu())
         if adapter := devices.adapter():
             stack.enter_context(_adapter_on_cpu(sys.modules[adapter]))
-        elif (torch := sys.modules.get("torch")) and torch.empty(0).device.type != "cpu":
+        elif (torch := sys.modules.get("torch")) and _may_have_another_default(torch):
             stack.enter_context(torch.device("cpu"))
         return function(*args, **kwargs)
+
+
+def _may_have_another_default(torch: Any) -> bool:
+    """``torch.get_default_device`` may make a tensor to find out, which a forked worker cannot."""
+    return bool(torch._C._len_torch_function_stack() or torch._C._get_default_device() != "cpu")
 
 
 class _Steps:

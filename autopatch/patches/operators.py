@@ -51,7 +51,7 @@ def mixed_matmul(original: Function) -> Function:
 
 def _is_autocast(tensor: Any) -> bool:
     """Spares torch the copies, which ``_restored`` alone would get right too."""
-    if not hasattr(tensor, "is_nested") or not hasattr(tensor, "__torch_dispatch__"):
+    if not hasattr(tensor, "__torch_dispatch__"):  # MindSpore's
         return False
     import torch
 

@@ -79,12 +79,12 @@ def step(case, device, tokens, repeats):
     dist.destroy_process_group()
 
 
-def measure(case, ranks, device, tokens, repeats, **variables):
+def measure(case, ranks, size, device, tokens, repeats, **variables):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     options = [
         "-q",
         f"--device={device}",
-        f"--cp={ranks}",
+        f"--cp={size}",
         *["--enable=kernels-transformers.attention,kernels-transformers.masks,kernels-transformers.loss"]
         * (device == "cuda"),
     ]
@@ -99,7 +99,7 @@ def measure(case, ranks, device, tokens, repeats, **variables):
 
 def compare_memory(case, size, device, tokens):
     # A run of its own, in which malloc returns each tensor at once: so the peak is of what was in use, but it is slow.
-    whole, split = (measure(case, ranks, device, tokens, 1, MALLOC_MMAP_THRESHOLD_="65536") for ranks in (1, size))
+    whole, split = (measure(case, n, n, device, tokens, 1, MALLOC_MMAP_THRESHOLD_="65536") for n in (1, size))
     return (
         f"{split['memory'] / whole['memory']:.3f}x the activation memory "
         f"({split['memory'] / MIB:,.0f} and {whole['memory'] / MIB:,.0f} MiB); "
@@ -108,15 +108,15 @@ def compare_memory(case, size, device, tokens):
 
 
 def compare_speed(case, size, device, tokens, rounds):
-    """A split step is as slow as its slower core, so on a shared host the medians count the neighbours too."""
-    whole, split = [], []
+    """The third side is as many ranks with a whole sequence each. It shows how far the cores slow each other."""
+    sides = [], [], []
     for _ in range(rounds):
-        for ranks, seconds in ((1, whole), (size, split)):
-            seconds += measure(case, ranks, device, tokens, 1 if CASES[case][1] is None else 3)["seconds"]
-    return "; ".join(
-        f"{pick(whole) / pick(split):.2f}x as fast by the {name} of {len(whole)} steps "
-        f"({pick(split):.2f} s and {pick(whole):.2f} s)"
-        for name, pick in (("median", statistics.median), ("fastest", min))
+        for layout, seconds in zip(((1, 1), (size, size), (size, 1)), sides, strict=True):
+            seconds += measure(case, *layout, device, tokens, 1 if CASES[case][1] is None else 3)["seconds"]
+    alone, split, busy = map(statistics.median, sides)
+    return (
+        f"{alone / split:.2f}x as fast as one process ({split:.2f} s and {alone:.2f} s), "
+        f"and {busy / split:.2f}x as fast as {size} unsplit ranks side by side ({busy:.2f} s)"
     )
 
 

@@ -115,6 +115,7 @@ def test_dummies(run):
         table.register_patch("absent.deep.other", new, create_dummy=True)
         table.register_patch("lib.Base.extra", new, create_dummy=True)
         table.register_patch("lib.f", star_wrapper, create_dummy=True)
+        table.register_patch("unused.function", create_dummy=True)
         patch("alone", create_dummy=True)
         import alone, lib
         from absent.deep import function, other
@@ -123,7 +124,7 @@ def test_dummies(run):
     """
     result = run(script, env={"AUTOPATCH_STRICT": 1})
     assert result.out.split() == ["new", "new", "f*", "None"]
-    assert "function absent.deep.function no exist" in result.err
+    assert "function absent.deep.function no exist" in result.err and "unused" not in result.err
 
 
 def test_a_name_that_is_absent_is_made_with_a_warning(run):

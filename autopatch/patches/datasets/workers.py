@@ -10,6 +10,7 @@ from typing import Any
 import multiprocess
 import multiprocess.pool
 
+from autopatch import devices
 from autopatch.patches.arguments import Function
 
 
@@ -18,8 +19,7 @@ class _Pool(multiprocess.pool.Pool):  # type: ignore[misc]
 
     @staticmethod
     def Process(context: Any, *args: Any, **kwargs: Any) -> Any:
-        forks = context.get_start_method() == multiprocessing.get_start_method() == "fork"
-        if forks and "mindspore" in sys.modules:
+        if "mindspore" in sys.modules and context.get_start_method() == multiprocessing.get_start_method() == "fork":
             from mindspore.multiprocessing import Process  # stops MindSpore's threads, and starts them again
 
             return Process(*args, **kwargs)
@@ -28,8 +28,8 @@ class _Pool(multiprocess.pool.Pool):  # type: ignore[misc]
 
 def _prepare_worker(initializer: Function | None, *arguments: Any) -> None:
     # A fork has none of OpenMP's threads, and would wait for them for ever.
-    if set_threads := getattr(sys.modules.get("torch"), "set_num_threads", None):
-        set_threads(1)
+    if "torch" in sys.modules and not devices.adapter():
+        sys.modules["torch"].set_num_threads(1)
     if initializer is not None:
         initializer(*arguments)
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from autopatch import devices
 from autopatch.patches.arguments import Function
 
+_LARGEST_SHIFT = 16  # scaling first rounds at the size of the shift, where stock's subtraction may be exact
+
 
 def in_one_pass(original: Function) -> Function:
     is_mindspore = devices.adapter() is not None
@@ -23,6 +25,8 @@ def in_one_pass(original: Function) -> Function:
         if is_mindspore:
             return original(image, mean, std, inplace) if inplace else _by_numpy(image, mean, std)
         if {len(mean), len(std)} != {image.size(-3)} or image.device.type != "cpu":
+            return original(image, mean, std, inplace)
+        if any(abs(centre / each) > _LARGEST_SHIFT for centre, each in zip(mean, std, strict=True)):
             return original(image, mean, std, inplace)
         is_channels_last = image.stride(-3) == 1 and image.stride(-1) == image.size(-3) > 1
         scale, shift = _rows(tuple(mean), tuple(std), image.size(-1), is_channels_last)

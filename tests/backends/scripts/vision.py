@@ -79,6 +79,7 @@ def check_normalize_leaves_other_calls_alone():
     image = torch.rand(3, 4, 4)
     assert_close(v2.functional.normalize(image.double(), [0.5], [2.0]), (image.double() - 0.5) / 2)
     assert_close(v2.functional.normalize(image[:1], [0.5] * 3, [2.0] * 3), (image[:1].expand(3, 4, 4) - 0.5) / 2)
+    assert_close(v2.functional.normalize(image + 999, [999.0] * 3, [0.3] * 3), (image + 999 - 999) / 0.3)
     assert v2.functional.normalize(image.clone().requires_grad_(), [0.5] * 3, [2.0] * 3).requires_grad
     assert_close(torch.jit.script(v2.functional.normalize)(image, [0.5] * 3, [2.0] * 3), (image - 0.5) / 2)
     for arguments, error in (((image, [0] * 3, [1, 0, 1]), ValueError), ((image.long(), [0] * 3, [1] * 3), TypeError)):
