@@ -29,7 +29,7 @@ BUILT_IN_PACKAGES = (
 # Holds "<fingerprint> <package> ..." once a process has found these choices to be valid.
 CHECKED_VARIABLE = "_AUTOPATCH_CHECKED"
 MAIN_VARIABLE = "_AUTOPATCH_MAIN"  # the id of the process that the command line became
-_OPTIONS = ("RULES", "DEVICE", "ENABLE", "DISABLE", "CP", "SET", "REPORT", "STRICT", "LOG")
+_OPTIONS = ("RULES", "DEVICE", "ENABLE", "DISABLE", "CP", "SET", "REPORT", "STRICT", "CHECK", "LOG")
 
 
 class WouldImport(BaseException):

@@ -1,4 +1,7 @@
+from importlib.metadata import version
+
 import pytest
+from packaging.requirements import Requirement
 
 import faults
 from support import MODES, Project
@@ -8,6 +11,24 @@ from targets import CPU, STAND_IN_NPU, Target
 def pytest_addoption(parser):
     about = "run the tests that take a device on this real one, and not on the CPU and the stand-in NPU"
     parser.addoption("--device", choices=["cpu", "npu", "cuda"], help=about)
+    parser.addoption("--slow", action="store_true", help="also run the tests that do not fit into CI's time")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_slow(item):
+        """``slow(target="npu")`` holds only where the test's parameters begin so."""
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        words = {name: getattr(value, "name", str(value)) for name, value in given.items()}
+        marks = (mark.kwargs.items() for mark in item.iter_markers("slow"))
+        return any(all(words[name].startswith(start) for name, start in mark) for mark in marks)
+
+    for item in items:
+        for need in (Requirement(text) for mark in item.iter_markers("needs") for text in mark.args):
+            if not need.specifier.contains(version(need.name), prereleases=True):
+                item.add_marker(pytest.mark.skip(reason=f"needs {need}"))
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
+        items[:] = [item for item in items if not is_slow(item)]
 
 
 def _targets(config):

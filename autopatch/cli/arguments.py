@@ -13,9 +13,12 @@ from autopatch.engine.options import Options, parse_assignments, parse_size, spl
 _USAGE = """\
 autopatch [OPTIONS] script.py [ARGS...]       run a script; also -m MODULE, -c CODE
        autopatch exec [OPTIONS] -- COMMAND [ARGS...]  run any command, its Python processes patched
+       autopatch doctor [OPTIONS] [script.py]         see whether every rule fits what is installed
+       autopatch verify [OPTIONS] script.py [ARGS...] compare a few steps with and without the rules
        autopatch list [OPTIONS]                       show every rule, and whether it is on
        autopatch explain [OPTIONS] NAME               show a rule or a pack in full
        autopatch path                                 print the folder to put on PYTHONPATH"""
+_OWNERS = {"json": "doctor", "steps": "verify", "nproc_per_node": "verify", "keep": "verify"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,9 +43,16 @@ def _parser() -> _Parser:
     option("--set", metavar="KEY=VALUE", action="append", default=[], help="a pack's setting (repeats)")
     option("--report", metavar="FILE", help="write a JSON report at exit")
     option("--strict", action="store_const", const=True, help="make every warning about a rule an error")
+    option("--check", action="store_const", const=True, help="compare each kernel's first calls with the original")
     option("-v", "--verbose", dest="log", action="store_const", const="verbose", help="a line for each rule")
     option("-q", "--quiet", dest="log", action="store_const", const="quiet", help="no start-up line")
     option("--version", action="version", version=f"autopatch {__version__}")
+    option = parser.add_argument_group("options of doctor").add_argument
+    option("--json", action="store_const", const=True, help="print JSON")
+    option = parser.add_argument_group("options of verify").add_argument
+    option("--steps", metavar="K", help="how many optimizer steps to compare (default: 3)")
+    option("--nproc-per-node", metavar="N", help="how many ranks to start (default: as many as --cp)")
+    option("--keep", metavar="NAME", action="append", help="a pack or rule that the script needs in both runs")
     return parser
 
 
@@ -64,8 +74,15 @@ def split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     return list(arguments[:index]), list(arguments[index:])
 
 
-def options_from(flags: Sequence[str]) -> Options:
+def parse(command: str, flags: Sequence[str]) -> argparse.Namespace:
     given = _parser().parse_args(flags)
+    for name, owner in _OWNERS.items():
+        if getattr(given, name) is not None and owner != command:
+            raise UsageError(f'--{name.replace("_", "-")} is an option of "autopatch {owner}".')
+    return given
+
+
+def options_from(given: argparse.Namespace) -> Options:
     return Options(
         device=given.device,
         rules=given.rules and tuple(given.rules),
@@ -75,5 +92,6 @@ def options_from(flags: Sequence[str]) -> Options:
         settings=parse_assignments(given.set, "--set"),
         report=given.report,
         strict=given.strict,
+        check=given.check,
         log=given.log,
     ).anchored()

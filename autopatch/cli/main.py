@@ -4,45 +4,79 @@ from __future__ import annotations
 
 import os
 import sys
+from argparse import Namespace
 
 from autopatch.cli import arguments, launch
 from autopatch.engine import layout
 from autopatch.engine.errors import UsageError
+from autopatch.engine.options import Options, parse_size, split_names
 from autopatch.engine.process import say
 
-_COMMANDS = ("exec", "list", "explain", "path")
+_COMMANDS = ("exec", "doctor", "verify", "list", "explain", "path")
 
 
 def main() -> int:
     try:
-        _dispatch(sys.argv[1:])
+        status = _dispatch(sys.argv[1:])
         sys.stdout.flush()
     except UsageError as error:
         say(str(error))
         return 2
     except BrokenPipeError:  # autopatch list | head
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0
+        return 2 if {"doctor", "verify"} & set(sys.argv) else 0  # from these, 0 is a verdict
+    except KeyboardInterrupt:
+        return 130
+    return status
 
 
-def _dispatch(words: list[str]) -> None:
+def _dispatch(words: list[str]) -> int:
     flags, rest = arguments.split(words)
     command = rest.pop(0) if rest and rest[0] in _COMMANDS else "run"
     if command != "run":
         more, rest = arguments.split(rest)
         flags += more
-    if command == "explain" and rest:
+    if command in ("explain", "doctor") and rest:
         more, extra = arguments.split(rest[1:])
         flags, rest = flags + more, [rest[0], *extra]
-    options = arguments.options_from(flags)
+    given = arguments.parse(command, flags)
+    options = arguments.options_from(given)
 
-    if command in ("run", "exec"):
-        if rest in ([], ["--"], ["-m"], ["-c"]):
-            raise UsageError('nothing to run. Try "autopatch train.py", or see "autopatch --help".')
-        if command == "run":
-            launch.become([sys.executable, *launch.interpreter_flags(), *rest], options, announce=True)
+    if command in ("run", "exec", "verify") and rest in ([], ["--"], ["-m"], ["-c"]):
+        example = {"run": "", "exec": "exec -- python ", "verify": "verify "}[command]
+        raise UsageError(f'nothing to run. Try "autopatch {example}train.py", or see "autopatch --help".')
+    if command == "run":
+        launch.become([sys.executable, *launch.interpreter_flags(), *rest], options, announce=True)
+    if command == "exec":
         launch.become(rest[1:] if rest[0] == "--" else rest, options, announce=False)
-    if len(rest) != (command == "explain"):
+    if command == "verify":
+        return _verify(options, given, rest)
+    if command == "doctor":
+        return _doctor(options, given, rest)
+    _show(command, options, rest)
+    return 0
+
+
+def _verify(options: Options, given: Namespace, words: list[str]) -> int:
+    table = launch.checked_table(options)
+    from autopatch.verify import command
+
+    steps, ranks = parse_size(given.steps, "--steps", "steps"), parse_size(given.nproc_per_node, "--nproc-per-node")
+    python = [sys.executable, *launch.interpreter_flags()]
+    return command.run(table, python, words, steps or 3, ranks or table.cp, split_names(given.keep or ()))
+
+
+def _doctor(options: Options, given: Namespace, words: list[str]) -> int:
+    if len(words) > 1:
+        raise UsageError('"autopatch doctor" takes at most the name of a script, and does not run it.')
+    table = launch.checked_table(options)
+    from autopatch.doctor import command
+
+    return command.run(table, next(iter(words), None), bool(given.json))
+
+
+def _show(command: str, options: Options, words: list[str]) -> None:
+    if len(words) != (command == "explain"):
         wanted = "the name of one rule or pack" if command == "explain" else "no arguments"
         raise UsageError(f'"autopatch {command}" takes {wanted}.')
     if command == "path":
@@ -51,4 +85,4 @@ def _dispatch(words: list[str]) -> None:
     table = launch.checked_table(options)
     from autopatch.cli import show
 
-    print(show.listing(table) if command == "list" else show.explanation(table, rest[0]))
+    print(show.listing(table) if command == "list" else show.explanation(table, words[0]))

@@ -67,6 +67,8 @@ def _explain(table: Table, device: str, group: list[Rule]) -> str:
         "when": ", ".join(f"{key} = {show(value)}" for key, value in rule.when.items()),
         "aliases": aliases if rule.action in ("wrap", "replace") else "",
         "override": "takes the place of another rule's replace" if rule.override else "",
+        "check": "is compared with the original under --check" if rule.check else "",
+        "relies on": ", ".join(rule.relies_on),
         "if missing": "is skipped" if rule.optional else absent,
         "file": rule.source,
         "here": "; ".join(f"off: {reason}" if reason else f"on (device {device})" for reason in reasons),

@@ -36,6 +36,7 @@ def activate(
     settings: Mapping[str, object] | None = None,
     report: _Path | None = None,
     strict: bool | None = None,
+    check: bool | None = None,
     log: str | None = None,
 ) -> None:
     """Patches this process, and the Python processes that it starts.
@@ -56,6 +57,7 @@ def activate(
         settings=dict(settings or {}),
         report=None if report is None else os.fspath(report),
         strict=strict,
+        check=check,
         log=log,
     ).anchored()
     active = GATE.ready_session()
@@ -106,6 +108,7 @@ def register(
     optional: bool = False,
     override: bool = False,
     aliases: bool | str = True,
+    check: bool = False,
     why: str = "",
 ) -> str:
     """Adds one rule, with the keys of a rule file, and returns its full name. Activates if need be.
@@ -114,7 +117,7 @@ def register(
     """
     actions = {"wrap": wrap, "replace": replace, "add": add, "after_import": after_import}
     fields: dict[str, Any] = {name: code for name, code in actions.items() if code is not ABSENT}
-    fields.update(target=target, optional=optional, override=override, aliases=aliases, why=why)
+    fields.update(target=target, optional=optional, override=override, aliases=aliases, check=check, why=why)
     fields.update(id=f"rule-{len(_registered) + 1}" if id is None else id)
     fields.update(requires=dict(requires or {}), when=dict(when or {}))
     if device is not None:
@@ -181,14 +184,7 @@ def status() -> dict[str, Any]:
     """The report as it stands now. While autopatch is not active, it has no device and no rules."""
     session = GATE.ready_session()
     if session is None:
-        return {
-            "format": report.FORMAT,
-            "device": None,
-            "rank": process.rank(),
-            "versions": {},
-            "settings": {},
-            "rules": [],
-        }
+        return report.while_inactive()
     return report.build(session)
 
 

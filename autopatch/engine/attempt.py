@@ -169,12 +169,11 @@ class Attempt:
             if isinstance(problem, Missing) and rule.optional:
                 problem = Skipped(f"optional, and {problem}")
             elif isinstance(problem, Missing):
-                version = versions.of_module(rule.target.parts)
-                problem = Missing(f"{problem}{problem.hint()}" + (f" (Found {version}.)" if version else ""))
+                problem = Missing(versions.explained(problem, rule.target.parts))
             state.settle(problem.status, str(problem))
             if isinstance(problem, Skipped):
                 self._session.messages.detail(f"skipped {rule.name}: {problem}")
-            elif rule.speed_only:
+            elif not self._session.messages.stops_the_run(rule):
                 self._session.messages.warn(cannot_apply(rule, problem))
             else:
                 raise AutopatchError(cannot_apply(rule, problem)) from None

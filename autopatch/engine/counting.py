@@ -9,6 +9,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from autopatch import devices
+from autopatch._gate import GATE
+from autopatch.engine.errors import RuleProblem
 from autopatch.engine.rules import Rule
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
@@ -33,6 +36,8 @@ class Tally:
 
 def counted(function: Any, original: Any, rule: Rule, tally: Tally) -> Any:
     if not isinstance(function, _FUNCTIONS):
+        if rule.check:
+            raise RuleProblem('"check" compares calls of a function. For a class, make its forward the target.')
         tally.calls = None
         return function
 
@@ -47,11 +52,12 @@ def counted(function: Any, original: Any, rule: Rule, tally: Tally) -> Any:
         tally.calls += not repeated  # type: ignore[operator]
         return repeated
 
+    runs = _checked(function, original, rule.name) if rule.check and is_checking() else function
     # Mapping a device or mending operands twice does no harm, so those rules are spared the check.
     if rule.target.parts[0] == "torch" and callable(original) and rule.family not in ("device", "compat"):
-        patch = _once_only(function, original, count_unless_repeated)
+        patch = _once_only(runs, original, count_unless_repeated)
     else:
-        patch = _forwarder(function, count)
+        patch = _forwarder(runs, count)
     name = getattr(original, "__name__", None)
     # A code object for each patch, since torch.compile keeps its cache and its limits there.
     code = patch.__code__.replace(co_name=name if isinstance(name, str) else "patched")
@@ -70,6 +76,21 @@ def counted(function: Any, original: Any, rule: Rule, tally: Tally) -> Any:
     if rule.action == "wrap" and _has_fixed_arguments(scripted):
         vars(patch)["__prepare_scriptable__"] = functools.partial(_without_wrapped, scripted)
     return patch
+
+
+def is_checking() -> bool:
+    return GATE.session is not None and bool(GATE.session.table.options.check)
+
+
+def _checked(_patched: Callable[..., Any], _original: Callable[..., Any], _rule: str) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "torch" not in sys.modules or "torch" in GATE.loading or devices.adapter():
+            return _patched(*args, **kwargs)
+        from autopatch.checks.calls import approves
+
+        return (_patched if approves(_rule, _patched, _original, args, kwargs) else _original)(*args, **kwargs)
+
+    return call
 
 
 def _forwarder(_patched: Callable[..., Any], _count: Callable[[], None]) -> Any:

@@ -120,6 +120,15 @@ class Ledger:
             return raw
         return descriptors.dress(stack.original.value, raw, slot.key) if slot.in_class else stack.original.value
 
+    def function_of(self, rule: Rule) -> Any:
+        """What a rule's code made of its target; None if it is not in place."""
+        for stack in self._stacks:
+            for layer in stack.original.with_all_above():
+                if rule in layer.above:
+                    value = layer.above[rule].value
+                    return value.__wrapped__ if getattr(value, "_autopatch_rule", None) is rule else value
+        return None
+
     def undo(self) -> None:
         with _lock:
             self.journal.undo()

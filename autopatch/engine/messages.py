@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from autopatch.engine import process
+from autopatch.engine.check_log import CheckLog
 from autopatch.engine.errors import RuleProblem, StrictError
 from autopatch.engine.rules import Rule
 from autopatch.engine.table import Table
@@ -38,6 +39,16 @@ class Messages:
         if message not in self._warned and not process.rank():
             self._warned.add(message)
             process.say(f"warning: {message}")
+
+    def stops_the_run(self, rule: Rule) -> bool:
+        """Whether its failure is an error, and not a warning."""
+        return not rule.speed_only
+
+    def summarise(self, checks: CheckLog) -> None:
+        if (lines := checks.summary()) and not process.rank():
+            from autopatch.engine import machine
+
+            process.say("\n  ".join([f"--check, with {machine.describe(machine.installed())}:", *lines]))
 
     def warn_at_exit(self, message: str) -> None:
         try:

@@ -22,7 +22,9 @@ _BOOLEANS = {
     "off": False,
 }
 # The options that a rule file's [settings] may hold, and their types.
-FILE_OPTIONS = {"device": str, "enable": list, "disable": list, "cp": int, "report": str, "strict": bool, "log": str}
+FILE_OPTIONS = {
+    "device": str, "enable": list, "disable": list, "cp": int, "report": str, "strict": bool, "check": bool, "log": str,
+}  # fmt: skip
 
 
 def switched_off() -> bool:
@@ -35,9 +37,9 @@ def parse_bool(text: str) -> bool:
     return _BOOLEANS[text.strip().lower()]
 
 
-def parse_size(text: str | None, origin: str) -> int | None:
+def parse_size(text: str | None, origin: str, unit: str = "ranks") -> int | None:
     if text is not None and not (text.strip().isascii() and text.strip().isdecimal() and int(text)):
-        raise UsageError(f"{origin} takes a number of ranks, 1 or more, not {text!r}.")
+        raise UsageError(f"{origin} takes a number of {unit}, 1 or more, not {text!r}.")
     return None if text is None else int(text)
 
 
@@ -73,6 +75,7 @@ class Options:
     settings: Mapping[str, object] = field(default_factory=dict)
     report: str | None = None
     strict: bool | None = None
+    check: bool | None = None
     log: str | None = None
 
     def __post_init__(self) -> None:
@@ -88,11 +91,13 @@ class Options:
         def read(name: str) -> str | None:
             return os.environ.get(f"AUTOPATCH_{name}", "").strip() or None
 
-        rules, enable, disable, strict = map(read, ("RULES", "ENABLE", "DISABLE", "STRICT"))
-        try:
-            is_strict = parse_bool(strict) if strict else None
-        except ValueError as error:
-            raise UsageError(f"AUTOPATCH_STRICT: {error}") from None
+        def switch(name: str) -> bool | None:
+            try:
+                return parse_bool(text) if (text := read(name)) else None
+            except ValueError as error:
+                raise UsageError(f"AUTOPATCH_{name}: {error}") from None
+
+        rules, enable, disable = map(read, ("RULES", "ENABLE", "DISABLE"))
         return cls(
             device=read("DEVICE"),
             rules=tuple(filter(None, rules.split(os.pathsep))) if rules else None,
@@ -101,7 +106,8 @@ class Options:
             cp=parse_size(read("CP"), "AUTOPATCH_CP"),
             settings=parse_assignments(_split_settings(os.environ.get("AUTOPATCH_SET", "")), "AUTOPATCH_SET"),
             report=read("REPORT"),
-            strict=is_strict,
+            strict=switch("STRICT"),
+            check=switch("CHECK"),
             log=read("LOG"),
         ).anchored()
 
@@ -139,6 +145,7 @@ class Options:
             "SET": ",".join(assignments) or None,
             "REPORT": self.report,
             "STRICT": None if self.strict is None else str(int(self.strict)),
+            "CHECK": None if self.check is None else str(int(self.check)),
             "LOG": self.log,
         }
         return {f"AUTOPATCH_{name}": value for name, value in variables.items() if value is not None}

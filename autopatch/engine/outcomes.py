@@ -2,24 +2,44 @@
 
 from __future__ import annotations
 
+from _thread import get_ident
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from autopatch.engine.counting import at_trace_time
 
 _layers: Counter[tuple[str, str, str]] = Counter()
 _fallbacks: Counter[tuple[str, str]] = Counter()
+_threads_in_trials: list[int] = []
+
+
+@contextmanager
+def trial() -> Iterator[None]:
+    """For calls that are ours and not the script's. They are neither counted nor checked."""
+    _threads_in_trials.append(get_ident())
+    try:
+        yield
+    finally:
+        _threads_in_trials.remove(get_ident())
+
+
+def is_trial() -> bool:
+    return get_ident() in _threads_in_trials
 
 
 @at_trace_time
 def count_layer(rule: str, layer: str, why_stock: str = "") -> None:
-    _layers[rule, layer, why_stock] += 1
+    if not is_trial():
+        _layers[rule, layer, why_stock] += 1
 
 
 @at_trace_time
 def count_fallback(operator: str, reason: str) -> None:
     """An NPU operator could not take a call, and the portable code did."""
-    _fallbacks[operator, reason] += 1
+    if not is_trial():
+        _fallbacks[operator, reason] += 1
 
 
 def layers() -> list[dict[str, Any]]:

@@ -52,7 +52,13 @@ def build(session: Session) -> dict[str, Any]:
         "rules": rules,
         "layers": outcomes.layers(),
         "fallbacks": outcomes.fallbacks(),
+        "checks": session.checks.entries(),
     }
+
+
+def while_inactive() -> dict[str, Any]:
+    lists: dict[str, list[object]] = {name: [] for name in ("rules", "layers", "fallbacks", "checks")}
+    return {"format": FORMAT, "device": None, "rank": process.rank(), "versions": {}, "cp": 1, "settings": {}, **lists}
 
 
 def _why_waiting(state: RuleState) -> str:
@@ -84,6 +90,10 @@ def closing_warnings(session: Session) -> list[str]:
     was_split = any(entry["fused"] and entry["rule"].startswith("context-parallel") for entry in outcomes.layers())
     if session.table.cp > 1 and process.rank() is not None and not was_split:
         warnings.append(f'--cp {session.table.cp} split no sequence. The report has any reasons under "layers".')
+    if session.table.options.check and session.checks.is_empty():
+        warnings.append(
+            "--check compared nothing: no kernel, and no rule with check = true, took a call that it could."
+        )
     return warnings
 
 

@@ -43,6 +43,8 @@ _RULE_KEYS: _Types = {
     "optional": (bool,),
     "override": (bool,),
     "aliases": (bool, str),
+    "check": (bool,),
+    "relies_on": (dict,),
     "why": (str,),
 }
 _TYPE_NAMES = {
@@ -220,11 +222,14 @@ def build_rules(fields: Mapping[str, Any], pack: str, source: str, folder: str |
         raise ValueError(f'"aliases" must be true, false or "names", not {fields["aliases"]!r}.')
     if fields.get("override") and action != "replace":
         raise ValueError('"override" goes with "replace" only.')
-    common = {key: fields[key] for key in ("optional", "override", "aliases", "why") if key in fields}
+    if fields.get("check") and action not in ("wrap", "replace"):
+        raise ValueError('"check" goes with "wrap" or "replace" only: it needs an original.')
+    common = {key: fields[key] for key in ("optional", "override", "aliases", "check", "why") if key in fields}
     common.update(
         requires=_requirements(fields.get("requires", {})),
         device=_devices(fields["device"]) if "device" in fields else None,
         when=flatten(fields.get("when", {})),
+        relies_on=_fingerprints(fields.get("relies_on", {})),
     )
     if _exactly_one(fields, ("target", "targets")) == "target":
         named = [(name, _target(fields["target"], action, code))]
@@ -269,6 +274,16 @@ def _devices(value: str | list[object]) -> tuple[str, ...]:
         if name not in DEVICES:
             raise ValueError(f'unknown device "{name}".{nearest(name, DEVICES)}')
     return names
+
+
+def _fingerprints(table: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+    relied_on = flatten(table)
+    for text, known in relied_on.items():
+        if len(Target.parse(text).parts) == 1:
+            raise ValueError(f'"relies_on": {text!r} is a whole module. Name a function or a class in it.')
+        if not isinstance(known, list) or not all(isinstance(item, str) for item in known):
+            raise ValueError(f'"relies_on": {text} takes a list of fingerprints. Write [], and doctor gives the first.')
+    return {text: tuple(known) for text, known in relied_on.items()}
 
 
 def _requirements(table: Mapping[str, Any]) -> dict[str, str]:

@@ -85,6 +85,9 @@ class Rule:
     optional: bool = False
     override: bool = False
     aliases: bool | str = True
+    check: bool = False
+    # Upstream's code whose way of working the rule counts on, each with the fingerprints that it was tested on.
+    relies_on: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     why: str = ""
     surprise: str = ""  # a warning for an ``add`` that should have found its target there
 

@@ -18,10 +18,8 @@ from autopatch import devices
 from autopatch._gate import GATE
 from autopatch.engine import loading, npu_plugin, process, report, rule_code
 from autopatch.engine.attempt import Attempt
-from autopatch.engine.errors import (
-    AutopatchError,
-    UsageError,
-)
+from autopatch.engine.check_log import CheckLog
+from autopatch.engine.errors import AutopatchError, UsageError
 from autopatch.engine.ledger import Ledger
 from autopatch.engine.messages import Messages
 from autopatch.engine.rules import Rule
@@ -35,6 +33,7 @@ class Session:
         self.table = table
         self.messages = Messages(table)
         self.ledger = Ledger()
+        self.checks = CheckLog()
         self.states: dict[Rule, RuleState] = {}
         self.device = devices.Choice(table.options.device or "auto")
         self.loads: Counter[str] = Counter()
@@ -163,6 +162,7 @@ class Session:
         self._finished_in = os.getpid()
         is_idle = not (self.saw_a_module or process.is_main() or self._with_package_present(self.states))
         warnings = [] if is_idle or self._stopped else report.closing_warnings(self)
+        self.messages.summarise(self.checks)
         for warning in warnings:
             self.messages.warn_at_exit(warning)
         if self._report:

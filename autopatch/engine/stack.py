@@ -72,7 +72,9 @@ class Stack:
         return self.has_aliases and bool(patch.rule.aliases)
 
     def is_searched_deeply(self, patches: Sequence[Patch]) -> bool:
-        return any(patch.rule.aliases is True for patch in patches)
+        # The kernels package dresses a function as a layer, and builds more layers from the types of its other names.
+        is_dressed = "kernel_layer_name" in namespace(type(self.original.value))
+        return not is_dressed and any(patch.rule.aliases is True for patch in patches)
 
     def build(self, patches: Sequence[Patch], slot: Slot | None, journal: Journal) -> Layer:
         """The patch for one named slot, or with ``None`` for the other names. Each rule's code runs once."""

@@ -107,7 +107,7 @@ class Table:
         options: dict[str, Any] = {}
         settings = {}
         for name, value in pack.values.items():
-            if name not in FILE_OPTIONS:
+            if name not in FILE_OPTIONS or name in self.declared:
                 settings[name] = self._setting_value(name, value, from_text=False, also=FILE_OPTIONS)
             elif type(value) is not FILE_OPTIONS[name]:
                 raise ValueError(f'"{name}" must be of type {FILE_OPTIONS[name].__name__}, not {value!r}.')
@@ -163,7 +163,7 @@ def _built_in_packs() -> list[Pack]:
 def _declared_settings(packs: Iterable[Pack]) -> dict[str, Setting]:
     declared: dict[str, Setting] = {}
     for setting in (setting for pack in packs for setting in pack.settings):
-        if setting.name in FILE_OPTIONS:
+        if setting.name in FILE_OPTIONS and setting.name != "check":  # rule files had that name before the option did
             raise UsageError(f'{setting.source}: setting "{setting.name}" has the name of an option. Rename it.')
         if declared.setdefault(setting.name, setting) is not setting:
             other = declared[setting.name].source

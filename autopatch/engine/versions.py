@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from autopatch.engine.errors import RuleProblem, Skipped, Wait
+from autopatch.engine.errors import Missing, RuleProblem, Skipped, Wait
 
 
 def _module_name(package: str) -> str | None:
@@ -25,6 +25,14 @@ def of_module(parts: Sequence[str]) -> str:
         if is_imported(package) and (version := version_of(package)):
             return f"{package} {version}"
     return ""
+
+
+def explained(problem: RuleProblem, parts: Sequence[str]) -> str:
+    """A target that is missing gets the nearest names, and the version that lacks it."""
+    if not isinstance(problem, Missing):
+        return str(problem)
+    version = of_module(parts)
+    return f"{problem}{problem.hint()}" + (f" (Found {version}.)" if version else "")
 
 
 def _stated_version(name: str) -> str | None:

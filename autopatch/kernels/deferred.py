@@ -62,6 +62,20 @@ class Deferred(Tensor):  # type: ignore[misc]
         assert self._values is not None
         return self._values
 
+    def peek(self) -> Tensor:
+        """The values, in a way that leaves it pending."""
+        build = self._build
+        if build is None:
+            return self.resolved()
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            if isinstance(build, partial) and build.func is _on_values:
+                return _on_values(*tree_map_only(Deferred, Deferred.peek, build.args))
+            return build()
+
+    def twin(self) -> Tensor:
+        """What may stand for it in a trial of a kernel."""
+        return self.peek().detach()
+
     def _run(self, build: Callable[[], Tensor]) -> None:
         with (
             torch.inference_mode(self.is_inference()),

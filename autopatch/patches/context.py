@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from types import CellType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from autopatch._gate import GATE
+from autopatch.engine.counting import is_checking
 from autopatch.engine.errors import AutopatchError, Skipped
 from autopatch.engine.slots import AttributeSlot, MemberSlot, Slot
 
 if TYPE_CHECKING:
     from autopatch.engine.rules import Value
     from autopatch.engine.session import Session
+    from autopatch.patches.arguments import Function
 
 
 def _session() -> Session:
@@ -60,6 +62,17 @@ def refusal(rule: str, cause: str) -> AutopatchError:
 def warn(message: str) -> None:
     """Once for each message; an error under ``--strict``."""
     _session().messages.warn(message)
+
+
+def passes_check(
+    rule: str, kernel: Function, original: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], **how: bool
+) -> bool:
+    """For a kernel that is not itself a rule's wrap, where ``check = true`` would do. True without ``--check``."""
+    if not is_checking():
+        return True
+    from autopatch.checks.calls import approves
+
+    return approves(rule, kernel, original, args, kwargs, **how)
 
 
 def assign(owner: object, name: str, value: Any) -> None:

@@ -55,7 +55,7 @@ def train_step(model, optimizer, ids):
 def operators(rounds):
     for name, (width, layers, tokens) in LLAMAS.items():
         sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "num_hidden_layers": layers}
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(4096, num_attention_heads=4, **sizes))
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=4096, num_attention_heads=4, **sizes))
         step = partial(train_step, model, torch.optim.AdamW(model.parameters()), torch.randint(4096, (1, tokens)))
         stock, ratios, *_ = compare(step, "compat-operators", rounds, 512 // tokens)
         print(f"a Llama step, {name}: {stock * 1e3:.1f} ms; with the wraps {spread([1 / x for x in ratios])} the time")

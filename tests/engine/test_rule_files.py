@@ -134,6 +134,7 @@ def test_path_with_spaces_and_accents_holds_after_chdir(project, mode):
     assert project.run(script, mode, env={"AUTOPATCH_RULES": "mes règles/à moi.toml"}).words == ["10"]
 
 
+@pytest.mark.slow
 def test_work_grows_linearly_to_ten_thousand_rules(project):
     """Counts function calls, which unlike time do not depend on the machine's load."""
 

@@ -71,6 +71,7 @@ def test_the_report_shows_that_every_call_was_split(logs):
     assert not {name for name in idle if name.startswith(("context-parallel-accelerate", "context-parallel-torch"))}
 
 
+@pytest.mark.slow
 def test_a_script_for_one_device_without_kernels(project):
     expected = [float(word) for word in project.run(ONE_DEVICE, "runner").words]
     variables = {"AUTOPATCH_CP": 2, "AUTOPATCH_DISABLE": "kernels*", "AUTOPATCH_STRICT": 1}

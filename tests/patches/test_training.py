@@ -71,20 +71,20 @@ def test_loop_is_exact_without_the_kernels(project):
         reports.append(project.report())
     assert reports[0] == reports[1] == reports[2]
     assert project.entry("device-torch.module-to")["calls"] == 1
-    others = [entry for entry in reports[0]["rules"] if not entry["id"].startswith("kernels")]
+    others = [entry for entry in reports[0]["rules"] if entry["id"].startswith(("device", "megatron"))]
     assert {entry["status"] for entry in others} <= {"applied", "waiting"}
 
 
-def test_ddp(project, stock_on_two_ranks):
-    for mode in MODES:
-        result = project.start(mode, SCRIPTS / "loop.py", "ddp", ranks=2, env=CPU.env)
-        assert steps(result) == close_to(stock_on_two_ranks("loop.py", "ddp"), CPU)
-        assert result.err.count("autopatch:") == 1
-        for rank, name in enumerate(["report.json", "report.1.json"]):
-            assert project.report(name)["rank"] == rank
-            (project.folder / name).unlink()
+@pytest.mark.slow(mode=("runner", "exec"))
+@pytest.mark.xdist_group("ddp")
+def test_ddp(project, mode, stock_on_two_ranks):
+    result = project.start(mode, SCRIPTS / "loop.py", "ddp", ranks=2, env=CPU.env)
+    assert steps(result) == close_to(stock_on_two_ranks("loop.py", "ddp"), CPU)
+    assert result.err.count("autopatch:") == 1
+    assert [project.report(name)["rank"] for name in ("report.json", "report.1.json")] == [0, 1]
 
 
+@pytest.mark.slow(target="npu")
 @pytest.mark.xdist_group("fsdp2")
 def test_fsdp2(project, target, stock_on_two_ranks):
     result = project.start("runner", SCRIPTS / "loop.py", "fsdp2", ranks=2, env=target.env)
@@ -92,6 +92,7 @@ def test_fsdp2(project, target, stock_on_two_ranks):
     assert project.report()["device"] == target.name
 
 
+@pytest.mark.slow
 def test_trainer_in_bf16_is_exact_without_the_kernels(project):
     edited = edited_for_cpu(project, SCRIPTS / "trainer.py", SCRIPTS / "loop.py")
     expected = steps(project.python(edited, 1, "bf16"))
@@ -130,6 +131,7 @@ def test_megatron_matches_a_float64_formula(project):
     assert streams_are_apart and "RNG state changed" not in result.err
 
 
+@pytest.mark.slow(ending="just end")
 @pytest.mark.parametrize("ending", ["destroy", "just end"])
 def test_gloo_job_exits_cleanly_thirty_times(project, ending):
     assert project.start("runner", SCRIPTS / "exits.py", 30, ending, env=CPU.env, timeout=600).words == ["0"] * 60

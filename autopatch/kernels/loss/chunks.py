@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Step = Callable[[Tensor], Tensor]
@@ -85,6 +87,26 @@ def losses_and_gradients(
             if of_bias is not None:
                 of_bias.add_(gradient.sum(0, dtype=precise))
     return losses, [of_hidden, of_weight, of_bias]
+
+
+def by_formula(
+    task: Task, needed: Sequence[bool] = (False, False, False), upstream: Tensor | None = None
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The same as stock code has it: all logits at once, torch's cross-entropy, and autograd."""
+    with torch.set_grad_enabled(any(needed)), torch.autocast(task.rows.device.type, enabled=False):
+        hidden, weight, bias = operands = [
+            None if part is None else part.detach().requires_grad_(wanted)
+            for part, wanted in zip(task.head, needed, strict=True)
+        ]
+        scores = F.linear(hidden[task.rows], weight, bias)  # type: ignore[index]
+        for apply in task.steps:
+            scores = apply(scores)
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        losses = F.cross_entropy(scores, task.targets, reduction="none", label_smoothing=task.smoothing)
+        wanted = list(compress(operands, needed))
+        total = (losses if upstream is None else losses * upstream).sum()
+        found = iter(torch.autograd.grad(total, wanted) if wanted else ())
+    return losses.detach(), [next(found) if is_needed else None for is_needed in needed]
 
 
 def gradient_in_place(log_odds: Tensor, targets: Tensor, smoothing: float) -> Tensor:

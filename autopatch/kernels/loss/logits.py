@@ -40,6 +40,7 @@ class Origin:
     was_fused: bool = False
     was_built: bool = False
     share: Share | None = None
+    compute: Callable[..., tuple[Tensor, list[Tensor | None]]] = chunks.losses_and_gradients
 
     def build(self, shape: tuple[int, ...]) -> Tensor:
         self.was_built = True
@@ -234,7 +235,7 @@ class _Loss:
             gradients = [None if gradient is None else gradient.mul_(upstream) for gradient in early]
         else:
             each = upstream.expand(len(self.counted))
-            gradients = chunks.losses_and_gradients(self.task, self.origin.needs_gradient, each)[1]
+            gradients = self.origin.compute(self.task, self.origin.needs_gradient, each)[1]
         if (of_hidden := gradients[0]) is not None:
             gradients[0] = self.share.padded(of_hidden) if self.share else of_hidden.view(self.origin.hidden.shape)
         return gradients
@@ -260,7 +261,7 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
         reduction: str,
         is_early: bool,
     ) -> Tensor:
-        losses, gradients = chunks.losses_and_gradients(task, origin.needs_gradient if is_early else [False] * 3)
+        losses, gradients = origin.compute(task, origin.needs_gradient if is_early else [False] * 3)
         ctx.save_for_backward(logits)
         ctx.loss, ctx.reduction = _Loss(origin, task, counted, gradients if is_early else None, origin.share), reduction
         ctx.count = count  # of the tokens in a mean, which other processes may share

@@ -15,8 +15,9 @@ from autopatch.patches.arguments import Function
 from autopatch.patches.megatron import extensions
 
 
-def uncompiled(function: Function) -> Function:
-    return function
+def uncompiled(*args: Function, **_options: Any) -> Function:
+    """A decorator, with or without options."""
+    return args[0] if args else uncompiled
 
 
 def nothing(*_args: Any, **_kwargs: Any) -> None:

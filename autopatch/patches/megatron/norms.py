@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from autopatch.kernels.norm import rms_norm
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.megatron import extensions
@@ -21,6 +22,11 @@ KINDS = ("LayerNorm", "RMSNorm")
 
 def _stock_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, eps)
+
+
+def fused_rms_norm(*args: Any) -> Tensor:
+    passes = context.passes_check("kernels-megatron.rms-norm", rms_norm, _stock_rms_norm, args, {})
+    return (rms_norm if passes else _stock_rms_norm)(*args)
 
 
 def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_centered: bool = False) -> Tensor:

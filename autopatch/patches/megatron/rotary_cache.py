@@ -2,38 +2,62 @@
 
 from __future__ import annotations
 
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from torch import Tensor
 
+from autopatch.patches import context
 from autopatch.patches.arguments import Function
+
+_RULE = "kernels-megatron.rotate-once"
 
 
 def rotate_once(original: Function) -> Function:
-    @wraps(original)
-    def adjust(
+    def storing_rotated(
         self: Any, inference_context: Any, query: Tensor, key: Tensor, value: Tensor, rotary_pos_emb: Any,
         *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
-        if not _applies(self, inference_context, rotary_pos_emb):
-            return original(self, inference_context, query, key, value, rotary_pos_emb, *args, **kwargs)
-        from megatron.core.transformer import attention
-
         start = inference_context.sequence_len_offset
-        key = attention.apply_rotary_pos_emb(
-            key,
-            rotary_pos_emb[1][start : start + len(key)],
-            config=self.config,
-            mscale=attention._yarn_get_concentration_factor_from_config(self.config),
-            cp_group=self.pg_collection.cp,
-        )
+        key = _rotated(self, key, rotary_pos_emb[1][start : start + len(key)])
         query, key, value, (for_query, _), *rest = original(
             self, inference_context, query, key, value, rotary_pos_emb, *args, **kwargs
         )
         return (query, key, value, (for_query, None), *rest)
 
+    sides = partial(_new_keys, storing_rotated), partial(_new_keys, original)
+
+    @wraps(original)
+    def adjust(
+        self: Any, inference_context: Any, query: Tensor, key: Tensor, value: Tensor, rotary_pos_emb: Any,
+        *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        args = self, inference_context, query, key, value, rotary_pos_emb, *args
+        if not _applies(self, inference_context, rotary_pos_emb):
+            return original(*args, **kwargs)
+        # The original would rotate what the cache holds a second time.
+        context.passes_check(_RULE, *sides, args, kwargs, can_fall_back=False)
+        return storing_rotated(*args, **kwargs)
+
     return adjust
+
+
+def _rotated(module: Any, key: Tensor, angles: Tensor) -> Tensor:
+    from megatron.core.transformer import attention
+
+    return attention.apply_rotary_pos_emb(
+        key,
+        angles,
+        config=module.config,
+        mscale=attention._yarn_get_concentration_factor_from_config(module.config),
+        cp_group=module.pg_collection.cp,
+    )
+
+
+def _new_keys(adjust: Function, module: Any, inference_context: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """As attention gets them."""
+    _, key, _, (_, angles), *_ = adjust(module, inference_context, *args, **kwargs)
+    return (key if angles is None else _rotated(module, key, angles))[inference_context.sequence_len_offset :]
 
 
 def _applies(module: Any, inference_context: Any, rotary_pos_emb: Any) -> bool:

@@ -64,7 +64,8 @@ class device:
 
 
 class device_of(device):
-    pass
+    def __init__(self, obj: Any) -> None:
+        super().__init__(obj)
 
 
 def get_device_name(device: Any = None) -> str:

@@ -60,12 +60,12 @@ def introduce_patches(torch: ModuleType) -> None:
 
 def refuse_wrapped_source(original: Function) -> Function:
     @wraps(original)
-    def parse(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if rule := _changes_results(function):
+    def parse(fn: Any, *args: Any, **kwargs: Any) -> Any:
+        if rule := _changes_results(fn):
             raise AutopatchError(
                 f"torch.jit.script would compile {rule.target.text} without the wrap of {rule}. "
                 f'Write that rule as a "replace", or skip it: AUTOPATCH_DISABLE={rule.name}'
             )
-        return original(function, *args, **kwargs)
+        return original(fn, *args, **kwargs)
 
     return parse

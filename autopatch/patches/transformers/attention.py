@@ -16,10 +16,10 @@ from autopatch.engine import outcomes
 from autopatch.kernels import devices
 from autopatch.kernels.attention import Options, attend, attend_packed
 from autopatch.kernels.deferred import Deferred, shaped
+from autopatch.kernels.stock import Stock
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers import eager, layers, recognition
-from autopatch.patches.transformers.layers import Stock
 from autopatch.patches.transformers.masks import Mask
 
 RULE = "kernels-transformers.attention"

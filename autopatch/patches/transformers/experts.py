@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopatch.kernels.grouped import grouped_matmul
+from autopatch.kernels.stock import Stock
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers import layers, recognition
 
@@ -22,7 +23,7 @@ def grouped(original: Function) -> Function:
 
 def _kernel(input: Tensor, weight: Tensor, offs: Tensor) -> Any:
     if reason := recognition.why_no_kernel(input, weight):
-        return layers.Stock(reason)
+        return Stock(reason)
     ends = offs.tolist()
     counts = [end - start for start, end in pairwise([0, *ends])]
     spare = len(input) - ends[-1]  # under expert parallelism, the tokens of other ranks' experts

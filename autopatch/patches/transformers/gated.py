@@ -8,10 +8,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from autopatch.kernels.stock import Stock
 from autopatch.kernels.swiglu import swiglu, swiglu_of_halves
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers import layers, recognition
-from autopatch.patches.transformers.layers import Stock
 from autopatch.patches.transformers.tracing import Trace, Unlike, operation
 
 RULE = "kernels-transformers.swiglu"

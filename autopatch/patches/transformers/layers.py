@@ -14,15 +14,12 @@ import torch
 from torch import fx, nn
 
 from autopatch.engine import outcomes
+from autopatch.kernels.stock import Stock
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers import tracing
 
 COMPILED = "torch.compile traced it"
-
-
-class Stock(str):
-    """From a kernel: the reason to leave this call to the original."""
 
 
 def for_each_layer(post_init: Function, rule: str, visit: Callable[[nn.Module], None]) -> Function:
@@ -47,7 +44,8 @@ def guarded(original: Function, kernel: Function, rule: str, name: str | None = 
         if torch.compiler.is_compiling():
             outcomes.count_layer(rule, label, COMPILED)
             return original(*args, **kwargs)
-        result = kernel(*args, **kwargs)
+        is_trusted = context.passes_check(rule, kernel, original, args, kwargs)
+        result = kernel(*args, **kwargs) if is_trusted else Stock("it failed --check")
         if type(result) is not Stock:
             outcomes.count_layer(rule, label)
             return result

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from autopatch.engine import outcomes
 from autopatch.kernels import devices, loss
+from autopatch.kernels.loss import chunks
+from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers import layers, recognition
 
@@ -49,7 +51,7 @@ def _wrap(rule: str, kind: type[Deferring], original: Function) -> Function:
             outcomes.count_layer(rule, name, reason)
             return original(self, *args, **kwargs)
 
-        deferring = vars(head)["forward"] = kind(head)
+        deferring = vars(head)["forward"] = kind(head, rule)
         try:
             output = original(self, *args, **kwargs)
         finally:
@@ -78,8 +80,8 @@ def _why_not(head: Any) -> str:
 class Deferring:
     """The output layer's ``forward``, for one call of the model."""
 
-    def __init__(self, head: Any) -> None:
-        self._head = head
+    def __init__(self, head: Any, rule: str) -> None:
+        self._head, self._rule = head, rule
         self.origins: list[loss.Origin] = []
         self._refusal = "it did not call its output layer"
 
@@ -92,6 +94,7 @@ class Deferring:
         if self._refusal:
             return F.linear(input, weight, bias)
         logits = loss.linear(input, weight, bias)
+        logits.origin.compute = partial(_checked, self._rule)
         self.origins.append(logits.origin)
         return logits
 
@@ -105,6 +108,21 @@ class Deferring:
         if any(origin.was_built for origin in self.origins):
             return "it does more to its logits than scale or cap them"
         return "" if any(origin.was_fused for origin in self.origins) else "its loss is not cross-entropy"
+
+
+def _checked(rule: str, *args: Any) -> Any:
+    """Only the chunks are compared: to build the logits of a split call would take every rank."""
+    passes = context.passes_check(rule, _named(chunks.losses_and_gradients), _named(chunks.by_formula), args, {})
+    return (chunks.losses_and_gradients if passes else chunks.by_formula)(*args)
+
+
+def _named(compute: Function) -> Function:
+    def named(task: chunks.Task, needed: Any, upstream: Tensor | None = None) -> dict[str, Any]:
+        losses, gradients = compute(task, needed, upstream)
+        gradients = [None if gradient is None else gradient.to(losses.dtype) for gradient in gradients]
+        return {"losses": losses, "gradient": dict(zip(chunks.Head._fields, gradients, strict=True))}
+
+    return named
 
 
 def _why_not_worth_it(operands: list[Tensor]) -> str:

@@ -36,6 +36,13 @@ class Mask(Deferred):
         result.pattern, result.shared = self.pattern, self.shared
         return result
 
+    def twin(self) -> Tensor:
+        if not self.is_pending:
+            return super().twin()
+        twin = Mask(self._form, self.device, self.peek)
+        twin.pattern, twin.shared = self.pattern, {}
+        return twin
+
 
 def deferred(original: Function) -> Function:
     """Wraps ``sdpa_mask`` or ``eager_mask``."""

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from autopatch.kernels.norm import rms_norm
+from autopatch.kernels.stock import Stock
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers import layers, recognition
-from autopatch.patches.transformers.layers import Stock
 from autopatch.patches.transformers.tracing import Trace, Unlike
 
 RULE = "kernels-transformers.rms-norm"

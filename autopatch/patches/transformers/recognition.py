@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from autopatch.engine import outcomes
 from autopatch.patches.transformers.tracing import Trace, Unlike
 
 Plan = TypeVar("Plan")
@@ -50,7 +51,8 @@ def _in_clean_thread(recognise: Callable[[], Plan]) -> Plan | str:
 
     def run() -> None:
         try:
-            verdicts.append(recognise())
+            with outcomes.trial():
+                verdicts.append(recognise())
         except Unlike as reason:
             verdicts.append(str(reason))
         except Exception as error:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from autopatch.kernels import rotary
+from autopatch.kernels.stock import Stock
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers import layers, recognition
-from autopatch.patches.transformers.layers import Stock
 from autopatch.patches.transformers.tracing import PLAIN, Trace, Unlike
 
 RULE = "kernels-transformers.rotary"

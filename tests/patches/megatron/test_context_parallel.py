@@ -45,9 +45,9 @@ def unsplit_towers(folder, launch):
     return folder.report("towers.json")
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_layout(folder, launched, name):
-    ranks, model, _ = LAYOUTS[name]
+@pytest.mark.slow(ranks="4")
+@pytest.mark.parametrize(("name", "ranks", "model"), [(name, *layout[:2]) for name, layout in LAYOUTS.items()])
+def test_layout(folder, launched, name, ranks, model):
     found = launched("2 ranks" if ranks == 2 else "4 ranks in pairs").report("split.json")[name]
     assert largest_error(found, folder.report("reference1.json")[model]) < (0.02 if model == "bf16" else 5e-6)
 
@@ -60,6 +60,7 @@ def test_beside_the_unsplit_model(launched, name, check):
         checks.assert_passed(launched(name).report(f"results{rank or ''}.json")[check])
 
 
+@pytest.mark.slow(name="4 ranks in pairs")
 @pytest.mark.parametrize(
     ("name", "case"),
     [
@@ -82,6 +83,7 @@ def test_a_setting_that_matches_no_tower(launched):
     assert message.endswith("cp.vit matches no tower. The towers are: eyes, text.")
 
 
+@pytest.mark.slow
 def test_pipeline_stages_pool_their_towers(launched):
     results = launched("4 ranks in pairs").report("split.json")
     assert results["unmatched on any stage"].endswith("cp.vit matches no tower. The towers are: stage0, stage1.")

@@ -1,6 +1,7 @@
 """Every parallel layout trains as stock Megatron does on one rank, and checkpoints resume."""
 
 import runpy
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,7 @@ def errors(folder, launch):
 
 @pytest.fixture(scope="module")
 def every_layout(errors):
-    return {**errors(2), **errors(4)}
+    return cache(errors)
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +44,10 @@ def resumed(folder, launch):
     return folder.report("resumed2.json")
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_layout(every_layout, name):
-    assert every_layout[name] < (0.02 if LAYOUTS[name][1] == "bf16" else 5e-6)
+@pytest.mark.slow(ranks="4")
+@pytest.mark.parametrize(("name", "ranks"), [(name, layout[0]) for name, layout in LAYOUTS.items()])
+def test_layout(every_layout, name, ranks):
+    assert every_layout(ranks)[name] < (0.02 if LAYOUTS[name][1] == "bf16" else 5e-6)
 
 
 def test_layouts_on_the_npu(folder, launch, npu):
@@ -59,6 +61,7 @@ def test_layouts_on_the_npu(folder, launch, npu):
     assert project.report()["device"] == "npu"
 
 
+@pytest.mark.slow
 def test_the_layouts_show_each_silent_fault(errors):
     # The first fault would hide the second, which shows in the same layout.
     for rules in (["latent-query-norm"], [rule for rule in SILENT_FAULTS if rule != "latent-query-norm"]):
@@ -67,6 +70,7 @@ def test_the_layouts_show_each_silent_fault(errors):
         assert len(found) == len(rules) and min(found.values()) > 5e-6, found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RESUMES)
 def test_resume(resumed, name):
     went_on, came_back = resumed[name]

@@ -3,6 +3,7 @@
 Each job is a pair of forks of this process, which saves importing torch again; they exit as any script does.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -25,6 +26,7 @@ def job(rank, store, destroy):
 
 import torch._dynamo  # noqa: E402  DDP would import it in every job
 
+gc.freeze()  # or each fork would copy all of torch as it collects at exit
 folder, statuses = tempfile.mkdtemp(dir="."), []
 for number in range(int(sys.argv[1])):
     children = []

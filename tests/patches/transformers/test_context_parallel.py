@@ -31,12 +31,14 @@ def results(tmp_path_factory):
     return of
 
 
+@pytest.mark.slow(target="npu", script="split_models")
 @pytest.mark.parametrize(("script", "check"), CHECKS)
 def test_on_each_rank(results, target, script, check):
     for of_rank in results(script, target):
         checks.assert_passed(of_rank[check])
 
 
+@pytest.mark.slow
 def test_model_types_match_or_are_refused(project):
     project.python(*torchrun(2), SCRIPTS / "split_sweep.py", *MATCHING.split(), *REFUSED.split(), timeout=600).ok()
     verdicts = {name: row["verdict"] for name, row in project.report("split_sweep.json").items()}

@@ -30,6 +30,7 @@ def results(tmp_path_factory):
     return of
 
 
+@pytest.mark.slow(target="npu", script=("attention", "losses"))
 @pytest.mark.parametrize(("script", "check"), CHECKS)
 def test_beside_stock(results, target, script, check):
     checks.assert_passed(results(script, target)[check])

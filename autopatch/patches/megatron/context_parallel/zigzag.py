@@ -148,8 +148,8 @@ def refuse_a_cache(original: Function) -> Function:
 
 def weigh_router_losses(original: Function) -> Function:
     @wraps(original)
-    def forward_step_calc_loss(model: Any, output: Any, loss_func: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(model, output, loss_func, config, *args, **kwargs)
+    def forward_step_calc_loss(model: Any, output_tensor: Any, loss_func: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(model, output_tensor, loss_func, config, *args, **kwargs)
         is_split = getattr(config, "num_moe_experts", None) is not None and config.context_parallel_size > 1
         if is_split and config.calculate_per_token_loss:
             from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from autopatch.engine import outcomes
 from autopatch.parallel.ulysses import Heads
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import attention, recorded
@@ -144,7 +145,7 @@ def _check(
         place.counts = {line: following.lengths[line] for line in following.counts_in(values)}
         return place
 
-    with _leaving_no_trace(layer, noise.device):
+    with _leaving_no_trace(layer, noise.device), outcomes.trial():
         with _evaluating(layer):
             full, tail = run("full", noise, 0, ranks=ranks), run("tail", noise, cut)
             counts = frozenset(line for line, count in full.counts.items() if tail.counts.get(line) != count)

@@ -42,7 +42,7 @@ def check_map_and_filter_run_on_the_cpu():
 
 
 def check_streams_run_on_the_cpu():
-    """Stock: meta tensors"""
+    """Stock: only available on CPU"""
     stream = pickle.loads(pickle.dumps(ROWS.to_iterable_dataset().map(total)))
     with default_device("meta"):
         found = [(row["total"], torch.empty(0).is_meta) for row in stream.filter(lambda row: total(row)["total"] > 2)]

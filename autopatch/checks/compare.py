@@ -1,0 +1,242 @@
+"""Compares what two functions make of the same call: results, inputs that they write to, and gradients."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autopatch.checks import dropout
+from autopatch.checks.sandbox import Sandbox, version
+from autopatch.kernels.stock import Stock
+
+Function = Callable[..., Any]
+_TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+_GRADIENT = "gradient of "
+
+
+class Unchecked(Exception):
+    """Why there is no verdict on a call; no reason at all if the kernel declined it."""
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    names: list[str]  # of the args
+
+    @classmethod
+    def of(cls, function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        names: list[str] = []
+        with suppress(TypeError, ValueError):
+            parameters = inspect.signature(function).parameters.values()
+            names = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
+        return cls(args, kwargs, (names + [f"argument {n + 1}" for n in range(len(names), len(args))])[: len(args)])
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [*zip(self.names, self.args, strict=True), *self.kwargs.items()]
+
+
+@dataclass
+class Verdict:
+    error: float
+    tolerance: float
+    has_gradients: bool
+    differences: list[str]
+
+
+@dataclass
+class _Run:
+    first: str | None  # the name of its first output, whether or not that was asked for
+    outputs: dict[str, Any]
+    gradients: dict[str, Tensor]
+    inputs: dict[str, Tensor]
+    written: set[str]
+    is_random: bool
+
+    def results(self, written: Collection[str]) -> dict[str, Any]:
+        after = {f"{name} after the call": self.inputs[name] for name in written}
+        return {**self.outputs, **after, **self.gradients}
+
+
+def compare(patched: Function, original: Function, call: Call) -> Verdict:
+    found: _Run | Exception
+    try:
+        found = _run(patched, call)
+    except Unchecked:
+        raise
+    except Exception as error:
+        found = error
+    try:
+        expected = _run(original, call, found.outputs if isinstance(found, _Run) else None)
+    except Exception as error:
+        raise Unchecked(f"the original raised {_brief(error)}") from None
+    if isinstance(found, Exception):
+        if isinstance(found, (MemoryError, torch.cuda.OutOfMemoryError)):
+            raise Unchecked("there was no memory for it")
+        return Verdict(math.inf, 1.0, False, [f"the rule's code raised {_brief(found)}"])
+    if expected.first and expected.first not in found.outputs:  # later ones, such as weights, may be None
+        return Verdict(math.inf, 1.0, False, [f"the rule's code gives no {expected.first}"])
+    if found.outputs.keys() - expected.outputs.keys():
+        found = _run(patched, call, expected.outputs)
+    return _judge(found, expected, lambda cast: _run(original, call, expected.outputs, cast))
+
+
+def _judge(found: _Run, expected: _Run, precisely: Callable[[torch.dtype], _Run]) -> Verdict:
+    written = sorted(found.written | expected.written)
+    ours, theirs = found.results(written), expected.results(written)
+    if not theirs:
+        raise Unchecked("it gives no tensor or number")
+    tolerance = _tolerance([*expected.inputs.values(), *expected.outputs.values()])
+    errors = _errors(ours, theirs)
+    wrong = [name for name, error in errors.items() if not error <= tolerance]
+    if wrong and (found.is_random or expected.is_random):
+        raise Unchecked("it draws random numbers")
+    if wrong:
+        # Where terms cancel, the original is as far from the truth as any right kernel is.
+        with suppress(Exception):  # an NPU has no float64
+            truth = precisely(torch.float32 if tolerance > _TOLERANCES[torch.float32] else torch.float64)
+            ours_off, theirs_off = (_errors(side, truth.results(written), any_dtype=True) for side in (ours, theirs))
+            wrong = [name for name in wrong if math.isinf(errors[name]) or not ours_off[name] <= 3 * theirs_off[name]]
+    differences = [_difference(name, ours.get(name), theirs[name], errors[name], tolerance) for name in wrong]
+    return Verdict(max(errors.values()), tolerance, bool(expected.gradients), differences)
+
+
+def _run(function: Function, call: Call, only: Collection[str] | None = None, cast: torch.dtype | None = None) -> _Run:
+    with Sandbox(cast) as sandbox, ExitStack() as modes:
+        values = [0.0 if dropout.is_rate(name, value) else sandbox.copy(value, name) for name, value in call.items()]
+        inputs = {name: tensor for name, (tensor, _) in sandbox.inputs.items()}
+        for kind in {tensor.device.type for tensor in inputs.values()} if cast else ():
+            modes.enter_context(torch.autocast(kind, enabled=False))
+        result = function(*values[: len(call.args)], **dict(zip(call.kwargs, values[len(call.args) :], strict=True)))
+        if isinstance(result, Stock):
+            raise Unchecked
+        outputs = {name: value for name, value in leaves(result, "output") if only is None or name in only}
+        written = {name for name, (tensor, before) in sandbox.inputs.items() if version(tensor) != before}
+        is_random = sandbox.drew_random_numbers()
+        for kind in {tensor.device.type for tensor in inputs.values()}:  # as in a script's own backward
+            modes.enter_context(torch.autocast(kind, enabled=False))
+        gradients = _gradients(outputs, sandbox.leaves)
+        outputs = {name: value.detach() if isinstance(value, Tensor) else value for name, value in outputs.items()}
+    return _Run(
+        next((name for name, _ in leaves(result, "output")), None), outputs, gradients, inputs, written, is_random
+    )
+
+
+def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """The tensors and numbers in a result."""
+    if isinstance(value, (Tensor, int, float)):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from leaves(item, f"{name}.{key}")
+    elif isinstance(value, (list, tuple)):
+        for index, item in enumerate(value):
+            yield from leaves(item, f"{name}[{index}]")
+
+
+def _gradients(outputs: dict[str, Any], inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    if not inputs:
+        return {}
+    terms = [
+        (output * _weights(name, output)).sum()
+        for name, output in outputs.items()
+        if isinstance(output, Tensor) and output.requires_grad
+    ]
+    found = torch.autograd.grad(terms, list(inputs.values()), allow_unused=True) if terms else [None] * len(inputs)
+    pairs = zip(inputs.items(), found, strict=True)
+    return {
+        _GRADIENT + name: torch.zeros_like(leaf) if gradient is None else gradient for (name, leaf), gradient in pairs
+    }
+
+
+def _weights(name: str, like: Tensor) -> Tensor:
+    """Random, or a sum would hide errors that cancel. Every dtype holds them exactly."""
+    generator = torch.Generator("cpu").manual_seed(zlib.crc32(name.encode()))
+    steps = torch.randint(8, like.shape, generator=generator, dtype=torch.int8, device="cpu")
+    return (steps.to(like.device, like.dtype) - 3.5) / 2
+
+
+def _tolerance(values: list[Any]) -> float:
+    """That of the coarsest dtype in play."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+    for kind in {tensor.device.type for tensor in tensors}:
+        if torch.is_autocast_enabled(kind):
+            dtypes.add(torch.get_autocast_dtype(kind))
+        if kind == "cuda" and torch.float32 in dtypes and allows_tf32():
+            dtypes.add(torch.float16)  # it has as many bits
+    return max((_TOLERANCES.get(dtype, 0.25) for dtype in dtypes), default=_TOLERANCES[torch.float64])
+
+
+def allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+
+
+def _errors(found: dict[str, Any], expected: dict[str, Any], any_dtype: bool = False) -> dict[str, float]:
+    """A gradient counts as at least 1% of the largest: one that should be zero is all rounding."""
+    largest = max((_largest(value) for name, value in expected.items() if name.startswith(_GRADIENT)), default=0.0)
+    return {
+        name: _error(found.get(name), value, 0.01 * largest * name.startswith(_GRADIENT), any_dtype)
+        for name, value in expected.items()
+    }
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
+
+
+def _error(found: Any, expected: Any, floor: float, any_dtype: bool) -> float:
+    """The larger of two relative errors: in the norm, and of the worst entry against the largest."""
+    if found is None or isinstance(found, Tensor) != isinstance(expected, Tensor):
+        return math.inf
+    if not isinstance(expected, Tensor):
+        found, expected = (torch.tensor(number, dtype=torch.float64, device="cpu") for number in (found, expected))
+    if found.shape != expected.shape or (found.dtype != expected.dtype and not any_dtype):
+        return math.inf
+    if not expected.is_floating_point():
+        return 0.0 if torch.equal(found, expected) else math.inf
+    precise = torch.promote_types(expected.dtype, torch.float32)
+    found, expected = (part.detach().to_dense().to(precise) for part in (found, expected))
+    gap = (found - expected).masked_fill((found == expected) | (found.isnan() & expected.isnan()), 0)
+    if not gap.isfinite().all():
+        return math.inf
+    if not (worst := _largest(gap)):
+        return 0.0
+    if not (scale := max(_largest(expected), floor)):
+        return math.inf
+    size = max(float((expected.nan_to_num(0, 0, 0) / scale).norm()), floor / scale)
+    return max(worst / scale, float((gap / scale).norm()) / size)
+
+
+def _difference(name: str, found: Any, expected: Any, error: float, tolerance: float) -> str:
+    if math.isfinite(error):
+        return f"{name}, {describe(expected)}: error {error:.1e} (tolerance {tolerance:.0e})"
+    ours, theirs = (describe(part, with_strides=False) for part in (found, expected))
+    if ours != theirs:
+        return f"{name}: {ours}, and the original gives {theirs}"
+    is_nan = found.is_floating_point() and not found.isfinite().equal(expected.isfinite())
+    return f"{name}, {theirs}: " + ("NaN or infinity in other places" if is_nan else "other values")
+
+
+def describe(value: Any, with_strides: bool = True) -> str:
+    if isinstance(value, Tensor):
+        is_strided = with_strides and value.layout == torch.strided and not value.is_contiguous()
+        kind = "" if type(value) in (Tensor, torch.nn.Parameter) or not with_strides else f"{type(value).__name__} "
+        strides = f" with strides {value.stride()}" if is_strided else ""
+        return f"{kind}{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{strides}"
+    if isinstance(value, (list, tuple)) and len(value) <= 8:
+        return f"({', '.join(map(describe, value))})"
+    is_plain = value is None or isinstance(value, (int, float, str, torch.dtype)) or hasattr(value, "_name_")
+    return repr(value) if is_plain else type(value).__name__
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -1,0 +1,1 @@
+"""``autopatch doctor``: whether every rule fits the installed libraries, before any training."""

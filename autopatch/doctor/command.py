@@ -1,0 +1,171 @@
+"""Runs the surveys, starts one again after a crash, and prints what they found."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from autopatch import devices
+from autopatch._gate import GATE
+from autopatch.doctor import ascend, patchers
+from autopatch.doctor.findings import LEVELS, Finding
+from autopatch.engine import layout, machine
+from autopatch.engine.errors import UsageError
+from autopatch.engine.rules import Rule
+from autopatch.engine.table import Table
+
+FORMAT = 1
+_LONGEST_STEP = 300  # seconds
+# Importing one of these changes torch, so each gets a process of its own.
+_APART = ("mindspore", "mindspeed", *devices.ADAPTERS)
+
+
+class _Visit:
+    def __init__(self, table: Table, script: str | None) -> None:
+        self._table, self._script = table, script
+        self.device: str | None = None
+        self.versions = machine.installed()
+        self.rules: dict[str, dict[str, Any]] = {}
+        self.findings: list[Finding] = []
+        self._npu_failure: str | None = None
+        self._strangers: defaultdict[str, list[str]] = defaultdict(list)
+        self._crashed: list[str] = []  # modules and rules
+
+    def run(self) -> None:
+        groups: dict[str, list[Rule]] = {"": []}
+        for rule in self._table.rules.values():
+            package = rule.target.parts[0]
+            is_apart = package in _APART and GATE.find_unhooked(package, None)
+            groups.setdefault(package if is_apart else "", []).append(rule)
+        for library, rules in groups.items():
+            while not self._survey(library, [rule.name for rule in rules if rule.name not in self.rules]):
+                pass
+        on = [rule for name, rule in self._table.rules.items() if self.rules[name]["status"] in ("fits", "misfit")]
+        self.findings += ascend.findings(self.versions, self._npu_failure, self._table.options.device or "auto")
+        self.findings += patchers.findings(on, self._strangers, self._script)
+        self.findings = sorted(dict.fromkeys(self.findings), key=lambda finding: LEVELS.index(finding.level))
+
+    def _survey(self, library: str, names: list[str]) -> bool:
+        """False if it crashed. The cause is then left out of the next."""
+        folders = [os.path.dirname(os.path.abspath(self._script)) if self._script else os.getcwd()]
+        job = {"library": library, "rules": names, "crashed": self._crashed, "folders": folders}
+        options = replace(self._table.chosen, strict=False, check=False, log="quiet")
+        records, ending = _run_survey(job, options.as_environment())
+        state: dict[str, Any] = {}
+        for record in records:
+            state.update(record)
+            self._take(record, is_main=not library)
+        if state.get("done"):
+            return True
+        if module := state.get("importing"):
+            own = [name for name, rule in self._table.rules.items() if not rule.built_in]
+            own = [name for name in own if module in self._table.rules[name].target.possible_modules()]
+            also = f" The code of {', '.join(own)} loads with it, and may be the cause." if own else ""
+            self._crashed.append(module)
+            self._broken(module, f"Python {ending} while it was imported.{also}")
+        elif (name := state.get("step")) and name not in self.rules:
+            problem, target = f"Python {ending} while its code loaded.", self._table.rules[name].target.text
+            self._crashed.append(name)
+            self.rules[name] = {"id": name, "target": target, "status": "misfit", "reason": problem, "fingerprints": {}}
+            self.findings.append(Finding("fault", name, problem, f"Fix its code, or give --disable {name}"))
+        else:
+            raise UsageError(f"doctor cannot go on: its Python {ending} before it had imported a library.")
+        return False
+
+    def _take(self, record: dict[str, Any], is_main: bool) -> None:
+        if "rule" in record:
+            self.rules[record["rule"]["id"]] = record["rule"]
+            self.findings += (Finding(*fields) for fields in record["findings"])
+            for module in record["strangers"] if record["rule"]["status"] != "off" else ():
+                self._strangers[module].append(record["rule"]["id"])
+        elif "broken" in record:
+            self._broken(record["broken"], f"Importing it raises {record['error']}")
+        elif "device" in record and is_main:
+            self.device, self._npu_failure = record["device"], record["npu_failure"]
+            if record["absence"]:
+                problem, _, advice = record["absence"].rpartition(". ")
+                self.findings.append(Finding("fault", "device", f"The {problem}.", advice))
+        elif "done" in record and is_main:
+            self.versions.update(record["versions"])
+            for module in record["patchers"]:
+                self._strangers.setdefault(module, [])
+
+    def _broken(self, module: str, problem: str) -> None:
+        advice = "Its rules were not examined. Repair it or remove it: another library may import it too."
+        self.findings.append(Finding("fault", module, problem, advice))
+
+
+def _run_survey(job: dict[str, Any], variables: dict[str, str]) -> tuple[list[dict[str, Any]], str]:
+    """Its records, and how it ended."""
+    # Like a script's, its path lacks the working directory, and it finds this very autopatch.
+    start = (
+        f"import sys; sys.path[:] = {[*sys.path, os.path.dirname(layout.PACKAGE)]!r}; "
+        "from autopatch.doctor.survey import main; main()"
+    )
+    with tempfile.TemporaryDirectory(prefix="autopatch-") as folder, tempfile.TemporaryFile() as output:
+        log = Path(folder, "log")
+        log.touch()
+        variables = {**os.environ, **variables, "AUTOPATCH": "0"}
+        child = subprocess.Popen(
+            [sys.executable, "-c", start], env=variables, stdin=subprocess.PIPE, stdout=output, stderr=output
+        )
+        try:
+            ending = _wait(child, json.dumps({**job, "log": str(log)}).encode(), log)
+        finally:
+            child.kill()
+            child.wait()
+        output.seek(0)
+        last = output.read().decode(errors="replace").strip().rpartition("\n")[2][:200]
+        records = [json.loads(line) for line in log.read_text("utf-8").split("\n")[:-1]]
+    return records, ending + (f' (its last words: "{last}")' if last else "")
+
+
+def _wait(child: subprocess.Popen[bytes], job: bytes | None, log: Path) -> str:
+    size = -1
+    while size < (size := log.stat().st_size):
+        try:
+            child.communicate(job, timeout=_LONGEST_STEP)
+        except subprocess.TimeoutExpired:
+            job = None
+            continue
+        status = child.returncode
+        return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+    return f"hung for {_LONGEST_STEP} s"
+
+
+def run(table: Table, script: str | None, as_json: bool) -> int:
+    if script is not None and not os.path.isfile(script):
+        raise UsageError(f"there is no script {script}.")
+    visit = _Visit(table, script)
+    visit.run()
+    levels = Counter(finding.level for finding in visit.findings)
+    has_failed = bool(levels["fault"] or (levels["warning"] and table.options.strict))
+    rules = [visit.rules[name] for name in table.rules]
+    if as_json:
+        facts = {"format": FORMAT, "ok": not has_failed, "device": visit.device, "versions": visit.versions}
+        print(json.dumps({**facts, "findings": [item._asdict() for item in visit.findings], "rules": rules}, indent=1))
+    else:
+        print(_text(visit, rules, table.options.log == "verbose"))
+    return int(has_failed)
+
+
+def _text(visit: _Visit, rules: list[dict[str, Any]], is_verbose: bool) -> str:
+    statuses, levels = Counter(rule["status"] for rule in rules), Counter(item.level for item in visit.findings)
+    meanings = {"fits": "fit", "off": "fit but are off", "misfit": "do not fit", "unexamined": "were not examined"}
+    counts = ", ".join(f"{statuses[status]} {meaning}" for status, meaning in meanings.items() if statuses[status])
+    lines = [machine.describe(visit.versions), f"device: {visit.device}"]
+    lines.append(f"rules: {counts}" + " (-v says why)" * (not is_verbose))
+    if is_verbose:
+        lines += (f"  {rule['status']:10}  {rule['id']}  {rule['reason']}".rstrip() for rule in rules)
+    for level, subject, problem, advice in visit.findings:
+        lines += ["", f"{level}: {subject}", f"  {problem}", f"  {advice}"]
+    totals = [f"{levels[level] or 'no'} {level}{'s' * (levels[level] != 1)}" for level in LEVELS[:2]]
+    return "\n".join([*lines, "", f"{', '.join(totals).capitalize()}."])

@@ -1,0 +1,141 @@
+"""Finds other patchers: one that is in place, one that the script imports, or one that is only installed."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from autopatch._gate import BUILT_IN_PACKAGES, GATE
+from autopatch.doctor.findings import Finding, Level
+from autopatch.engine.rules import Rule
+
+
+class _Patcher(NamedTuple):
+    name: str
+    modules: tuple[str, ...]  # importing one of these patches, or is the first step to it
+    packs: tuple[str, ...]  # that do the same job, whatever the names of their targets
+    level: Level
+    advice: str
+
+
+_TRANSFER = _Patcher(
+    "torch_npu's transfer_to_npu",
+    ("torch_npu.contrib.transfer_to_npu",),
+    ("device-torch",),
+    "fault",
+    'Remove its import, and unset TORCH_TRANSFER_TO_NPU. autopatch maps "cuda" by itself.',
+)
+_MINDSPEED = _Patcher(
+    "MindSpeed",
+    ("mindspeed.megatron_adaptor", "mindspeed_llm", "mindspeed_mm"),
+    (),
+    "warning",
+    "Remove its import, and move your own patches to autopatch.mindspeed. To keep it: --disable 'megatron*,*-megatron'",
+)
+_LIGER = _Patcher(
+    "Liger-Kernel",
+    ("liger_kernel",),
+    ("kernels-transformers",),
+    "warning",
+    "Use one of the two: take out apply_liger_kernel and use_liger_kernel, or give --disable kernels-transformers",
+)
+_KNOWN = (_TRANSFER, _MINDSPEED, _LIGER)
+_AT_HOME = {*BUILT_IN_PACKAGES, *sys.stdlib_module_names, "autopatch", "torch_npu", "typing_extensions", "kernels"}
+
+
+def authors(value: Any) -> Iterator[str]:
+    """The modules whose code is in a function, its wrappers included. A wrap copies names, but not globals."""
+    for _ in range(20):
+        if issubclass(type(value), type):
+            yield value.__module__
+            return
+        if (names := getattr(value, "__globals__", None)) is not None:
+            yield names.get("__name__", "")
+        if (value := getattr(value, "__wrapped__", None)) is None:
+            return
+
+
+def strangers(rule: Rule, *values: Any) -> set[str]:
+    """Modules that have put code of theirs on the target of a rule."""
+    found = {module for value in values for module in authors(value)}
+    if rule.target.parts[0] not in BUILT_IN_PACKAGES:  # it may take its functions from anywhere
+        return {module for module in found if _known(module)}
+    packages = {module.partition(".")[0]: module for module in sorted(found)}
+    others = {module for package, module in packages.items() if package not in _AT_HOME}
+    return {module for module in found if _known(module, rule.target.parts[0])} | others
+
+
+def _known(module: str, library: str = "") -> _Patcher | None:
+    package = module.partition(".")[0]
+    if package == "mindspeed":
+        return None if library == package else _MINDSPEED
+    return next((patcher for patcher in _KNOWN if _is_in(module, patcher.modules)), None)
+
+
+def _is_in(module: str, parents: tuple[str, ...]) -> bool:
+    return any(f"{module}.".startswith(f"{parent}.") for parent in parents)
+
+
+def loaded() -> list[str]:
+    return [module for patcher in _KNOWN for module in patcher.modules if sys.modules.get(module)]
+
+
+def findings(rules: list[Rule], in_place: dict[str, list[str]], script: str | None) -> Iterator[Finding]:
+    """``rules`` are those that are on. ``in_place`` has the names of those on whose targets each module was seen."""
+    imported = set(_imports_of(script)) if script else set()
+    for patcher in _KNOWN:
+        seen = [module for module in in_place if _known(module) is patcher]
+        use = "is in place once the libraries have loaded" if seen else ""
+        use = use or (f"is imported by {script}" if any(_is_in(name, patcher.modules) for name in imported) else "")
+        if patcher is _TRANSFER and os.environ.get("TORCH_TRANSFER_TO_NPU") == "1":
+            use = "is turned on by TORCH_TRANSFER_TO_NPU"
+        folders = _folders(patcher.modules[0].partition(".")[0])
+        if not use and (patcher is _TRANSFER or not folders):  # every torch_npu has that one
+            continue
+        targets = _named_in(folders) if patcher is _MINDSPEED else set()
+        shared = {rule.pack for rule in rules if rule.pack in patcher.packs}
+        shared |= {rule.name for rule in rules if rule.target.path in targets}
+        shared |= {name for module in seen for name in in_place[module] if name.partition(".")[0] not in shared}
+        if shared and use:
+            yield Finding(
+                patcher.level, patcher.name, f"It {use}, and patches the same as {_some(shared)}.", patcher.advice
+            )
+        elif shared:
+            problem = f"It is installed. If your script uses it, it patches the same as {_some(shared)}."
+            yield Finding("note", patcher.name, problem, patcher.advice)
+    for module, names in in_place.items():
+        if not _known(module):
+            advice = 'Make sure that both are meant. "autopatch verify" shows whether the numbers hold.'
+            yield Finding("warning", module, f"It has patched the target of {_some(names)} too.", advice)
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:6]) + f" and {len(names) - 6} more" * (len(names) > 6)
+
+
+def _folders(package: str) -> list[str]:
+    spec = GATE.find_unhooked(package, None)
+    return list(spec.submodule_search_locations or ()) if spec else []
+
+
+def _named_in(folders: list[str]) -> set[str]:
+    """The targets in MindSpeed's tables."""
+    targets = set()
+    for path in (path for folder in folders for path in Path(folder).rglob("*.py")):
+        with suppress(OSError):
+            targets.update(re.findall(r"""register_patch\(\s*["']([\w.]+)["']""", path.read_text("utf-8", "replace")))
+    return targets
+
+
+def _imports_of(script: str) -> Iterator[str]:
+    with suppress(SyntaxError, ValueError):  # Python will tell the user
+        for node in ast.walk(ast.parse(Path(script).read_bytes())):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from (prefix + alias.name for alias in node.names)

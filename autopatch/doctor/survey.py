@@ -1,0 +1,110 @@
+"""The child process that imports the libraries. It writes down each step first, as any of them may be its last."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import sys
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from autopatch import devices
+from autopatch._gate import GATE
+from autopatch.doctor import patchers
+from autopatch.doctor.examine import Examination, Unloadable, described
+from autopatch.engine import machine
+from autopatch.engine.errors import UsageError
+from autopatch.engine.messages import Messages
+from autopatch.engine.options import Options
+from autopatch.engine.rules import Rule
+from autopatch.engine.session import Session
+from autopatch.engine.table import Table
+
+
+class _Silent(Messages):
+    """What a rule's failure would say is in its state."""
+
+    def announce(self, device: str) -> None:
+        pass
+
+    def warn(self, message: str) -> None:
+        pass
+
+    def stops_the_run(self, rule: Rule) -> bool:
+        return False
+
+
+class _OrElseTheCpu(devices.Choice):
+    absence: str | None = None
+
+    def get(self) -> str:
+        try:
+            return super().get()
+        except UsageError as error:
+            self.absence, self.requested = str(error), "auto" if devices.adapter() else "cpu"
+            return super().get()
+
+
+class Survey:
+    def __init__(self, job: dict[str, Any]) -> None:
+        self._job = job
+        self._unloadable: dict[str, BaseException] = {name: ImportError() for name in job["crashed"]}
+        self._session = session = Session(Table(Options.from_environment()))
+        session.messages = _Silent(session.table)
+        session.device = self._choice = _OrElseTheCpu(session.device.requested)
+        session.watch(rule for rule in session.table.rules.values() if rule.name not in job["crashed"])
+        GATE.session = session
+        GATE.open()
+        session.catch_up(session.states)
+
+    def run(self) -> None:
+        device = self._device()
+        for rule in [rule for rule in self._session.states if rule.name in self._job["rules"]]:
+            self._write(step=rule.name)
+            found = Examination(self._session, rule, self._load)
+            found.run(device)
+            own = {(other.code_module or "").partition(".")[0] for other in self._session.states}
+            strangers = [name for name in found.strangers if name.partition(".")[0] not in own]
+            entry = {"id": rule.name, "target": rule.target.text, "status": found.status, "reason": found.reason}
+            self._write(
+                rule={**entry, "fingerprints": found.fingerprints},
+                findings=found.findings,
+                strangers=[name for name in strangers if not name.startswith("_autopatch_rules")],
+            )
+        self._write(versions=machine.installed(), patchers=patchers.loaded(), done=True)
+
+    def _device(self) -> str:
+        if self._job["library"] or GATE.find_unhooked("torch", None):
+            with suppress(Unloadable):
+                self._load(self._job["library"] or "torch")
+        device = self._choice.get()
+        self._write(device=device, absence=self._choice.absence, npu_failure=self._choice.npu_failure)
+        return device
+
+    def _load(self, name: str) -> None:
+        for parent in (name[:end] for end, letter in enumerate(f"{name}.") if letter == "."):
+            if parent not in self._unloadable and sys.modules.get(parent) is None:
+                self._write(importing=parent)
+                try:
+                    importlib.import_module(parent)
+                except (Exception, SystemExit) as error:
+                    self._unloadable[parent] = error
+                    if "." not in parent or parent == "megatron.core":
+                        self._write(broken=parent, error=described(error))
+                self._write(importing=None)
+            if parent in self._unloadable:
+                raise Unloadable(parent, self._unloadable[parent])
+
+    def _write(self, **record: Any) -> None:
+        with open(self._job["log"], "a", encoding="utf-8") as log:
+            log.write(json.dumps(record) + "\n")
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    sys.path += job["folders"]
+    warnings.simplefilter("ignore")
+    Survey(job).run()
+    os._exit(0)  # the libraries take a second to unload

@@ -1,0 +1,176 @@
+"""Runs both sides, and then as many more runs as it takes to say why they differ."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import sys
+import tempfile
+from itertools import accumulate
+
+from autopatch import devices
+from autopatch.engine import process
+from autopatch.engine.errors import UsageError
+from autopatch.engine.options import switched_off
+from autopatch.engine.table import Table
+from autopatch.verify import results, search
+from autopatch.verify.results import PRECISIONS, Result
+from autopatch.verify.table import side_by_side
+from autopatch.verify.trials import SPLITTING, Trials, suspects_in
+
+AGREE, DIFFER, NO_VERDICT = 0, 1, 2
+_MARGIN = 3  # over the differences that the script makes by itself
+
+
+def run(table: Table, python: list[str], words: list[str], steps: int, ranks: int, keep: tuple[str, ...]) -> int:
+    if switched_off():
+        raise UsageError("AUTOPATCH=0 turns autopatch off, so there is nothing to verify.")
+    if "TORCHELASTIC_RUN_ID" in os.environ or (process.world_size() or 1) > 1:
+        raise UsageError("verify starts the ranks itself. Run it without a launcher, and give --nproc-per-node N.")
+    if ranks % table.cp:
+        raise UsageError(f"--cp {table.cp} does not divide --nproc-per-node {ranks}.")
+    words = words[1:] if words[0] == "--" else words
+    if not words[0].startswith("-") and not os.path.exists(words[0]):
+        raise UsageError(f"there is no script {words[0]}.")
+    choice = devices.Choice(table.options.device or "auto")
+    choice.check()
+    if choice.if_known() == "mindspore":
+        raise UsageError("verify needs PyTorch, and the device is mindspore.")
+    suspects = suspects_in(table, keep)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, which ends the ranks
+        signal.signal(number, lambda number, _frame: sys.exit(128 + number))
+    with tempfile.TemporaryDirectory(prefix="autopatch-", ignore_cleanup_errors=True) as folder:
+        trials = Trials(table, suspects, [*python, *words], ranks, folder)
+        return _Inquiry(trials, suspects, steps, table).run()
+
+
+class _Inquiry:
+    def __init__(self, trials: Trials, suspects: dict[str, list[str]], steps: int, table: Table) -> None:
+        self._trials, self._suspects, self._steps, self._table = trials, suspects, steps, table
+        self._own = [name for name, rules in suspects.items() if rules and not table.rules[rules[0]].built_in]
+        self._base = trials.run("the rules that the script needs", (), steps)
+        precision = PRECISIONS[self._base.precision]
+        self._tolerances = [(precision.loss, precision.tensors)] * len(self._base.series)
+        self._unit = "step" if self._base.steps else "call"
+
+    def run(self) -> int:
+        base = self._base
+        if base.failure or not base.series:
+            print(self._why_no_base())
+            return NO_VERDICT
+        full = self._trials.run("all rules", self._suspects, self._steps)
+        gaps = results.gaps(base, full)
+        if gaps:
+            print(side_by_side(base, full, gaps), end="\n\n", flush=True)
+        for remark in self._remarks(full, gaps):
+            print(remark, flush=True)
+        if not self._difference(full):
+            print(self._agreement(full, "."))
+            return AGREE
+        if not full.failure:
+            again = self._trials.run("the first again, to see whether the script repeats itself", (), self._steps)
+            if difference := self._difference(again):
+                print(
+                    "The script is not repeatable by itself, so no rule can be judged.\n"
+                    f"A second run with the same rules {difference}.\n"
+                    "Seed torch, NumPy and random, fix the order of the data, and do not resume."
+                )
+                return NO_VERDICT
+            if self._is_within_rounding(full):
+                print(self._agreement(full, f", or {_MARGIN} times what rounding the weights does to this script."))
+                return AGREE
+        print(f"DIFFERENT: the run with all rules {self._difference(full)}.", flush=True)
+        if full.failure:
+            print(full.last_words, flush=True)
+        print(self._blame(full))
+        return DIFFER
+
+    def _why_no_base(self) -> str:
+        base = self._base
+        if base.failure:
+            hint = f"\nIf it needs a rule of yours, name that: --keep {self._own[0]}" if self._own else ""
+            return f"No verdict: with only the rules that it needs, the script {base.failure}.\n{base.last_words}{hint}"
+        cause = f"It was stopped, as {base.cut_short}." if base.cut_short else "It called no model, either."
+        return f"No verdict: the script took no optimizer step. {cause}"
+
+    def _remarks(self, full: Result, gaps: list[results.Gap]) -> list[str]:
+        base, remarks = self._base, []
+        if not base.steps:
+            remarks.append(f"The script takes no optimizer step, so {len(gaps)} calls of its model were compared.")
+        if base.cut_short:
+            remarks.append(f"The script was stopped after {self._unit} {len(base.series)}, as {base.cut_short}.")
+        if base.has_dropout:
+            remarks.append("Dropout was off in both runs: a kernel or a shard draws other masks.")
+        if unmatched := max((gap.unmatched for gap in gaps), default=0):
+            remarks.append(f"{unmatched} tensors are in one run only, or have other sizes, and were not compared.")
+        if not full.failure and (idle := [name for name in self._own if name not in self._active(full)]):
+            remarks.append(f"These rules of yours never ran, so nothing is known of them: {', '.join(idle)}.")
+        return remarks
+
+    def _active(self, full: Result) -> list[str]:
+        ran = None if full.failure else full.rules_that_ran
+        return [name for name, rules in self._suspects.items() if ran is None or not rules or ran.intersection(rules)]
+
+    def _agreement(self, full: Result, ending: str) -> str:
+        names = [f"--cp {self._table.cp}" if name == SPLITTING else name for name in self._active(full)]
+        precision = PRECISIONS[self._base.precision]
+        limits = f"{precision.loss:.0e} in the loss and {precision.tensors:.0e} in each gradient"
+        limits = limits if self._base.steps else f"{precision.tensors:.0e}"
+        tested = f"Tested: {', '.join(names)}." if names else "Nothing was tested: both runs had the same rules."
+        return f"{tested}\nThe numbers agree, within {limits} ({self._base.precision}){ending}"
+
+    def _first_bad_step(self, result: Result) -> int | None:
+        pairs = enumerate(zip(results.gaps(self._base, result), self._tolerances, strict=False), 1)
+        return next((number for number, (gap, limits) in pairs if gap.exceeds(*limits)), None)
+
+    def _difference(self, result: Result, steps: int | None = None) -> str:
+        """Empty if there is none."""
+        if result.failure:
+            return result.failure
+        if number := self._first_bad_step(result):
+            gap, limits = results.gaps(self._base, result)[number - 1], self._tolerances[number - 1]
+            if not gap.loss <= limits[0]:
+                return f"differs at {self._unit} {number}, by {gap.loss:.1e} in the loss (tolerance {limits[0]:.0e})"
+            what = f"the gradient ({gap.where})" if self._base.steps else gap.where
+            return f"differs at {self._unit} {number}, by {gap.tensors:.1e} in {what} (tolerance {limits[1]:.0e})"
+        wanted = min(len(self._base.series), steps or math.inf) if self._base.steps else len(self._base.series)
+        return f"ends after {len(result.series)} {self._unit}s of {wanted}" if len(result.series) < wanted else ""
+
+    def _is_within_rounding(self, full: Result) -> bool:
+        """A router or a top-k turns rounding into a large difference. The tolerances are raised to allow for that."""
+        size = PRECISIONS[self._base.precision].rounding
+        nudged = self._trials.run("the first again, with the weights rounded another way", (), self._steps, size)
+        gaps = results.gaps(self._base, nudged)
+        if nudged.failure or len(gaps) != len(self._tolerances):
+            return False
+        losses, tensors = accumulate((gap.loss for gap in gaps), max), accumulate((gap.tensors for gap in gaps), max)
+        self._tolerances = [
+            (_raised(limits[0], loss), _raised(limits[1], tensor))
+            for limits, loss, tensor in zip(self._tolerances, losses, tensors, strict=True)
+        ]
+        return not self._difference(full)
+
+    def _blame(self, full: Result) -> str:
+        active = self._active(full)
+        idle = [name for name in self._suspects if name not in active]
+        if not active:
+            return "No rule is at fault: both runs had the same rules. The script does not always repeat itself."
+
+        def agrees(on: tuple[str, ...]) -> bool:
+            left_out = [name for name in active if name not in on]
+            title = f"without {', '.join(left_out)}" if len(left_out) <= len(on) else f"with only {', '.join(on)}"
+            return not self._difference(self._trials.run(title, [*on, *idle], self._steps))
+
+        found = search.culprits(active, agrees)
+        rules = [name for name in found if name != SPLITTING]
+        names = ["context parallelism" if name == SPLITTING else f'rule "{name}"' for name in found]
+        # An option takes the place of its variable, so what was disabled is named again.
+        disabled = ",".join([*(self._table.options.disable or ()), *rules])
+        cure = [f"--disable '{disabled}'" if "*" in disabled else f"--disable {disabled}"] * bool(rules)
+        cure += [f"--cp 1, on {self._table.cp} times fewer ranks"] * (SPLITTING in found)
+        return f"At fault: {' and '.join(names)}. The numbers agree with:\n  {' '.join(cure)}"
+
+
+def _raised(tolerance: float, own_difference: float) -> float:
+    return max(tolerance, _MARGIN * own_difference) if math.isfinite(own_difference) else tolerance

@@ -1,0 +1,78 @@
+"""Runs the script with some of the rules that are under suspicion."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from autopatch.engine import boot, process
+from autopatch.engine.errors import UsageError
+from autopatch.engine.table import Table
+from autopatch.verify.probe import link
+from autopatch.verify.ranks import Ranks
+from autopatch.verify.results import Result
+
+SPLITTING = "--cp"  # stands among the suspects for all of context parallelism, whose rules work only together
+_PROBE, _PROBE_PACK = str(Path(__file__).parent / "probe/rules.toml"), "autopatch-verify"
+
+
+def suspects_in(table: Table, keep: Collection[str]) -> dict[str, list[str]]:
+    """The full names of their rules, by the name that --disable takes. The user's come last, as they do in a stack."""
+    kept = set()
+    for pattern in keep:
+        if not table.select(pattern):
+            raise UsageError(f"--keep: {table.unknown_name(pattern)}")
+        kept.update(table.select(pattern))
+    kernels: dict[str, list[str]] = {}
+    own: dict[str, list[str]] = {}
+    for rule in table.rules.values():
+        if (rule.speed_only or not rule.built_in) and rule not in kept and not table.why_off(rule):
+            (kernels if rule.built_in else own).setdefault(rule.selectors[1], []).append(rule.name)
+    return {**kernels, **({SPLITTING: []} if table.cp > 1 else {}), **own}
+
+
+class Trials:
+    def __init__(
+        self, table: Table, suspects: dict[str, list[str]], command: list[str], ranks: int, folder: str
+    ) -> None:
+        self._table, self._suspects, self._command, self._ranks, self._folder = table, suspects, command, ranks, folder
+        self._began_at = os.stat(folder).st_ctime
+        self._count = 0
+        self._timeout: float | None = None
+
+    def run(self, title: str, on: Collection[str], steps: int, nudge: float = 0.0) -> Result:
+        self._count += 1
+        ranks = self._ranks if SPLITTING in on else self._ranks // self._table.cp
+        self._tell(title + f", on {ranks} ranks" * (ranks > 1))
+        job = link.Job(os.path.join(self._folder, str(self._count)), steps, nudge, self._began_at, os.getpid())
+        start = time.monotonic()
+        result = Ranks(job, self._tell).run(self._command, self._variables(on), ranks, self._timeout)
+        self._timeout = self._timeout or 120 + 10 * (time.monotonic() - start)
+        return result
+
+    def _tell(self, news: str) -> None:
+        if self._table.options.log != "quiet":
+            process.say(f"run {self._count}: {news}")
+
+    def _variables(self, on: Collection[str]) -> dict[str, str]:
+        table, options = self._table, self._table.options
+        off = [name for suspect, names in self._suspects.items() if suspect not in on for name in names]
+        towers = {} if SPLITTING in on else {f"cp.{name}": 1 for name in table.towers}
+        options = replace(
+            options,
+            rules=(*(options.rules or ()), _PROBE),
+            enable=(*(options.enable or ()), _PROBE_PACK),
+            disable=(*(options.disable or ()), *off),
+            cp=table.cp if SPLITTING in on else 1,
+            settings={**options.settings, **towers},
+            report=os.path.join(self._folder, "report.json"),  # not over the user's
+            strict=bool(options.strict) and not off,  # a rule that is enabled and does not run is a warning
+            check=False,  # it would hide a fault behind the original
+        )
+        defaults = {"PYTHONHASHSEED": "0", "WANDB_MODE": "disabled"}
+        defaults.update({"OMP_NUM_THREADS": "1"} if self._ranks > 1 else {})  # as torchrun has it; for both, to be fair
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("_AUTOPATCH")}
+        return {**defaults, **inherited, **options.as_environment(), "PYTHONPATH": boot.python_path()}

@@ -1,0 +1,80 @@
+"""Runs doctor and the tests on each cell, and writes the cell's row in docs/versions.md."""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+import environments
+from support import ROOT, execute
+
+CELLS = ("oldest", "tested", "newest")  # "tested" is the environment of tests/run
+COLUMNS = ("python", "torch", "transformers", "accelerate", "datasets", "megatron-core")
+TABLE = ROOT / "docs/versions.md"
+
+
+def doctor(python):
+    result = execute([python, "-m", "autopatch", "doctor", "--json", "--device=cpu"], ROOT, timeout=900)
+    return json.loads(result.out or result.ok())
+
+
+def record(report):
+    """Adds the fingerprints that doctor saw to the rule files."""
+    for entry in report["rules"]:
+        pack, name = entry["id"].split(".")[:2]
+        path = ROOT / f"rules/{pack}.toml"
+        for target, fingerprint in entry["fingerprints"].items():
+            text = path.read_text()
+            line = re.search(rf'(?ms)^id = "{name}"$.*?^relies_on\."{re.escape(target)}" = (\[.*?\])$', text)
+            known = json.dumps(list(dict.fromkeys([*json.loads(line[1]), fingerprint])))
+            path.write_text(text[: line.start(1)] + known + text[line.end(1) :])
+
+
+def tests(python):
+    """How many passed, failed and were skipped."""
+    with tempfile.TemporaryDirectory() as folder:
+        results = Path(folder, "results.xml")
+        options = ["--numprocesses=2", "--dist=loadgroup", "-q", "--device=cpu", f"--junitxml={results}"]
+        # That test would fail for the very fingerprints that are to be recorded; doctor is run here anyway.
+        subprocess.run([python, "-m", "pytest", *options, "-k", "not built_in_rules_fit"], cwd=ROOT)
+        counts = {
+            name: int(value)
+            for name, value in ElementTree.parse(results).find("testsuite").items()
+            if value.isdecimal()
+        }
+    failed = counts["failures"] + counts["errors"]
+    return counts["tests"] - failed - counts["skipped"], failed, counts["skipped"]
+
+
+def run(cell, records):
+    python = sys.executable if cell == "tested" else environments.python(cell)
+    passed, failed, skipped = tests(python)
+    if records and passed and not failed:
+        record(doctor(python))
+    report = doctor(python)
+    for finding in report["findings"]:
+        print(*finding.values(), sep="\n  ")
+    fitting = sum(entry["status"] in ("fits", "off") for entry in report["rules"])
+    verdict = f"{len(report['findings'])} findings" if report["findings"] else "clean"
+    outcome = f"{passed} pass, " + f"**{failed} fail**, " * bool(failed) + f"{skipped} skipped"
+    row = " | ".join(
+        ["", cell, *(report["versions"][name] for name in COLUMNS), f"{verdict}, {fitting} rules", outcome, ""]
+    )
+    print(row.strip(), flush=True)
+    TABLE.write_text(re.sub(rf"(?m)^\| {cell} \|.*$", row.strip(), TABLE.read_text()))
+    return passed and not failed and not report["findings"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="tests/matrix/run", description=__doc__)
+    parser.add_argument("cells", nargs="*", metavar="CELL", help=f"of {', '.join(CELLS)}; all by default")
+    parser.add_argument("--record", action="store_true", help="if a cell's tests pass, add its fingerprints to rules/")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cells) - set(CELLS):
+        parser.error(f"there is no cell {min(unknown)}")
+    outcomes = [run(cell, arguments.record) for cell in arguments.cells or CELLS]
+    sys.exit(not all(outcomes))

@@ -1,0 +1,162 @@
+"""autopatch verify. tests/slow has it on the planted faults, and on Megatron's layouts."""
+
+import itertools
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from autopatch.verify.search import culprits
+from support import clean_environment, rule
+
+SCRIPTS = Path(__file__).parent / "scripts"
+LIBRARY = """
+    def activation(x): return x.tanh()
+    def loss(x): return x.square().mean()
+    def unused(): pass
+"""
+FIXES = """
+    def same(original): return lambda x: original(x) + 0
+    def twice_the_gradient(original): return lambda x: 2 * original(x) - original(x).detach()
+    def crashes(original): return lambda x: x.no_such_operator()
+    def provide(*args): return 0
+"""
+TRAIN = """
+    import sys, torch, library
+
+    if "unseeded" not in sys.argv:
+        torch.manual_seed(0)
+    model = torch.nn.Linear(40, 40).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(100):
+        library.loss(library.activation(model(torch.randn(8, 40)))).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+@pytest.fixture
+def toy(project):
+    return project.write({"library.py": LIBRARY, "mine.py": FIXES, "train.py": TRAIN})
+
+
+def verify(project, *words, **options):
+    rules = ["--rules", "rules.toml"] * project.has_rules
+    return project.autopatch("verify", "--device", "cpu", *rules, *words, **options)
+
+
+def test_kernels_and_splitting_agree_with_dropout_off(project):
+    result = verify(project, "--cp", 2, SCRIPTS / "llama.py").ok()
+    rows = re.findall(r"(?m)^loss, step (\d) +(\S+) +(\S+) +(\S+) +(\S+)", result.out)
+    assert [row[0] for row in rows] == ["1", "2", "3"]
+    assert all(
+        float(one) == pytest.approx(float(other), 1e-5) and 0 < float(error) < 1e-4 for _, one, other, _, error in rows
+    )
+    assert re.search(r"step time +\S+ m?s +\S+ m?s", result.out) and re.search(r"memory +\S+ MiB +\S+ MiB", result.out)
+    assert all(words in result.out for words in ("Dropout was off", "kernels-transformers.attention", "--cp 2"))
+    assert "run 2: all rules, on 2 ranks" in result.err and "run 2: step 3 of 3" in result.err
+
+
+def test_a_gradient_that_clipping_hides_is_traced_to_its_rule(toy):
+    wraps = [("activation", "same"), ("loss", "twice_the_gradient"), ("unused", "crashes")]
+    toy.rules(*(rule(f"library.{name}", wrap=f"mine:{code}") for name, code in wraps))
+    result = verify(toy, "--steps", 1, "train.py")
+    assert result.status == 1 and "1.0e+00 in the gradient (the norm before clipping)" in result.out
+    assert result.out.endswith('At fault: rule "toy.r2". The numbers agree with:\n  --disable toy.r2\n')
+    assert "never ran, so nothing is known of them: toy.r3." in result.out
+
+
+def test_a_script_that_does_not_repeat_itself_blames_no_rule(toy):
+    result = verify(toy.rules(rule("library.loss", wrap="mine:same")), "-q", "train.py", "unseeded")
+    assert (result.status, result.err) == (2, "") and "not repeatable" in result.out and "--disable" not in result.out
+
+
+def test_a_script_that_needs_a_rule(project):
+    project.write({"library.py": "", "mine.py": FIXES, "train.py": "import library; library.helper()"})
+    project.rules(rule("library.helper", add="mine:provide"))
+    result = verify(project, "train.py")
+    assert result.status == 2 and "has no attribute 'helper'" in result.out and "--keep toy.r1" in result.out
+    assert "took no optimizer step" in verify(project, "--keep", "toy", "train.py").out
+
+
+def test_inference_is_compared_by_its_results_and_a_crash_is_traced(toy):
+    script = """
+        import torch, library
+        torch.manual_seed(0)
+        with torch.no_grad():
+            torch.nn.Linear(4, 4)(library.activation(torch.ones(4)))
+    """
+    toy.write({"infer.py": script}).rules(rule("library.activation", wrap="mine:same"))
+    assert "1 calls of its model were compared" in verify(toy, "infer.py").ok().out
+    result = verify(toy.rules(rule("library.activation", wrap="mine:crashes")), "infer.py")
+    assert result.status == 1 and "no_such_operator" in result.out and "--disable toy.r1" in result.out
+
+
+def test_the_script_is_stopped_before_its_checkpoint(toy):
+    saving = TRAIN + "        try: torch.save(model.state_dict(), f'{step}.pt')\n        finally: open('after', 'w')"
+    result = verify(toy.write({"train.py": saving, "0.pt": "mine"}), "train.py").ok()
+    assert "stopped after step 1, as it was about to save 0.pt" in result.out
+    assert (toy.folder / "0.pt").read_text() == "mine" and not (toy.folder / "after").exists()
+
+
+@pytest.mark.parametrize(
+    ("statement", "is_stopped"),
+    [
+        ("open('old/file', 'w').write('new'); assert open('old/file').read() == 'new'", False),
+        ("open('old/file', 'ab').write(b'!'); assert open('old/file').read() == 'mine!'", False),
+        ("logging.basicConfig(filename='old/file', filemode='w'); logging.error('new')", False),
+        ("open('new', 'w').write('new'); os.remove('new')", False),
+        ("open('new', 'w').write('new'); os.replace('new', 'old/file')", True),
+        ("os.rename('old/file', 'elsewhere')", True),
+        ("shutil.rmtree('old')", True),
+        ("os.open('old/file', os.O_WRONLY | os.O_TRUNC)", True),
+        ("subprocess.run([sys.executable, '-c', 'import os; os.remove(\"old/file\")'])", True),
+    ],
+)
+def test_the_users_files_stay(project, statement, is_stopped):
+    project.write({"old/file": "mine", "main.py": f"import logging, os, shutil, subprocess, sys\n{statement}"})
+    result = verify(project, "main.py")
+    assert "took no optimizer step" in result.out and ("about to change" in result.out) == is_stopped
+    assert (project.folder / "old/file").read_text() == "mine"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_the_ranks(project, number):
+    project.write({"main.py": "import os, time\nos.symlink(str(os.getpid()), 'pid')\ntime.sleep(60)"})
+    command = [sys.executable, "-m", "autopatch", "verify", "-q", "main.py"]
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  a shell's background job ignores it
+    with subprocess.Popen(command, cwd=project.folder, env=clean_environment(), preexec_fn=restore) as parent:
+        while not (project.folder / "pid").is_symlink() and parent.poll() is None:
+            time.sleep(0.02)
+        parent.send_signal(number)
+        assert parent.wait(30) == 128 + number
+    assert not os.path.exists(f"/proc/{os.readlink(project.folder / 'pid')}")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "nothing to run"),
+        (["absent.py"], "there is no script absent.py"),
+        (["--steps", "0", "fixes.py"], "--steps takes a number of steps"),
+        (["--cp", "2", "--nproc-per-node", "3", "fixes.py"], "does not divide"),
+        (["--keep", "kernel", "fixes.py"], 'no pack or rule is called "kernel"'),
+        (["--json", "fixes.py"], '--json is an option of "autopatch doctor"'),
+    ],
+)
+def test_a_wrong_call(project, words, message):
+    result = verify(project, *words)
+    assert (result.status, result.out) == (2, "") and message in result.err
+
+
+def test_the_search_finds_every_set_of_culprits():
+    suspects = list("abcdef")
+    for guilty in (set(some) for count in range(1, 7) for some in itertools.combinations(suspects, count)):
+        assert culprits(suspects, guilty.isdisjoint) == sorted(guilty)
+        assert culprits(suspects, lambda on, guilty=guilty: not guilty <= set(on)) == [max(guilty)]
