@@ -40,7 +40,7 @@ def _misfits(theirs: _Parameters, ours: _Parameters) -> Iterator[tuple[Level, st
         if ours_there is None:
             if name not in ours.named and not ours.has_kwargs and not (name in theirs.in_order and ours.has_args):
                 yield "fault", f'does not take "{name}"'
-            elif name in theirs.in_order and not ours.has_args:
+            elif name in theirs.in_order and (not ours.has_args or (name in ours.named and ours.is_required(name))):
                 yield "warning", f'does not take "{name}" by position'
             elif name not in ours.named and not ours.has_kwargs and parameter.kind is not Parameter.POSITIONAL_ONLY:
                 yield "warning", f'does not take "{name}" by keyword'

@@ -1,17 +1,17 @@
-"""Builds a wrap that edits some arguments of a Python function, however they are passed."""
+"""Gives arguments to a library's function, whichever parameters its version has."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 Function = Callable[..., Any]
 
 
 def editing(original: Function, **editors: Callable[[Any], Any]) -> Function:
-    """Editors for parameters that this version lacks are ignored. A default is edited like a given value."""
+    """A wrap that edits some arguments, however they are passed. A default is edited like a given value."""
     edits = [
         (name, position if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else None, parameter.default)
         for position, (name, parameter) in enumerate(inspect.signature(original).parameters.items())
@@ -31,3 +31,9 @@ def editing(original: Function, **editors: Callable[[Any], Any]) -> Function:
         return original(*args, **kwargs)
 
     return edited
+
+
+def with_known_keywords(function: Function, **keywords: Any) -> Function:
+    """Binds those that this version has."""
+    known = inspect.signature(function).parameters
+    return partial(function, **{name: value for name, value in keywords.items() if name in known})

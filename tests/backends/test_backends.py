@@ -1,6 +1,7 @@
 """The fixes on packages that are slow to install. tests/backends/run runs these."""
 
 import json
+import os
 import re
 import socket
 from pathlib import Path
@@ -47,8 +48,9 @@ def test_what_the_real_msrun_tells(tmp_path):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     msrun = [python.with_name("msrun"), "--worker_num=2", "--local_worker_num=2", "--join=True"]
+    path = {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"}  # msrun starts "python"
     place = ["--master_addr=127.0.0.1", f"--master_port={port}"]
-    execute([python, "-m", "autopatch", "exec", "--", *msrun, *place, python, "main.py"], tmp_path).ok()
+    execute([python, "-m", "autopatch", "exec", "--", *msrun, *place, "main.py"], tmp_path, path).ok()
     for rank in "01":
         found = json.loads((tmp_path / f"{rank}.json").read_text())
         assert (found["LOCAL_RANK"], found["RANK"], found["WORLD_SIZE"]) == (rank, rank, "2")

@@ -51,6 +51,7 @@ def verify(project, *words, **options):
     return project.autopatch("verify", "--device", "cpu", *rules, *words, **options)
 
 
+@pytest.mark.needs("transformers>=5.20")
 def test_kernels_and_splitting_agree_with_dropout_off(project):
     result = verify(project, "--cp", 2, SCRIPTS / "llama.py").ok()
     rows = re.findall(r"(?m)^loss, step (\d) +(\S+) +(\S+) +(\S+) +(\S+)", result.out)

@@ -14,6 +14,8 @@ from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.megatron import extensions
 
+NO = False
+
 
 def uncompiled(*args: Function, **_options: Any) -> Function:
     """A decorator, with or without options."""

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
-from autopatch.patches.megatron import settings
+from autopatch.patches.arguments import Function, with_known_keywords
+from autopatch.patches.megatron import process_groups, settings
 
 _RULE = "megatron-memory.noop-layers"
 
@@ -73,7 +73,8 @@ def build_in_place(original: Function) -> Function:
 
         if getattr(self.config, "overlap_moe_expert_parallel_comm", False):
             raise context.refusal(_RULE, "overlap_moe_expert_parallel_comm schedules the parts of every layer.")
-        first = get_transformer_layer_offset(self.config, self.vp_stage, self.pg_collection.pp.rank())
+        place = {"vp_stage": getattr(self, "vp_stage", None), "pp_rank": process_groups.of(self).pp.rank()}
+        first = with_known_keywords(get_transformer_layer_offset, **place)(self.config)
         specs = dict(enumerate(self.submodules.layer_specs, first))
         for index in specs.keys() & noops:
             kind = LastNoopLayer if index == max(specs) and specs.keys() <= set(noops) else NoopLayer

@@ -40,12 +40,12 @@ def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_c
     if bias is not None:
         return F.layer_norm(x, weight.shape, weight, bias, eps)
     # The rule kernels-megatron.rms-norm puts the kernel there, so that it can be turned off and counted.
-    home = sys.modules.get("megatron.core.transformer.torch_norm")
+    home = sys.modules.get("megatron.core.utils")
     return getattr(home, "_autopatch_rms_norm", _stock_rms_norm)(x, weight, eps)
 
 
 class _Norm(IgnoresExtraState):
-    zero_centered_gamma = False
+    zero_centered_gamma = returns_residual = False
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -70,6 +70,8 @@ def build(config: Any, hidden_size: int, eps: float, **placement: Any) -> _Norm:
     norm = (FusedLayerNorm if config.normalization == "LayerNorm" else FusedRMSNorm)(hidden_size, eps, **placement)
     norm.zero_centered_gamma = config.layernorm_zero_centered_gamma
     norm.reset_parameters()
+    if config.normalization == "RMSNorm":
+        norm.weight.is_rmsnorm_weight = True  # Megatron's optimizer may give these a weight decay of their own
     for parameter in norm.parameters():
         # Each rank sees a part of the sequence; this mark makes Megatron add up their gradients.
         parameter.sequence_parallel = config.sequence_parallel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from functools import wraps
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
+from autopatch.patches.megatron import process_groups
 
 
 def reduce_contiguous(original: Function) -> Function:
@@ -36,6 +38,9 @@ def reduce_experts_in_their_own_group(original: Function) -> Function:
         if self.config.expert_tensor_parallel_size != self.config.tensor_model_parallel_size:
             for parameter in self.experts.parameters():
                 parameter.allreduce = False
+            for linear in self.experts.modules():  # 0.12 would let whole experts talk to the tensor-parallel ranks
+                if hasattr(linear, "explicit_expert_comm"):
+                    linear.explicit_expert_comm = True
 
     return __init__
 
@@ -57,6 +62,12 @@ def refuse_experts_without_sequence_parallelism(original: Function) -> Function:
     return get_megatron_optimizer
 
 
+def _sends_backward_first(function: Function) -> bool:
+    """Newer releases have the right order, which a swap would undo. The order of its variables tells."""
+    sends = [name for name in inspect.unwrap(function).__code__.co_varnames if name in ("send_prev_op", "send_next_op")]
+    return sends == ["send_prev_op", "send_next_op"]
+
+
 def batch_in_receiving_order(original: Function) -> Function:
     @wraps(original)
     def _batched_p2p_ops(**kwargs: Any) -> Any:
@@ -67,7 +78,7 @@ def batch_in_receiving_order(original: Function) -> Function:
             )
         return original(**kwargs)
 
-    return _batched_p2p_ops
+    return _batched_p2p_ops if _sends_backward_first(original) else original
 
 
 def shapes_in_receiving_order(original: Function) -> Function:
@@ -77,4 +88,15 @@ def shapes_in_receiving_order(original: Function) -> Function:
             tensor_send_next, tensor_send_prev = tensor_send_prev, tensor_send_next
         return original(self, tensor_send_next, tensor_send_prev, *args, **kwargs)
 
-    return _communicate_shapes
+    return _communicate_shapes if _sends_backward_first(original) else original
+
+
+def global_shapes_in_receiving_order(original: Function) -> Function:
+    @wraps(original)
+    def _communicate_shapes(tensor_send_next: Any, tensor_send_prev: Any, *args: Any, **kwargs: Any) -> Any:
+        config = kwargs["config"] if "config" in kwargs else args[2]
+        if process_groups.Global().pp.size() == 2 and not config.use_ring_exchange_p2p:
+            tensor_send_next, tensor_send_prev = tensor_send_prev, tensor_send_next
+        return original(tensor_send_next, tensor_send_prev, *args, **kwargs)
+
+    return _communicate_shapes if _sends_backward_first(original) else original

@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 
 import torch
 from megatron.core.dist_checkpointing.utils import replace_prefix_for_sharding
-from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import layers
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
 from autopatch.kernels.grouped import grouped_matmul
+from autopatch.patches.arguments import with_known_keywords
+from autopatch.patches.megatron import process_groups
 from autopatch.patches.megatron.extra_state import WithEmptyExtraState
 
 
@@ -22,16 +23,17 @@ class _GroupedLinear(WithEmptyExtraState):
 
     def __init__(
         self, num_gemms: int, input_size: int, output_size: int, *, bias: bool, skip_bias_add: bool,
-        pg_collection: Any = None, **kwargs: Any,
+        pg_collection: Any = None, num_virtual_experts: int = 0, **kwargs: Any,
     ) -> None:  # fmt: skip
         super().__init__()
+        if num_virtual_experts:
+            raise ValueError("Virtual experts need Transformer Engine.")
         self.num_gemms, self.use_bias, self.skip_bias_add = num_gemms, bias, skip_bias_add
-        self._groups = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
+        self._groups = pg_collection or process_groups.Global()
         for index in range(num_gemms):
             # Megatron's own layer knows how to size, draw and mark one expert's parameters.
-            single = self.single_layer(
-                input_size, output_size, bias=bias, skip_bias_add=True, tp_group=self._groups.expt_tp, **kwargs
-            )
+            build = with_known_keywords(self.single_layer, tp_group=self._groups.expt_tp)
+            single = build(input_size, output_size, bias=bias, skip_bias_add=True, **kwargs)
             for name, parameter in single.named_parameters():
                 self.register_parameter(f"{name}{index}", parameter)
 
@@ -53,6 +55,9 @@ class _GroupedLinear(WithEmptyExtraState):
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
         """The experts are slices of one tensor, as they are for sequential experts."""
         groups, metadata, sharded = self._groups, metadata or {}, {}
+        describe = with_known_keywords(
+            make_sharded_tensors_for_checkpoint, tp_group=groups.expt_tp, dp_cp_group=groups.expt_dp
+        )
         for index in range(self.num_gemms):
             expert = groups.ep.rank() * self.num_gemms + index
             if metadata.get("singleton_local_shards"):
@@ -61,12 +66,10 @@ class _GroupedLinear(WithEmptyExtraState):
                 key = prefix
                 offsets = (*sharded_offsets, (len(sharded_offsets), expert, groups.ep.size() * self.num_gemms))
             state = {name: getattr(self, f"{name}{index}") for name in ("weight", "bias")[: 1 + self.use_bias]}
-            shards = make_sharded_tensors_for_checkpoint(
-                {**state, "_extra_state": None}, "", self.split_axes, offsets,
-                tp_group=groups.expt_tp, dp_cp_group=groups.expt_dp,
-            )  # fmt: skip
+            shards = describe({**state, "_extra_state": None}, "", self.split_axes, offsets)
             replace_prefix_for_sharding(shards, "", key)
             for name, shard in shards.items():
+                shard.replica_id = (*shard.replica_id[:2], groups.expt_dp.rank())
                 sharded[f"{prefix}{name}{index if index or name in state else ''}"] = shard
         return sharded
 

@@ -65,6 +65,7 @@ class TELinear(WithEmptyExtraState):
         self, input_size: int, output_size: int, *, parallel_mode: str | None, config: Any, init_method: Any,
         bias: bool, skip_bias_add: bool, skip_weight_param_allocation: bool = False,
         tp_comm_buffer_name: str | None = None, is_expert: bool = False, tp_group: Any = None,
+        name: str | None = None,
     ) -> None:  # fmt: skip
         super().__init__()
         if parallel_mode not in (None, "duplicated") or skip_weight_param_allocation:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from functools import wraps
 from types import ModuleType
 from typing import Any
@@ -29,7 +30,8 @@ def supply_provider(module: ModuleType) -> None:
     from megatron.core.transformer.mlp import MLP
 
     context.assign(module, "TESpecProvider", TESpecProvider)
-    context.assign(module, "TEFusedMLP", MLP)
+    for holder in (module, sys.modules["megatron.core.extensions.transformer_engine"]):
+        context.assign(holder, "TEFusedMLP", MLP)
 
 
 def as_if_installed(module: ModuleType) -> None:
@@ -46,6 +48,19 @@ def norms_that_take_a_config(original: Function) -> Function:
         return TENorm if norm is torch.nn.LayerNorm else norm
 
     return editing(original, ln_pre_impl=buildable, ln_post_impl=buildable)
+
+
+def te_is_there(original: Function) -> Function:
+    @wraps(original)
+    def require(requirement: str, *args: Any, **kwargs: Any) -> Any:
+        return None if requirement == extensions.TE else original(requirement, *args, **kwargs)
+
+    return require
+
+
+def nothing_is_quantized(module: ModuleType) -> None:
+    if vars(module).get("QuantizedTensor", object) is None:
+        context.assign(module, "QuantizedTensor", type("QuantizedTensor", (), {}))
 
 
 def no_router_gemm(module: ModuleType) -> None:

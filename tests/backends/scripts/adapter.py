@@ -1,5 +1,7 @@
 """torch's interface over MindSpore, as MindNLP ships it, on the CPU. The oracle is NumPy."""
 
+from types import SimpleNamespace
+
 import mindtorch
 
 # isort: split
@@ -92,8 +94,9 @@ def check_whisper():
 def check_the_device_is_not_set_again():
     """Stock: The runtime has been initialized"""
     # Two cards, and MindSpore's own refusal.
-    mindtorch.npu.device_count = lambda: 2
-    mindtorch.npu.set_device = lambda device: mindspore.set_device("CPU", 1)
+    mindtorch.npu = torch.npu = SimpleNamespace(
+        device_count=lambda: 2, set_device=lambda _: mindspore.set_device("CPU", 1)
+    )
     state = accelerate.PartialState()
     state.distributed_type, state.device, state.local_process_index = accelerate.DistributedType.MULTI_NPU, None, 1
     state.set_device()

@@ -51,7 +51,10 @@ def test_on_cpu_as_a_rule(project):
     [
         ("npu", "compat-operators.contiguous-scatter-index", "on (device npu)"),
         ("cpu", "compat-data.pool", "off: for npu and mindspore, and the device is cpu"),
-        ("mindspore", "compat-data.masks", "off: needs transformers>=4.54.0.dev0,<5.0.0.dev0, and found 5."),
+        pytest.param(
+            *("mindspore", "compat-data.masks", "off: needs transformers>=4.54.0.dev0,<5.0.0.dev0, and found 5."),
+            marks=pytest.mark.needs("transformers>=5"),
+        ),
         ("mindspore", "compat-data.whisper", "on (device mindspore)"),
         ("mindspore", "device-torch.tensor-cuda", "off: for npu and cpu"),
     ],

@@ -6,10 +6,11 @@ import checks
 from support import Project
 
 SCRIPTS = Path(__file__).parent / "scripts"
-# Stock Megatron on a CPU, with only the rules without which experts and latent attention raise.
+# Stock Megatron on a CPU, with only the rules without which experts, latent attention or checkpoints raise.
 STOCK = {
     "AUTOPATCH_DISABLE": "kernels*,megatron*",
     "AUTOPATCH_ENABLE": "megatron-fallbacks.router-gemm,megatron-fallbacks.te-layers,"
+    "megatron-fallbacks.quantized-tensor,megatron-fallbacks.checkpoint-format,"
     "megatron-layers.head-sizes,megatron-layers.expert-bias",
 }
 

@@ -20,6 +20,7 @@ LAUNCHES = {
     "4 ranks": (4, 4, "cp.vit=1,cp.audio=2", "", ["reversed", *ON_FOUR]),
 }
 
+TOWERS_IMPORT = pytest.mark.needs("megatron-core>=0.16")  # before, the ViT's specs import Transformer Engine
 pytestmark = pytest.mark.xdist_group("megatron layouts")
 
 
@@ -47,6 +48,7 @@ def unsplit_towers(folder, launch):
 
 @pytest.mark.slow(ranks="4")
 @pytest.mark.parametrize(("name", "ranks", "model"), [(name, *layout[:2]) for name, layout in LAYOUTS.items()])
+@TOWERS_IMPORT
 def test_layout(folder, launched, name, ranks, model):
     found = launched("2 ranks" if ranks == 2 else "4 ranks in pairs").report("split.json")[name]
     assert largest_error(found, folder.report("reference1.json")[model]) < (0.02 if model == "bf16" else 5e-6)
@@ -55,6 +57,7 @@ def test_layout(folder, launched, name, ranks, model):
 @pytest.mark.parametrize(
     ("name", "check"), [(name, part) for name in LAUNCHES for part in LAUNCHES[name][4] if part in CHECKS]
 )
+@TOWERS_IMPORT
 def test_beside_the_unsplit_model(launched, name, check):
     for rank in range(LAUNCHES[name][0]):
         checks.assert_passed(launched(name).report(f"results{rank or ''}.json")[check])
@@ -68,31 +71,45 @@ def test_beside_the_unsplit_model(launched, name, check):
         ("4 ranks in pairs", "towers with tensor parallelism"),
     ],
 )
+@TOWERS_IMPORT
 def test_three_towers(unsplit_towers, launched, name, case):
     assert largest_error(launched(name).report("split.json")[case], unsplit_towers) < 1e-4
 
 
+@TOWERS_IMPORT
 def test_each_tower_has_its_own_size_in_any_build_order(launched):
     results = launched("4 ranks").report("split.json")
     # Of 10, 13 and 35 tokens, on the first rank.
     assert results["tokens"] == results["tokens in reverse"] == {"vision": 10, "audio": 7, "language": 9}
 
 
+@TOWERS_IMPORT
 def test_a_setting_that_matches_no_tower(launched):
     message = launched("2 ranks").report("split.json")["unmatched"]
     assert message.endswith("cp.vit matches no tower. The towers are: eyes, text.")
 
 
 @pytest.mark.slow
+@TOWERS_IMPORT
 def test_pipeline_stages_pool_their_towers(launched):
     results = launched("4 ranks in pairs").report("split.json")
     assert results["unmatched on any stage"].endswith("cp.vit matches no tower. The towers are: stage0, stage1.")
     assert results["matched on one stage"] is None
 
 
+@TOWERS_IMPORT
 def test_three_towers_on_the_npu(project, launch, npu, unsplit_towers):
     launch(project, "three_towers.py", ranks=2, AUTOPATCH_CP=2, AUTOPATCH_SET="cp.vit=1", **npu.env).ok()
     assert largest_error(project.report("towers.json"), unsplit_towers) < (1e-4 if npu.is_stand_in else 1e-2)
     report = project.report()
     split = {entry["layer"]: entry["fused"] for entry in report["layers"] if entry["rule"].startswith("context")}
     assert (report["device"], split) == ("npu", {"vision_model": 0, "audio_tower.encoder": 20, "language_model": 20})
+
+
+@pytest.mark.needs("megatron-core<0.16")
+def test_layouts_without_the_towers(folder, launch):
+    names = [name for name, layout in LAYOUTS.items() if layout[0] == 2]
+    launch(folder, "train.py", "layout", *names, ranks=2, AUTOPATCH_CP=2).ok()
+    for name, found in folder.report("layout2.json").items():
+        model = LAYOUTS[name][1]
+        assert largest_error(found, folder.report("reference1.json")[model]) < (0.02 if model == "bf16" else 5e-6), name

@@ -9,8 +9,9 @@ from support import ROOT
 BUILD = """
 import torch, models
 from megatron.core.datasets.utils import compile_helpers
-from megatron.core.transformer.custom_layers import batch_invariant_kernels
 
+if models.RELEASE > 12:
+    from megatron.core.transformer.custom_layers import batch_invariant_kernels
 compile_helpers()
 models.start()
 tokens = models.tokens(2, 8)

@@ -1,8 +1,10 @@
 """Each check in three of the scripts is one test."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 import checks
 from support import Project
@@ -16,15 +18,24 @@ pytestmark = pytest.mark.xdist_group("megatron layers")
 def stock(tmp_path_factory, launch):
     project = Project(tmp_path_factory.mktemp("stock"))
     launch(project, "against_stock.py", "stock", stock=True).ok()
-    assert set(project.report("results.json").values()) == {"passed"}
+    assert all(result.startswith(("passed", "skipped")) for result in project.report("results.json").values())
     return project
 
 
 @pytest.fixture(scope="module", params=["", "kernels*"], ids=["kernels", "no kernels"])
 def compared(request, stock, launch):
-    launch(stock, "against_stock.py", AUTOPATCH_DISABLE=request.param, AUTOPATCH_STRICT=1).ok()
-    calls = [stock.entry(f"kernels-megatron.{rule}")["calls"] for rule in ("attention", "rotate-once", "rms-norm")]
+    launch(
+        stock,
+        "against_stock.py",
+        AUTOPATCH_DISABLE=request.param,
+        AUTOPATCH_STRICT=1,
+        AUTOPATCH_CHECK=int(not request.param),
+    ).ok()
+    rules = ["attention", "rms-norm", *["rotate-once"] * (Version(version("megatron-core")).minor >= 16)]
+    calls = [stock.entry(f"kernels-megatron.{rule}")["calls"] for rule in rules]
     assert not any(calls) if request.param else all(calls)
+    checked = {entry["rule"].partition(".")[2] for entry in stock.report()["checks"] if entry["calls"]}
+    assert checked == (set() if request.param else set(rules))  # and none failed, or --strict would have stopped it
     return stock.report("results.json")
 
 

@@ -16,6 +16,7 @@ from autopatch.engine import outcomes
 from autopatch.parallel.split import Split
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
+from autopatch.patches.megatron import process_groups
 from autopatch.patches.megatron.context_parallel import batches, gradients, shard, streams, support, towers
 from autopatch.patches.megatron.context_parallel.attention import COUNTED_AS as _RULE
 from autopatch.patches.megatron.context_parallel.layout import Layout
@@ -53,7 +54,7 @@ def _group(block: Any, tower: towers.Tower) -> Any:
 
 
 def _settle(block: Any, tower: towers.Tower) -> None:
-    if block.pg_collection.pp.size() == 1:
+    if process_groups.of(block).pp.size() == 1:
         towers.check_settings()
     asked = block.config.context_parallel_size
     if asked not in (1, tower.size):
@@ -71,7 +72,7 @@ def _settle(block: Any, tower: towers.Tower) -> None:
 
 
 def _check(block: Any, tower: towers.Tower, group: Any) -> None:
-    own_groups = (block.pg_collection.tp, block.pg_collection.pp)
+    own_groups = (process_groups.of(block).tp, process_groups.of(block).pp)
     others = {rank for own in own_groups for rank in dist.get_process_group_ranks(own)} - {dist.get_rank()}
     cause = next(support.obstacles(block), None)
     if others.intersection(dist.get_process_group_ranks(group)):
@@ -102,19 +103,15 @@ def _why_whole(block: Any, given: dict[str, Any], group: Any) -> str:
 
 
 def _shard(block: Any, tower: towers.Tower, given: dict[str, Any], group: Any) -> shard.Shard:
-    config, split = block.config, Split.even(group, len(_input(block, given)))
+    config, groups, split = block.config, process_groups.of(block), Split.even(group, len(_input(block, given)))
     gathers_tokens = config.num_moe_experts and config.moe_token_dispatcher_type == "allgather"
-    if (
-        gathers_tokens
-        and split.total % group.size()
-        and block.pg_collection.tp_ep.size() > block.pg_collection.tp.size()
-    ):
+    if gathers_tokens and split.total % group.size() and groups.tp_ep.size() > groups.tp.size():
         raise context.refusal(
             _RULE,
             f"{split.total} tokens of {tower.name} do not divide among {group.size()} ranks, and the allgather "
             'dispatcher needs as many from each. Set moe_token_dispatcher_type="alltoall".',
         )
-    layout = Layout.repeated(split, block.pg_collection.tp.size() if config.sequence_parallel else 1)
+    layout = Layout.repeated(split, groups.tp.size() if config.sequence_parallel else 1)
     return shard.Shard(tower.name, split, layout, given.get("packed_seq_params"))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from autopatch.engine import outcomes
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.megatron import extensions
+from autopatch.patches.megatron import extensions, process_groups
 from autopatch.patches.megatron.attention import Call
 from autopatch.patches.megatron.context_parallel import attention, streams, support
 from autopatch.patches.megatron.context_parallel.layout import Layout, zigzag_runs
@@ -46,7 +46,7 @@ def exchange_heads(original: Function) -> Function:
 def _group(module: Any) -> Any:
     from megatron.core import parallel_state
 
-    return getattr(module.pg_collection, "cp", None) or parallel_state.get_context_parallel_group()
+    return getattr(process_groups.of(module), "cp", None) or parallel_state.get_context_parallel_group()
 
 
 def _obstacle(module: Any) -> str | None:
@@ -148,7 +148,9 @@ def refuse_a_cache(original: Function) -> Function:
 
 def weigh_router_losses(original: Function) -> Function:
     @wraps(original)
-    def forward_step_calc_loss(model: Any, output_tensor: Any, loss_func: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward_step_calc_loss(
+        model: Any, output_tensor: Any, loss_func: Any, config: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         result = original(model, output_tensor, loss_func, config, *args, **kwargs)
         is_split = getattr(config, "num_moe_experts", None) is not None and config.context_parallel_size > 1
         if is_split and config.calculate_per_token_loss:

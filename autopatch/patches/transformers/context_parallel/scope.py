@@ -31,16 +31,23 @@ def current() -> Scope | None:
 
 def kept_for_recomputation(original: Function) -> Function:
     @wraps(original)
-    def checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
-        if (scope := current()) is None:
-            return original(function, *args, **kwargs)
-
-        def in_scope(*inner_args: Any, **inner_kwargs: Any) -> Any:
-            if current() is scope:
-                return function(*inner_args, **inner_kwargs)
-            with scope.entered():
-                return function(*inner_args, **inner_kwargs)
-
-        return original(in_scope, *args, **kwargs)
+    def checkpoint(function: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if function is not None:
+            return original(_in_present_scope(function), *args, **kwargs)
+        decorator = original(*args, **kwargs)  # from torch 2.14 on
+        return lambda inner: wraps(inner)(lambda *given, **named: decorator(_in_present_scope(inner))(*given, **named))
 
     return checkpoint
+
+
+def _in_present_scope(function: Function) -> Function:
+    if (scope := current()) is None:
+        return function
+
+    def in_scope(*args: Any, **kwargs: Any) -> Any:
+        if current() is scope:
+            return function(*args, **kwargs)
+        with scope.entered():
+            return function(*args, **kwargs)
+
+    return in_scope

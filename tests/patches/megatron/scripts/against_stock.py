@@ -9,7 +9,7 @@ import sys
 
 import models
 import torch
-from layout_table import MODELS
+from layout_table import HAS_MORE, MODELS
 from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.dot_product_attention import DotProductAttention
@@ -103,6 +103,7 @@ def check_local_checkpoints_have_the_stock_keys():
 
 
 def check_the_te_specs_of_other_models():
+    models.needs(16)
     from megatron.core.models.bert import bert_layer_specs as bert
     from megatron.core.models.bert.bert_model import BertModel
     from megatron.core.models.vision import vit_layer_specs as vit
@@ -215,7 +216,9 @@ def check_attention_on_random_configurations():
         masks = [None, future(length, length), future(length, length) | padding, padding.expand(-1, -1, length, -1)]
         masks.append(torch.rand(2, 4, length, length, generator=scattered).cuda() < 0.5)
         mask = pick.choice(masks if description["kind"] == "causal" else [*masks, padding])
-        if mask is None and pick.random() < 0.7:
+        if not HAS_MORE:
+            del description["softmax_type"]
+        elif mask is None and pick.random() < 0.7:
             description.update(window_size=pick.choice([(0, 0), (5, 0), (140, 0), (3, 4)]))
             description.update(window_attn_skip_freq=pick.choice([None, 2, 3]))
         if mask is not None and mask.all(-1).any():
@@ -235,16 +238,19 @@ def check_padding_beside_causality():
 
 
 def check_padding_beside_a_window():
+    models.needs(16)
     padding, too_old = left_padding(200, 0, 3).flip(-1), future(200, 200).mT.tril(-7)
     mask = padding | future(200, 200) | too_old if STOCK else padding
     agree("padded window", attention(200, 200, mask, **ours(window_size=(6, 0))))
 
 
 def check_a_window_that_is_open_on_one_side():
+    models.needs(16)
     agree("open window", attention(40, 40, None, window_size=(40 if STOCK else -1, 2)))
 
 
 def check_an_open_window_and_te_keep_causality():
+    models.needs(16)
     for spec, window, meant in [("local", (5, -1), (5, 0)), ("local", (-1, -1), None), ("te", (5, 3), (5, 0))]:
         agree(
             f"causal window {spec} {window}", trained(build(window_size=meant if STOCK else window, **ours(spec=spec)))
@@ -267,7 +273,7 @@ def check_bias():
 
 def check_packed_sequences():
     lengths = [5, 1, 140, 9]
-    for name, padded in [("dense", lengths), ("dense", [8, 4, 140, 12]), ("mla", lengths)]:
+    for name, padded in [("dense", lengths), ("dense", [8, 4, 140, 12]), ("mla", lengths)][: 2 + HAS_MORE]:
         for spec in ("local", "te")[: 1 if name == "mla" else 2]:
             model = build(**MODELS[name], **ours(spec=spec))
             tokens = models.tokens(1, sum(padded))
@@ -291,7 +297,7 @@ def check_te_attention_ignores_a_placeholder_mask():
 
 def check_attention_under_autocast():
     with torch.autocast("cuda", torch.bfloat16):
-        agree("autocast", attention(150, 150, None, window_size=(20, 0)), tolerance=0.06)
+        agree("autocast", attention(150, 150, None, window_size=(20, 0) if HAS_MORE else None), tolerance=0.06)
 
 
 # Inference. Stock has no cache here: it reads the whole sequence at once.
@@ -323,6 +329,8 @@ def check_decoding_with_a_cache():
         "some layers unrotated": {**MODELS["dense"], "no_rope_freq": 2},
     }
     for name, description in descriptions.items():
+        if not HAS_MORE and name in ("window", "some layers unrotated"):
+            continue
         for chunks in ([12, 1, 1, 1], [1, 1, 5, 3, 1], [7, 150, 2, 1]):
             agree(f"decode {name} {chunks}", decoded(build(**description).eval(), chunks, rows=3))
 

@@ -8,9 +8,8 @@ import types
 import models
 import pytest
 import torch
-from layout_table import MODELS
+from layout_table import HAS_MORE, MODELS, OFFSETS
 from megatron.core import tensor_parallel
-from megatron.core.extensions import transformer_engine as te
 from megatron.core.fusions.fused_layer_norm import FusedLayerNorm
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -61,10 +60,11 @@ def check_every_norm_is_ours():
 def check_spec_arguments_are_passed_on():
     for build in (gpt_layer_specs.get_gpt_layer_local_spec, gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec):
         assert build(qk_l2_norm=True).submodules.self_attention.submodules.q_layernorm is L2Norm
-        assert build(num_experts=2).submodules.mlp.module.__name__ == "MoELayer"
+        assert "MoELayer" in repr(build(num_experts=2).submodules.mlp)
 
 
 def check_te_layers_are_real_and_keep_their_names():
+    te = gpt_layer_specs if models.RELEASE < 13 else sys.modules["megatron.core.extensions.transformer_engine"]
     for name in ("TELinear", "TEDotProductAttention", "TEColumnParallelGroupedLinear", "TEColumnParallelLinear"):
         assert inspect.isclass(getattr(te, name)) and issubclass(getattr(te, name), torch.nn.Module)
     model = models.make_model(spec="te")
@@ -85,6 +85,7 @@ def check_te_extra_state_loads():
 
 
 def check_te_op_fuser_and_multi_token_prediction_build():
+    models.needs(16)
     config = models.make_config(num_layers=1, mtp_num_layers=1, mtp_loss_scaling_factor=0.1)
     spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(use_te_op_fuser=True)
     extra = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, use_transformer_engine=True)
@@ -100,7 +101,9 @@ def check_megatrons_own_fused_norm_needs_no_apex():
 
 
 def check_zero_centred_gamma_keeps_its_precision_in_bf16():
-    norm = te.TENorm(models.make_config(normalization="RMSNorm", layernorm_zero_centered_gamma=True, bf16=True), 4096)
+    norm = gpt_layer_specs.TENorm(
+        models.make_config(normalization="RMSNorm", layernorm_zero_centered_gamma=True, bf16=True), 4096
+    )
     torch.nn.init.constant_(norm.weight, 0.003)  # in bf16, 1 + 0.003 is 1
     x = (torch.randn(256, 4096, device="cuda") * torch.rand(256, 1, device="cuda").exp()).bfloat16()
     gain = norm(x).double().norm() / torch.nn.functional.rms_norm(x.double(), [4096], eps=norm.eps).norm()
@@ -135,6 +138,8 @@ def check_what_cannot_work_is_refused_at_construction():
         "recompute_norm must be True or False": {"recompute_norm": "false"},
         "recompute_norm_num_layers must be a count": {"recompute_norm": True, "recompute_norm_num_layers": -2},
     }
+    if not HAS_MORE:
+        del refused["qk_clip=True needs Transformer Engine"]
     for message, description in refused.items():
         with pytest.raises(autopatch.AutopatchError, match=f'rule "megatron-.*{message}'):
             models.make_model(**description)
@@ -146,8 +151,8 @@ def check_what_cannot_work_is_refused_at_construction():
 def check_no_score_matrix_is_kept():
     padding = torch.zeros(2, 1, 1, 512, dtype=torch.bool, device="cuda")
     for description, mask in [
-        ({}, None), ({}, padding), ({"attention_dropout": 0.1}, None), ({"window_size": (30, 0)}, None),
-        ({"softmax_type": "learnable"}, None), (MODELS["mla"], None),
+        ({}, None), ({}, padding), ({"attention_dropout": 0.1}, None), (OFFSETS, None),
+        ({"window_size": (30, 0) if HAS_MORE else None}, None), (MODELS["mla"], None),
     ]:  # fmt: skip
         largest = max(kept_for_backward(models.make_model(num_layers=1, **description), 512, mask=mask))
         assert largest < 512 * 512 * 4, description

@@ -1,5 +1,11 @@
 """The models and layouts that train.py runs. Every layout of a model must give the numbers of stock on one rank."""
 
+from importlib.metadata import version
+
+RELEASE = int(version("megatron-core").split(".")[1])
+# 0.12 has no softmax offsets, no windows, no biases in its experts and no packed latent attention.
+HAS_MORE = RELEASE > 12
+OFFSETS = {"softmax_type": "learnable"} if HAS_MORE else {}
 SWIGLU = {"normalization": "RMSNorm", "gated_linear_unit": True, "activation": "silu", "add_bias_linear": False}
 EXPERTS = {
     "num_moe_experts": 4, "moe_router_load_balancing_type": "none", "moe_token_dispatcher_type": "alltoall",
@@ -7,9 +13,9 @@ EXPERTS = {
 }  # fmt: skip
 MODELS = {
     "dense": {**SWIGLU, "num_query_groups": 2},
-    "classic": {"qk_layernorm": True, "softmax_type": "learnable", "positions": "learned_absolute", "tied": True},
+    "classic": {"qk_layernorm": True, **OFFSETS, "positions": "learned_absolute", "tied": True},
     "moe": {**SWIGLU, **EXPERTS, "moe_shared_expert_intermediate_size": 16},
-    "moe with bias": EXPERTS,
+    "moe with bias": {**EXPERTS, "add_bias_linear": HAS_MORE},
     "mla": {
         **SWIGLU, "multi_latent_attention": True, "qk_layernorm": True, "q_lora_rank": 16, "kv_lora_rank": 16,
         "qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 6, "rope_type": "rope",
@@ -29,9 +35,9 @@ SHARDED = {"distributed_optimizer": True}
 FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 FUSIONS = {
     "masked_softmax_fusion": True, "apply_rope_fusion": True, "gradient_accumulation_fusion": True,
-    "persist_layer_norm": True, "moe_permute_fusion": True, "moe_router_fusion": True, "bias_dropout_fusion": True,
+    "persist_layer_norm": True, "moe_permute_fusion": True, "bias_dropout_fusion": True,
     "bias_activation_fusion": True, "cross_entropy_loss_fusion": True, "cross_entropy_fusion_impl": "te",
-    "tp_comm_overlap": True,
+    "tp_comm_overlap": True, **({"moe_router_fusion": True} if HAS_MORE else {}),
 }  # fmt: skip
 
 

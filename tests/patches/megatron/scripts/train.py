@@ -16,7 +16,6 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
-from megatron.core.utils import get_batch_on_this_cp_rank
 
 STEPS, BATCH, MICRO_BATCH, LENGTH = 3, 8, 2, 16
 
@@ -101,7 +100,7 @@ class Run:
         if self.description.get("ragged"):  # tokens after the last that counts change no loss
             rows = torch.nn.functional.pad(rows, (0, index))
         batch = {"input_ids": rows[:, :-1], "position_ids": models.positions(rows[:, :-1]), "labels": rows[:, 1:]}
-        losses = model(**get_batch_on_this_cp_rank(batch), attention_mask=None)
+        losses = model(**models.own_tokens(batch), attention_mask=None)
         ranks = self.config.context_parallel_size  # the schedule multiplies by it
         return losses, lambda losses: (losses[:, :LENGTH].mean() / ranks, losses[:, :LENGTH].mean().item())
 
