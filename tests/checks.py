@@ -4,8 +4,11 @@ import json
 import os
 import re
 import traceback
+from importlib.metadata import version
 from pathlib import Path
 from unittest import SkipTest
+
+from packaging.requirements import Requirement
 
 ON_PATH = {"PYTHONPATH": str(Path(__file__).parent)}
 
@@ -18,6 +21,12 @@ def assert_passed(result):
     if result.startswith("skipped: "):
         raise SkipTest(result.removeprefix("skipped: "))
     assert result == "passed", result
+
+
+def need(requirement):
+    wanted = Requirement(requirement)
+    if not wanted.specifier.contains(version(wanted.name), prereleases=True):
+        raise SkipTest(f"needs {requirement}")
 
 
 def run(namespace):

@@ -1,8 +1,8 @@
-from importlib.metadata import version
+from unittest import SkipTest
 
 import pytest
-from packaging.requirements import Requirement
 
+import checks
 import faults
 from support import MODES, Project
 from targets import CPU, STAND_IN_NPU, Target
@@ -23,9 +23,11 @@ def pytest_collection_modifyitems(config, items):
         return any(all(words[name].startswith(start) for name, start in mark) for mark in marks)
 
     for item in items:
-        for need in (Requirement(text) for mark in item.iter_markers("needs") for text in mark.args):
-            if not need.specifier.contains(version(need.name), prereleases=True):
-                item.add_marker(pytest.mark.skip(reason=f"needs {need}"))
+        for mark in item.iter_markers("needs"):
+            try:
+                checks.need(*mark.args)
+            except SkipTest as reason:
+                item.add_marker(pytest.mark.skip(reason=str(reason)))
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=list(filter(is_slow, items)))
         items[:] = [item for item in items if not is_slow(item)]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -71,6 +72,7 @@ def clean_environment(**variables):
     )
     environment = {name: value for name, value in os.environ.items() if not name.startswith(drop)}
     environment.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
+    environment["WANDB_MODE"] = "disabled"  # older Trainers report to whatever is installed
     return {**environment, **{name: str(value) for name, value in variables.items()}}
 
 
@@ -112,6 +114,8 @@ def execute(command, cwd, env=None, timeout=300, stdin=""):
             os.killpg(process.pid, signal.SIGKILL)
             out, err = "", ""
         raise AssertionError(f"timed out after {timeout} s\n{out}\n{err}") from None
+    # torch 2.9 prints this line on stdout, for each rank, and the ranks' lines may run into each other.
+    out = re.sub(r"(?s)\[Gloo\] Rank .*? peer ranks is : \d+\n", "", out)
     return Result(process.returncode, out, err)
 
 

@@ -6,9 +6,12 @@ import re
 import sys
 from dataclasses import dataclass
 
+import pytest
+
 from support import ROOT, execute
 
 STAND_IN = ROOT / "tests/stand_in"
+needs_stand_in = pytest.mark.needs("torch==2.13.*")  # it is built from that release's headers
 
 
 @dataclass(frozen=True)

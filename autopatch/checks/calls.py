@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from autopatch._gate import GATE
 from autopatch.checks import compare
-from autopatch.checks.compare import Call, Function, Unchecked
+from autopatch.checks.compare import Call, Unchecked
 from autopatch.engine import machine, outcomes, process
 from autopatch.engine.counting import at_trace_time
 from autopatch.engine.errors import AutopatchError, StrictError
+from autopatch.patches.arguments import Function
 
 if TYPE_CHECKING:
     from autopatch.engine.check_log import RuleChecks

@@ -16,8 +16,8 @@ from torch import Tensor
 from autopatch.checks import dropout
 from autopatch.checks.sandbox import Sandbox, version
 from autopatch.kernels.stock import Stock
+from autopatch.patches.arguments import Function
 
-Function = Callable[..., Any]
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _GRADIENT = "gradient of "
 

@@ -40,7 +40,7 @@ class Sandbox:
         if torch.is_grad_enabled():
             self._undo.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
         self._undo.enter_context(_without_autocast_cache())
-        self._keep(torch.device("cpu"), torch.get_rng_state, torch.set_rng_state)
+        self._keep(torch.device("cpu"), torch.default_generator.get_state, torch.default_generator.set_state)
         self._undo.callback(random.setstate, random.getstate())
         if numpy := sys.modules.get("numpy.random"):
             self._undo.callback(numpy.set_state, numpy.get_state())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from autopatch.engine.errors import Missing, RuleProblem, Skipped, Wait, nearest
 from autopatch.engine.resolve import Resolver
 from autopatch.engine.rules import Rule, Target
 from autopatch.engine.session import Session
-from autopatch.engine.slots import Slot
+from autopatch.engine.slots import Slot, namespace
 from autopatch.engine.stack import failure
 
 _Found = TypeVar("_Found")
@@ -52,7 +53,7 @@ class Examination:
         except Unloadable as crash:
             self.status, self.reason = "unexamined", f"{crash.module} does not import"
             is_expected = isinstance(crash.error, ImportError) and (rule.built_in or rule.optional)
-            if not is_expected and crash.module not in (rule.target.parts[0], "megatron.core"):
+            if not is_expected and crash.module not in (rule.target.parts[0], _package_of(rule)):
                 self._find("fault", f"Its target's module, {crash.module}, does not import: {described(crash.error)}")
         except (Exception, SystemExit) as error:
             problem = failure(error)
@@ -78,6 +79,9 @@ class Examination:
     def _examine(self) -> None:
         rule, session = self._rule, self._session
         try:
+            if rule.action in ("wrap", "replace"):
+                self._load(_package_of(rule))
+            before = set(sys.modules)
             slot = self._locate()
         except (Missing, Unloadable):
             versions.check(rule.requires)  # a false condition is often why
@@ -96,6 +100,7 @@ class Examination:
             original = descriptors.inner(session.ledger.original_at(slot))
             self._compare_signatures(original, code)
             self.strangers = patchers.strangers(rule, original, descriptors.inner(slot.read()))
+            self._find_move(slot.owner if slot.in_class else original, before)
         for text, known in rule.relies_on.items():
             self._compare_source(text, known)
 
@@ -117,6 +122,15 @@ class Examination:
                     raise Missing(f"{wait.module} does not stay imported.") from None
                 tried.add(wait.module)
                 self._load(wait.module)
+
+    def _find_move(self, target: Any, loaded_before: set[str]) -> None:
+        """A library may keep an old module for its users, and no longer import it. The rule would wait for ever."""
+        named = next(name for name in reversed(self._rule.target.possible_modules()) if name in sys.modules)
+        home = getattr(target, "__module__", None) or named
+        is_forwarded = "__getattr__" in namespace(sys.modules[named]) and named not in loaded_before
+        if is_forwarded and home in loaded_before and not f"{home}.".startswith(f"{named}."):
+            problem = f"Its target has moved to {home}. The rule applies only if something imports {named}."
+            self._find("warning", problem, "" if self._rule.built_in else "Name the new place in the target.")
 
     def _compare_signatures(self, original: Any, code: Any) -> None:
         patched = self._session.ledger.function_of(self._rule)
@@ -165,6 +179,10 @@ class Examination:
         elif level == "fault":
             advice += f" To run without it: --disable {rule.name}"
         self.findings.append(Finding(level, rule.name, problem, advice))
+
+
+def _package_of(rule: Rule) -> str:
+    return "megatron.core" if rule.target.parts[:2] == ("megatron", "core") else rule.target.parts[0]
 
 
 def _parameters(function: Any) -> list[inspect.Parameter]:

@@ -111,6 +111,8 @@ class Table:
                 settings[name] = self._setting_value(name, value, from_text=False, also=FILE_OPTIONS)
             elif type(value) is not FILE_OPTIONS[name]:
                 raise ValueError(f'"{name}" must be of type {FILE_OPTIONS[name].__name__}, not {value!r}.')
+            elif "\0" in "".join(map(str, value if isinstance(value, list) else [value])):
+                raise ValueError(f'"{name}" holds a NUL character, which no path or name can.')
             else:
                 options[name] = split_names(map(str, value)) if isinstance(value, list) else value
         return Options(settings=settings, **options).anchored(os.path.dirname(pack.source))

@@ -117,7 +117,7 @@ class _Inquiry:
         precision = PRECISIONS[self._base.precision]
         limits = f"{precision.loss:.0e} in the loss and {precision.tensors:.0e} in each gradient"
         limits = limits if self._base.steps else f"{precision.tensors:.0e}"
-        tested = f"Tested: {', '.join(names)}." if names else "Nothing was tested: both runs had the same rules."
+        tested = f"The second run added {', '.join(names)}." if names else "The second run added no rule that ran."
         return f"{tested}\nThe numbers agree, within {limits} ({self._base.precision}){ending}"
 
     def _first_bad_step(self, result: Result) -> int | None:

@@ -10,7 +10,7 @@ from autopatch.engine.errors import UsageError
 from autopatch.engine.options import Options
 from autopatch.engine.rule_files import read_pack
 from autopatch.engine.table import Table
-from support import FIXES, rule, rule_file
+from support import FIXES, ROOT, rule, rule_file
 
 GOOD = rule_file(rule("a.f", why="Très bien."))
 SETTING = '[[setting]]\nname = "log_every"\ndefault = 10\n'
@@ -159,6 +159,10 @@ def test_work_grows_linearly_to_ten_thousand_rules(project):
 
 def test_gate_watches_the_packages_that_the_built_in_rules_patch():
     assert {rule.target.parts[0] for rule in Table(Options()).rules.values()} == set(BUILT_IN_PACKAGES)
+
+
+def test_the_rule_reference_is_up_to_date(project):
+    assert project.python(ROOT / "tools/rule_reference.py").ok().out == (ROOT / "docs/rules.md").read_text()
 
 
 def test_every_built_in_rule_says_why_and_is_in_a_family():

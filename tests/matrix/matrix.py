@@ -62,7 +62,14 @@ def run(cell, records):
     verdict = f"{len(report['findings'])} findings" if report["findings"] else "clean"
     outcome = f"{passed} pass, " + f"**{failed} fail**, " * bool(failed) + f"{skipped} skipped"
     row = " | ".join(
-        ["", cell, *(report["versions"][name] for name in COLUMNS), f"{verdict}, {fitting} rules", outcome, ""]
+        [
+            "",
+            cell,
+            *(report["versions"][name].partition("+")[0] for name in COLUMNS),
+            f"{verdict}, {fitting} rules",
+            outcome,
+            "",
+        ]
     )
     print(row.strip(), flush=True)
     TABLE.write_text(re.sub(rf"(?m)^\| {cell} \|.*$", row.strip(), TABLE.read_text()))

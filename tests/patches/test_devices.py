@@ -6,7 +6,7 @@ import os
 import pytest
 
 from support import rule
-from targets import STAND_IN
+from targets import STAND_IN, needs_stand_in
 
 without_accelerator = pytest.mark.skipif(
     any(map(os.path.exists, ["/dev/nvidiactl", "/dev/kfd", "/dev/davinci_manager"])), reason="has an accelerator"
@@ -18,7 +18,7 @@ without_accelerator = pytest.mark.skipif(
     ("device", "variables", "says"),
     [
         ("npu", {}, "torch_npu is not installed"),
-        ("npu", {"PYTHONPATH": STAND_IN, "STAND_IN_NPUS": 0}, "torch_npu finds no NPU"),
+        pytest.param("npu", {"PYTHONPATH": STAND_IN, "STAND_IN_NPUS": 0}, "finds no NPU", marks=needs_stand_in),
         ("cuda", {}, "device cuda was asked for"),
     ],
 )
@@ -31,6 +31,7 @@ def test_absent_device_is_an_error(project, mode, device, variables, says):
 
 @without_accelerator
 @pytest.mark.parametrize(("count", "device"), [(1, "npu"), (0, "cpu")])
+@needs_stand_in
 def test_auto_takes_the_first_device_that_exists(project, count, device):
     project.write({"a.py": "def f(): return 1"}).rules(rule("a.f", device=[device]))
     script = "import a, sys; print(a.f(), 'torch' in sys.modules); import torch; print(torch.device('cuda'))"

@@ -7,7 +7,7 @@ import pytest
 
 import checks
 from support import Project
-from targets import STAND_IN
+from targets import STAND_IN, needs_stand_in
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -40,6 +40,7 @@ def test_operator(operators, check):
     checks.assert_passed(operators[check])
 
 
+@needs_stand_in
 def test_the_stand_in_counts_calls_and_needs_no_vendor_wheel(project):
     script = """
         import torch, torch_npu

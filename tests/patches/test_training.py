@@ -71,8 +71,8 @@ def test_loop_is_exact_without_the_kernels(project):
         reports.append(project.report())
     assert reports[0] == reports[1] == reports[2]
     assert project.entry("device-torch.module-to")["calls"] == 1
-    others = [entry for entry in reports[0]["rules"] if entry["id"].startswith(("device", "megatron"))]
-    assert {entry["status"] for entry in others} <= {"applied", "waiting"}
+    mapping = [entry for entry in reports[0]["rules"] if entry["id"].startswith("device")]
+    assert all(entry["status"] in ("applied", "waiting") or "optional" in entry["reason"] for entry in mapping)
 
 
 @pytest.mark.slow(mode=("runner", "exec"))

@@ -23,6 +23,7 @@ def results(tmp_path_factory):
     return on
 
 
+@pytest.mark.slow(target="npu")
 @pytest.mark.xdist_group("check")
 @pytest.mark.parametrize("check", checks.names_in(SCRIPT))
 @pytest.mark.needs("transformers>=5.20")

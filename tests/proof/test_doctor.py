@@ -99,6 +99,14 @@ def test_each_kind_of_misfit_is_named_with_what_to_do(toy):
     assert text.status == 1 and "\nfault: toy.late\n" in text.out and text.out.endswith("7 faults, no warnings.\n")
 
 
+def test_a_target_that_has_moved_behind_a_forwarding_module(project):
+    old = "from pkg import new\ndef __getattr__(name): return getattr(new, name)"
+    project.write({"pkg/__init__.py": "from pkg import new", "pkg/new.py": "def f(): pass", "pkg/old.py": old})
+    project.rules(rule("pkg.new.f"), rule("pkg.old.f"))
+    said = doctor(project, *ONLY_MINE)["said"]
+    assert list(said) == ["toy.r2"] and "has moved to pkg.new" in said["toy.r2"]
+
+
 def test_a_library_that_crashes_hides_nothing_else(toy):
     crashes = {
         "raises": "1 / 0",

@@ -1,8 +1,9 @@
-"""autopatch verify. tests/slow has it on the planted faults, and on Megatron's layouts."""
+"""autopatch verify."""
 
 import itertools
 import os
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from autopatch.verify.search import culprits
 from support import clean_environment, rule
 
 SCRIPTS = Path(__file__).parent / "scripts"
+PLANTED = runpy.run_path(str(SCRIPTS / "planted_targets.py"))["RULES"]
 LIBRARY = """
     def activation(x): return x.tanh()
     def loss(x): return x.square().mean()
@@ -73,6 +75,16 @@ def test_a_gradient_that_clipping_hides_is_traced_to_its_rule(toy):
     assert "never ran, so nothing is known of them: toy.r3." in result.out
 
 
+@pytest.mark.slow
+@pytest.mark.needs("transformers>=5.20")
+@pytest.mark.parametrize("name", ["no_causality", "wrong_derivative", "mean_over_padding_too"])
+def test_a_planted_fault_is_named(project, name):
+    """One in the loss only on some batches, one in the gradient alone, one in the count."""
+    project.rules(rule(PLANTED[name], id=name, wrap=f"planted:{name}", aliases=False))
+    result = verify(project, "--keep", "kernels*", SCRIPTS / "llama.py")
+    assert result.status == 1 and result.out.endswith(f"  --disable toy.{name}\n"), result.out
+
+
 def test_a_script_that_does_not_repeat_itself_blames_no_rule(toy):
     result = verify(toy.rules(rule("library.loss", wrap="mine:same")), "-q", "train.py", "unseeded")
     assert (result.status, result.err) == (2, "") and "not repeatable" in result.out and "--disable" not in result.out
@@ -86,6 +98,7 @@ def test_a_script_that_needs_a_rule(project):
     assert "took no optimizer step" in verify(project, "--keep", "toy", "train.py").out
 
 
+@pytest.mark.slow
 def test_inference_is_compared_by_its_results_and_a_crash_is_traced(toy):
     script = """
         import torch, library

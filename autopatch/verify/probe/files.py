@@ -9,15 +9,14 @@ import shutil
 import stat
 import sys
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from types import ModuleType
 from typing import Any
 
+from autopatch.patches.arguments import Function
 from autopatch.verify.probe import link
 
-Function = Callable[..., Any]
 _CACHES = {"__pycache__", ".cache", ".triton", ".nv"}
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_EXTENSIONS_DIR")
 # For each audit event, which argument is the file that it destroys, and which the folder that it is relative to.

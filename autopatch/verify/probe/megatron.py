@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from autopatch.patches.arguments import Function
 from autopatch.verify.probe import seats, steps
 
 
-def recording(original: steps.Function) -> steps.Function:
+def recording(original: Function) -> Function:
     @wraps(original)
     def get_megatron_optimizer(*args: Any, **kwargs: Any) -> Any:
         optimizer = original(*args, **kwargs)

@@ -50,7 +50,7 @@ def test_on_cpu_as_a_rule(project):
     ("device", "name", "verdict"),
     [
         ("npu", "compat-operators.contiguous-scatter-index", "on (device npu)"),
-        ("cpu", "compat-data.pool", "off: for npu and mindspore, and the device is cpu"),
+        ("cpu", "compat-data.map-on-cpu", "off: for npu and mindspore, and the device is cpu"),
         pytest.param(
             *("mindspore", "compat-data.masks", "off: needs transformers>=4.54.0.dev0,<5.0.0.dev0, and found 5."),
             marks=pytest.mark.needs("transformers>=5"),

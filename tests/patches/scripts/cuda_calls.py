@@ -332,6 +332,7 @@ def check_compile():
 
 
 def check_compile_with_streams_and_events():
+    checks.need("torch>=2.13")
     start = torch.cuda.Event(enable_timing=True)
 
     def step(x):

@@ -12,6 +12,7 @@ import planted
 import pytest
 import torch
 import torch.nn.functional as F
+from planted_targets import LLAMA, RULES
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 import autopatch
@@ -21,7 +22,7 @@ from autopatch.engine import api, outcomes
 from autopatch.engine.check_log import CheckLog
 
 DEVICE = os.environ["AUTOPATCH_DEVICE"]
-NORM, MLP = planted.RULES["wrong_epsilon"], planted.RULES["wrong_derivative"]
+NORM, MLP = RULES["wrong_epsilon"], RULES["wrong_derivative"]
 
 
 @contextmanager
@@ -50,13 +51,13 @@ def failed():
 
 
 def fault(name):
-    return planted.RULES[name], getattr(planted, name)
+    return RULES[name], getattr(planted, name)
 
 
 def check_each_planted_fault_is_named_and_the_original_takes_over():
     with active(check=False):
         expected = llama.train(llama.build())
-    for name in planted.RULES:
+    for name in RULES:
         with active(fault(name)) as said:
             losses = llama.train(llama.build())
             assert list(failed()) == [name], (name, failed())
@@ -150,7 +151,7 @@ def check_caches_hooks_and_buffers_see_one_call():
         return lambda *args, **kwargs: original(*args, **kwargs)
 
     def generated(check):
-        with active((f"{planted.LLAMA}:LlamaDecoderLayer.forward", same), check=check):
+        with active((f"{LLAMA}:LlamaDecoderLayer.forward", same), check=check):
             model, calls = llama.build().eval(), []
             model.model.layers[0].mlp.register_buffer("seen", torch.zeros(()))
             model.model.layers[0].mlp.register_forward_hook(lambda layer, *_: calls.append(layer.seen.add_(1).item()))

@@ -52,8 +52,8 @@ def reduce_over_peers(original: Function) -> Function:
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        peers = groups.peers()
-        if peers and peers.are_hidden and not peers.ranks <= set(dist.get_process_group_ranks(self.dp_cp_group)):
+        peers, group = groups.peers(), getattr(self, "dp_cp_group", None)  # in 0.12 a script cannot choose it
+        if peers and peers.are_hidden and group and not peers.ranks <= set(dist.get_process_group_ranks(group)):
             raise context.refusal(
                 _RULE, f"DistributedDataParallel's group {_LEAVES_OUT} Set pg_collection.dp_cp to {_WITH_PEERS}."
             )

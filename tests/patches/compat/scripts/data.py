@@ -99,6 +99,7 @@ def check_whisper():
 
 
 def custom_mask(pattern):
+    checks.need("transformers>=5")  # tests/backends has the masks of 4.57
     config = transformers.LlamaConfig(attn_implementation="sdpa")
     padding = torch.arange(7) >= torch.tensor([[0], [2]])
     with limits.no_vmap():

@@ -103,7 +103,7 @@ def check_local_checkpoints_have_the_stock_keys():
 
 
 def check_the_te_specs_of_other_models():
-    models.needs(16)
+    checks.need("megatron-core>=0.16")
     from megatron.core.models.bert import bert_layer_specs as bert
     from megatron.core.models.bert.bert_model import BertModel
     from megatron.core.models.vision import vit_layer_specs as vit
@@ -238,19 +238,19 @@ def check_padding_beside_causality():
 
 
 def check_padding_beside_a_window():
-    models.needs(16)
+    checks.need("megatron-core>=0.16")
     padding, too_old = left_padding(200, 0, 3).flip(-1), future(200, 200).mT.tril(-7)
     mask = padding | future(200, 200) | too_old if STOCK else padding
     agree("padded window", attention(200, 200, mask, **ours(window_size=(6, 0))))
 
 
 def check_a_window_that_is_open_on_one_side():
-    models.needs(16)
+    checks.need("megatron-core>=0.16")
     agree("open window", attention(40, 40, None, window_size=(40 if STOCK else -1, 2)))
 
 
 def check_an_open_window_and_te_keep_causality():
-    models.needs(16)
+    checks.need("megatron-core>=0.16")
     for spec, window, meant in [("local", (5, -1), (5, 0)), ("local", (-1, -1), None), ("te", (5, 3), (5, 0))]:
         agree(
             f"causal window {spec} {window}", trained(build(window_size=meant if STOCK else window, **ours(spec=spec)))

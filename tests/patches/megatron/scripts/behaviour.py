@@ -85,7 +85,7 @@ def check_te_extra_state_loads():
 
 
 def check_te_op_fuser_and_multi_token_prediction_build():
-    models.needs(16)
+    checks.need("megatron-core>=0.16")
     config = models.make_config(num_layers=1, mtp_num_layers=1, mtp_loss_scaling_factor=0.1)
     spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(use_te_op_fuser=True)
     extra = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, use_transformer_engine=True)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from unittest import SkipTest
 
 import torch
 import torch.distributed as dist
@@ -23,11 +22,6 @@ CHOICES = (
 
 logging.getLogger(GPTModel.__module__).disabled = True  # newer releases call it deprecated, each time
 _started = {}
-
-
-def needs(release):
-    if release > RELEASE:
-        raise SkipTest(f"needs megatron-core 0.{release}")
 
 
 def parallel_sizes(description):

@@ -34,7 +34,12 @@ class Run:
         self.metadata = {name: value for name, value in self.metadata.items() if value is not None}
 
     def weights(self):
-        return {f"part{n}": part.sharded_state_dict(metadata=self.metadata) for n, part in enumerate(self.parts)}
+        state = {}
+        for n, part in enumerate(self.parts):
+            if models.RELEASE < 13 and len(self.parts) > 1:
+                parallel_state.set_virtual_pipeline_model_parallel_rank(n)
+            state[f"part{n}"] = part.sharded_state_dict(metadata=self.metadata)
+        return state
 
     def take(self, state):
         for n, part in enumerate(self.parts):
