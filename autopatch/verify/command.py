@@ -124,7 +124,7 @@ class _Inquiry:
         pairs = enumerate(zip(results.gaps(self._base, result), self._tolerances, strict=False), 1)
         return next((number for number, (gap, limits) in pairs if gap.exceeds(*limits)), None)
 
-    def _difference(self, result: Result, steps: int | None = None) -> str:
+    def _difference(self, result: Result) -> str:
         """Empty if there is none."""
         if result.failure:
             return result.failure
@@ -134,7 +134,7 @@ class _Inquiry:
                 return f"differs at {self._unit} {number}, by {gap.loss:.1e} in the loss (tolerance {limits[0]:.0e})"
             what = f"the gradient ({gap.where})" if self._base.steps else gap.where
             return f"differs at {self._unit} {number}, by {gap.tensors:.1e} in {what} (tolerance {limits[1]:.0e})"
-        wanted = min(len(self._base.series), steps or math.inf) if self._base.steps else len(self._base.series)
+        wanted = len(self._base.series)
         return f"ends after {len(result.series)} {self._unit}s of {wanted}" if len(result.series) < wanted else ""
 
     def _is_within_rounding(self, full: Result) -> bool:

@@ -55,7 +55,9 @@ def _rotated(module: Any, key: Tensor, angles: Tensor) -> Tensor:
 
 
 def _new_keys(adjust: Function, module: Any, inference_context: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """As attention gets them."""
+    """As attention gets them. What the two sides store differs by design, so each gets a cache that is not compared."""
+    caches = inference_context.key_value_memory_dict
+    caches.update({layer: tuple(part.clone() for part in parts) for layer, parts in caches.items()})
     _, key, _, (_, angles), *_ = adjust(module, inference_context, *args, **kwargs)
     return (key if angles is None else _rotated(module, key, angles))[inference_context.sequence_len_offset :]
 

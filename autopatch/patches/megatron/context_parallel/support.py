@@ -10,7 +10,8 @@ from typing import Any
 _KNOWN = (
     "autopatch.", "megatron.core.transformer.", "megatron.core.tensor_parallel.", "megatron.core.fusions.",
     "megatron.core.extensions.transformer_engine", "transformer_engine.", "apex.normalization.",
-    "megatron.core.models.common.embeddings.", "torch.distributed.fsdp",
+    "megatron.core.models.common.embeddings.", "torch.distributed.fsdp", "megatron.core.ops.norm.",
+    "megatron.core.extensions.te_cuda_graphs",
 )  # fmt: skip
 _KNOWN_IN_TORCH = (
     "Module", "ModuleList", "ModuleDict", "Sequential", "Identity", "Linear", "LayerNorm", "RMSNorm", "Dropout",

@@ -9,7 +9,7 @@ import sys
 
 import models
 import torch
-from layout_table import HAS_MORE, MODELS
+from layout_table import HAS_MORE, MODELS, RELEASE
 from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.dot_product_attention import DotProductAttention
@@ -131,7 +131,9 @@ def check_the_te_specs_of_other_models():
 
 
 def check_latent_attention_trains():
-    for index, sizes in enumerate([{}, {"v_head_dim": 16}, {"q_lora_rank": None}, {"rope_type": "yarn"}]):
+    for index, sizes in enumerate(
+        [{}, {"v_head_dim": 16}, {"q_lora_rank": None, "qk_layernorm": RELEASE < 21}, {"rope_type": "yarn"}]
+    ):
         agree(f"mla {index}", trained(build(**{**MODELS["mla"], **sizes}), length=150))
 
 

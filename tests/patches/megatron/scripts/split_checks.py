@@ -23,6 +23,7 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -307,9 +308,12 @@ def check_own_size_with_packed_sequences():
     for description in (DENSE, MLA):
         whole, split = own_twins(description)
         losses, gradients = run(whole, **batch(1, 32), packed_seq_params=packed)
-        own, given = utils.get_thd_batch_on_this_cp_rank(
-            batch(1, 32), packed.cu_seqlens_q, packed.cu_seqlens_q_padded, torch.tensor([16])
-        )
+        if hasattr(utils, "get_thd_batch_on_this_cp_rank"):
+            edges = packed.cu_seqlens_q, packed.cu_seqlens_q_padded
+            own, given = utils.get_thd_batch_on_this_cp_rank(batch(1, 32), *edges, torch.tensor([16]))
+        else:
+            parts = {name: tensor.split([8, 16, 8], 1) for name, tensor in batch(1, 32).items()}
+            own, given = {name: torch.cat([cut(part) for part in parts[name]], 1) for name in parts}, packed
         found = run(split, **own, packed_seq_params=given)
         close(found[0], torch.cat([cut(part) for part in losses.split([8, 16, 8], 1)], 1))
         close(mean_of_ranks(found[1]) * RANKS, gradients)
@@ -331,6 +335,7 @@ def check_own_size_with_a_group_for_one_layer():
 
 def check_own_size_with_multi_token_prediction():
     models.start(**OWN)
+    MTPLossLoggingHelper.tracker.clear()  # of an earlier model's losses
     description = {**DENSE, "mtp_num_layers": 1, "calculate_per_token_loss": True}
     found = run(models.shake(models.make_model(**description, **OWN)), **{n: cut(t) for n, t in batch(2, 16).items()})
     with refused("multi-token prediction would divide"):
@@ -374,7 +379,7 @@ def check_own_size_refusals():
     with refused("a key cache needs whole sequences"):
         model.eval()(own["tokens"], None, None, inference_context=StaticInferenceContext(1, 16))
     with refused("has cross-attention"):
-        TransformerBlock(model.config, decoder_model_with_local_spec())
+        TransformerBlock(models.make_config(**OWN), decoder_model_with_local_spec())
     holder = torch.nn.ModuleDict({"visual": models.make_model(**DENSE, **OWN)})
     with refused(f"cp.vit is 1, and the config of visual has context_parallel_size={RANKS}"):
         run(holder.visual, **own)
