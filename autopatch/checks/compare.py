@@ -105,7 +105,7 @@ def _judge(found: _Run, expected: _Run, precisely: Callable[[torch.dtype], _Run]
             ours_off, theirs_off = (_errors(side, truth.results(written), any_dtype=True) for side in (ours, theirs))
             wrong = [name for name in wrong if math.isinf(errors[name]) or not ours_off[name] <= 3 * theirs_off[name]]
     differences = [_difference(name, ours.get(name), theirs[name], errors[name], tolerance) for name in wrong]
-    return Verdict(max(errors.values()), tolerance, bool(expected.gradients), differences)
+    return Verdict(max(errors.values()), tolerance, any("gradient" in name for name in theirs), differences)
 
 
 def _run(function: Function, call: Call, only: Collection[str] | None = None, cast: torch.dtype | None = None) -> _Run:

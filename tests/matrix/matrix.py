@@ -38,7 +38,8 @@ def tests(python):
     """How many passed, failed and were skipped."""
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.xml")
-        options = ["--numprocesses=2", "--dist=loadgroup", "-q", "--device=cpu", f"--junitxml={results}"]
+        options = ["--numprocesses=2", "--dist=loadgroup", "-q", f"--junitxml={results}"]
+        options += ["--device=cpu"] * (python != sys.executable)  # the stand-in NPU is for the tested torch alone
         # That test would fail for the very fingerprints that are to be recorded; doctor is run here anyway.
         subprocess.run([python, "-m", "pytest", *options, "-k", "not built_in_rules_fit"], cwd=ROOT)
         counts = {

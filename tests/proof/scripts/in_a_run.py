@@ -115,7 +115,7 @@ def check_our_kernels_pass_and_the_run_is_the_same_to_the_bit():
         assert all(entry["calls"] and not entry["mismatch"] and not entry["unchecked"] for entry in entries.values()), (
             entries
         )
-        assert all(entry["with_gradients"] for name, entry in entries.items() if name != "loss"), way
+        assert all(entry["with_gradients"] for entry in entries.values()), way
 
 
 def check_a_fault_in_our_own_kernels_is_found():
