@@ -94,7 +94,8 @@ class _Visit:
                 problem, _, advice = record["absence"].rpartition(". ")
                 self.findings.append(Finding("fault", "device", f"The {problem}.", advice))
         elif "done" in record and is_main:
-            self.versions.update(record["versions"])
+            # An adapter gives its own version for each library that it stands in for.
+            self.versions.update({} if self.device == "mindspore" else record["versions"])
             for module in record["patchers"]:
                 self._strangers.setdefault(module, [])
 

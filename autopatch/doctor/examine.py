@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from autopatch import devices
 from autopatch._gate import GATE
 from autopatch.doctor import fingerprints, helpers, patchers, signatures
 from autopatch.doctor.findings import Finding, Level
@@ -46,6 +47,9 @@ class Examination:
         try:
             if self._why_off.startswith("disabled"):
                 raise Skipped(self._why_off)
+            # Under an adapter, merely to look for a name in "torch" imports things, and may raise.
+            if devices.adapter() and (self._why_off or rule.family not in (None, "compat")):
+                raise Skipped(self._why_off or "torch is an adapter over MindSpore")
             self._require_package()
             self._examine()
         except Skipped as reason:

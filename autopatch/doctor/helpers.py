@@ -68,6 +68,7 @@ class _Reading:
         self._asked_about = {node.value for node in nodes if isinstance(node, ast.Constant)}
         shadowed = {node.arg for node in nodes if isinstance(node, ast.arg)}
         shadowed |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        shadowed |= {node.name for node in nodes[1:] if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
         self._names = {name: value for name, value in vars(self._module).items() if name not in shadowed}
         for node, is_conditional in _unguarded(definition, False):
             self._visit(node, is_conditional)
@@ -116,7 +117,9 @@ class _Reading:
             if "__path__" in namespace(module) and importlib.util.find_spec(f"{module.__name__}.{name}"):
                 return importlib.import_module(f"{module.__name__}.{name}") if may_import else None
         except Exception as error:
-            self.problems.append(f"{self._where(node)} uses {module.__name__}.{name}, which raises {error!r}")
+            # One of our modules for a library that is not installed is for another back end.
+            if not (package == "autopatch" and isinstance(error, ModuleNotFoundError) and "." not in str(error.name)):
+                self.problems.append(f"{self._where(node)} uses {module.__name__}.{name}, which raises {error!r}")
             return None
         if name not in self._asked_about and (module.__name__, name) != ("torch", "npu"):
             hint = nearest(name, dir(module))

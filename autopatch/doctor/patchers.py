@@ -46,7 +46,15 @@ _LIGER = _Patcher(
     "Use one of the two: take out apply_liger_kernel and use_liger_kernel, or give --disable kernels-transformers",
 )
 _KNOWN = (_TRANSFER, _MINDSPEED, _LIGER)
-_AT_HOME = {*BUILT_IN_PACKAGES, *sys.stdlib_module_names, "autopatch", "torch_npu", "typing_extensions", "kernels"}
+_AT_HOME = {
+    *BUILT_IN_PACKAGES,
+    *sys.stdlib_module_names,
+    "autopatch",
+    "torch_npu",
+    "typing_extensions",
+    "kernels",
+    "multiprocess",
+}
 
 
 def authors(value: Any) -> Iterator[str]:

@@ -76,9 +76,11 @@ class Survey:
         self._write(versions=machine.installed(), patchers=patchers.loaded(), done=True)
 
     def _device(self) -> str:
-        if self._job["library"] or GATE.find_unhooked("torch", None):
+        # Without PyTorch, the libraries import only after an adapter has put itself in its place.
+        installed = [name for name in ("torch", *devices.ADAPTERS) if GATE.find_unhooked(name, None)]
+        if first := self._job["library"] or next(iter(installed), None):
             with suppress(Unloadable):
-                self._load(self._job["library"] or "torch")
+                self._load(first)
         device = self._choice.get()
         self._write(device=device, absence=self._choice.absence, npu_failure=self._choice.npu_failure)
         return device

@@ -36,6 +36,14 @@ def test_the_example_trains_only_under_autopatch(tmp_path):
     assert last < first / 3 and "device mindspore" in patched.err
 
 
+@pytest.mark.parametrize("environment", ["mindspore", "adapter", "vision"])
+def test_doctor_finds_no_fault(tmp_path, environment):
+    report = json.loads(
+        execute([environments.python(environment), "-m", "autopatch", "doctor", "--json"], tmp_path).out
+    )
+    assert [finding for finding in report["findings"] if finding["level"] == "fault"] == []
+
+
 def test_what_the_real_msrun_tells(tmp_path):
     python = environments.python("mindspore")
     (tmp_path / "main.py").write_text(

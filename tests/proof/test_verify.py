@@ -119,6 +119,26 @@ def test_the_script_is_stopped_before_its_checkpoint(toy):
     assert (toy.folder / "0.pt").read_text() == "mine" and not (toy.folder / "after").exists()
 
 
+@pytest.mark.slow
+def test_trainer_leaves_no_part_of_a_checkpoint(project):
+    script = """
+        import llama, transformers
+        settings = transformers.TrainingArguments("out", max_steps=9, save_steps=2, report_to="none")
+        rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}]
+        transformers.Trainer(llama.build(), settings, train_dataset=rows).train()
+    """
+    result = verify(project.write({"main.py": script}), "main.py", env={"PYTHONPATH": SCRIPTS}).ok()
+    assert "stopped after step 2, as it was about to save" in result.out and not list(project.folder.glob("out/*"))
+
+
+@pytest.mark.slow
+@pytest.mark.needs("megatron-core>=0.16")
+def test_megatron_with_towers(project):
+    script = SCRIPTS.parents[1] / "patches/megatron/scripts/three_towers.py"
+    result = verify(project, "--cp", 2, "--set", "cp.vit=1", script).ok()
+    assert "loss, step 3" in result.out and "not compared" not in result.out and "--cp 2" in result.out
+
+
 @pytest.mark.parametrize(
     ("statement", "is_stopped"),
     [
