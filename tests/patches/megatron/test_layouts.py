@@ -1,7 +1,6 @@
 """Every parallel layout trains as stock Megatron does on one rank, and checkpoints resume."""
 
 import runpy
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -34,8 +33,13 @@ def errors(folder, launch):
 
 
 @pytest.fixture(scope="module")
-def every_layout(errors):
-    return cache(errors)
+def on_two(errors):
+    return errors(2)
+
+
+@pytest.fixture(scope="module")
+def on_four(errors):
+    return errors(4)
 
 
 @pytest.fixture(scope="module")
@@ -46,8 +50,9 @@ def resumed(folder, launch):
 
 @pytest.mark.slow(ranks="4")
 @pytest.mark.parametrize(("name", "ranks"), [(name, layout[0]) for name, layout in LAYOUTS.items()])
-def test_layout(every_layout, name, ranks):
-    assert every_layout(ranks)[name] < (0.02 if LAYOUTS[name][1] == "bf16" else 5e-6)
+def test_layout(request, name, ranks):
+    found = request.getfixturevalue("on_two" if ranks == 2 else "on_four")
+    assert found[name] < (0.02 if LAYOUTS[name][1] == "bf16" else 5e-6)
 
 
 def test_layouts_on_the_npu(folder, launch, npu):
