@@ -120,7 +120,7 @@ def test_accelerate_launch(project):
     accelerate = os.path.join(os.path.dirname(sys.executable), "accelerate")
     options = ["--multi_gpu", "--num_processes=2", "--main_process_port=0", "--main_process_ip=127.0.0.1"]
     result = execute([accelerate, "launch", *options, "-m", "autopatch", "--device", "cpu", "main.py"], project.folder)
-    assert result.words == ["cpu", "gloo", "3"]
+    assert result.words[-3:] == ["cpu", "gloo", "3"]
     assert result.err.count("autopatch: device") == 1 and "no fp16" in result.err
 
 
@@ -134,7 +134,8 @@ def test_megatron_matches_a_float64_formula(project):
 @pytest.mark.slow(ending="just end")
 @pytest.mark.parametrize("ending", ["destroy", "just end"])
 def test_gloo_job_exits_cleanly_thirty_times(project, ending):
-    assert project.start("runner", SCRIPTS / "exits.py", 30, ending, env=CPU.env, timeout=600).words == ["0"] * 60
+    result = project.start("runner", SCRIPTS / "exits.py", 30, ending, env=CPU.env, timeout=600).ok()
+    assert result.out.rpartition("statuses")[2].split() == ["0"] * 60
 
 
 def test_example_fine_tunes_the_pretrained_model(project):

@@ -36,4 +36,4 @@ for number in range(int(sys.argv[1])):
             job(rank, os.path.abspath(f"{folder}/{number}"), sys.argv[2] == "destroy")
             sys.exit()
     statuses += [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
-print(*statuses)
+print("statuses", *statuses)
