@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 from autopatch.patches.arguments import Function
@@ -11,7 +11,12 @@ from autopatch.patches.arguments import Function
 def in_torch_format(original: Function) -> Function:
     from torch.distributed.checkpoint.filesystem import SerializationFormat
 
-    return partial(original, serialization_format=SerializationFormat.TORCH_SAVE)
+    @wraps(original)
+    def _write_item(*args: Any, **kwargs: Any) -> Any:
+        default = {"serialization_format": SerializationFormat.TORCH_SAVE} if len(args) < 6 else {}
+        return original(*args, **{**default, **kwargs})
+
+    return _write_item
 
 
 def paths_by_their_public_name(original: Function) -> Function:
