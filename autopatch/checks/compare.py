@@ -112,7 +112,8 @@ def _run(function: Function, call: Call, only: Collection[str] | None = None, ca
     with Sandbox(cast) as sandbox, ExitStack() as modes:
         values = [0.0 if dropout.is_rate(name, value) else sandbox.copy(value, name) for name, value in call.items()]
         inputs = {name: tensor for name, (tensor, _) in sandbox.inputs.items()}
-        for kind in {tensor.device.type for tensor in inputs.values()} if cast else ():
+        kinds = {tensor.device.type for tensor in inputs.values()}
+        for kind in kinds if cast else ():
             modes.enter_context(torch.autocast(kind, enabled=False))
         result = function(*values[: len(call.args)], **dict(zip(call.kwargs, values[len(call.args) :], strict=True)))
         if isinstance(result, Stock):
@@ -120,7 +121,7 @@ def _run(function: Function, call: Call, only: Collection[str] | None = None, ca
         outputs = {name: value for name, value in leaves(result, "output") if only is None or name in only}
         written = {name for name, (tensor, before) in sandbox.inputs.items() if version(tensor) != before}
         is_random = sandbox.drew_random_numbers()
-        for kind in {tensor.device.type for tensor in inputs.values()}:  # as in a script's own backward
+        for kind in kinds:  # as in a script's own backward
             modes.enter_context(torch.autocast(kind, enabled=False))
         gradients = _gradients(outputs, sandbox.leaves)
         outputs = {name: value.detach() if isinstance(value, Tensor) else value for name, value in outputs.items()}

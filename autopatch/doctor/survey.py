@@ -61,11 +61,11 @@ class Survey:
 
     def run(self) -> None:
         device = self._device()
+        own = {(rule.code_module or "").partition(".")[0] for rule in self._session.states}
         for rule in [rule for rule in self._session.states if rule.name in self._job["rules"]]:
             self._write(step=rule.name)
             found = Examination(self._session, rule, self._load)
             found.run(device)
-            own = {(other.code_module or "").partition(".")[0] for other in self._session.states}
             strangers = [name for name in found.strangers if name.partition(".")[0] not in own]
             entry = {"id": rule.name, "target": rule.target.text, "status": found.status, "reason": found.reason}
             self._write(

@@ -16,7 +16,7 @@ from typing import Any
 from autopatch.verify.probe import link
 from autopatch.verify.results import Result
 
-_PATIENCE = 10  # seconds that the other ranks get, once one has stopped or failed
+_PATIENCE = 10  # seconds that the other ranks get, once one was about to save
 _SILENCE = 30  # before a sign of life
 
 
@@ -27,7 +27,6 @@ class Ranks:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._read: dict[Path, int] = {}
         self._stopped: dict[int, str] = {}  # by rank, with the reason
-        self._told: set[int] = set()
         self._result = Result()
 
     def run(self, command: list[str], variables: Mapping[str, str], count: int, timeout: float | None) -> Result:
@@ -82,12 +81,11 @@ class Ranks:
                         yield json.loads(line)
 
     def _take(self, record: dict[str, Any]) -> None:
-        self._result.add(record)
         if record["kind"] == "stop":
             self._stopped[record["rank"]] = record["reason"]
-        if record["kind"] == "step" and record["number"] not in self._told:
-            self._told.add(record["number"])
+        if record["kind"] == "step" and record["number"] not in self._result.steps:
             self._tell(f"step {record['number']} of {self._job.steps}")
+        self._result.add(record)
 
     def _fail(self, rank: int, how: str) -> None:
         lines = (self._folder / f"{rank}.log").read_bytes()[-8000:].decode(errors="replace").strip().splitlines()

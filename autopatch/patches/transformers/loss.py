@@ -112,7 +112,7 @@ class Deferring:
 
 def _checked(rule: str, *args: Any) -> Any:
     """Only the chunks are compared: to build the logits of a split call would take every rank."""
-    passes = context.passes_check(rule, _named(chunks.losses_and_gradients), _named(chunks.by_formula), args, {})
+    passes = context.passes_check(rule, *_SIDES, args, {})
     return (chunks.losses_and_gradients if passes else chunks.by_formula)(*args)
 
 
@@ -123,6 +123,9 @@ def _named(compute: Function) -> Function:
         return {"losses": losses, "gradient": dict(zip(chunks.Head._fields, gradients, strict=True))}
 
     return named
+
+
+_SIDES = _named(chunks.losses_and_gradients), _named(chunks.by_formula)
 
 
 def _why_not_worth_it(operands: list[Tensor]) -> str:
