@@ -5,11 +5,13 @@ import pytest
 import checks
 import faults
 from support import MODES, Project
-from targets import CPU, STAND_IN_NPU, Target
+from targets import chosen
+
+pytest_plugins = ["patched"]
 
 
 def pytest_addoption(parser):
-    about = "run the tests that take a device on this real one, and not on the CPU and the stand-in NPU"
+    about = "run the tests that take a device on this real one, and not on the CPU and the fake NPU"
     parser.addoption("--device", choices=["cpu", "npu", "cuda"], help=about)
     parser.addoption("--slow", action="store_true", help="also run the tests that do not fit into CI's time")
 
@@ -33,16 +35,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not is_slow(item)]
 
 
-def _targets(config):
-    device = config.getoption("--device")
-    return [Target(device)] if device else [CPU, STAND_IN_NPU]
-
-
 def pytest_generate_tests(metafunc):
     # A rule has a target too, and some tests have a parameter of that name.
     has_its_own = any("target" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "target" in metafunc.fixturenames and not has_its_own:
-        metafunc.parametrize("target", _targets(metafunc.config), ids=str, indirect=True, scope="session")
+        metafunc.parametrize("target", chosen(metafunc.config), ids=str, indirect=True, scope="session")
 
 
 @pytest.fixture(scope="session")
@@ -52,8 +49,14 @@ def target(request):
 
 @pytest.fixture(scope="session")
 def npu(request):
-    found = next((target for target in _targets(request.config) if target.name == "npu"), None)
+    found = next((target for target in chosen(request.config) if target.name == "npu"), None)
     return found or pytest.skip("--device names another device")
+
+
+@pytest.fixture(scope="session")
+def fake_npu(npu):
+    """For a test that counts, or that makes the card pose as another."""
+    return npu if npu.is_fake else pytest.skip("needs the fake NPU")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Choosing the device, and the NPU target against the stand-in in tests/stand_in."""
+"""Choosing the device, and what "cuda" is on an NPU."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import os
 import pytest
 
 from support import rule
-from targets import STAND_IN, needs_stand_in
 
 without_accelerator = pytest.mark.skipif(
     any(map(os.path.exists, ["/dev/nvidiactl", "/dev/kfd", "/dev/davinci_manager"])), reason="has an accelerator"
@@ -15,27 +14,27 @@ without_accelerator = pytest.mark.skipif(
 
 @without_accelerator
 @pytest.mark.parametrize(
-    ("device", "variables", "says"),
+    ("device", "has_cann", "says"),
     [
-        ("npu", {}, "torch_npu is not installed"),
-        pytest.param("npu", {"PYTHONPATH": STAND_IN, "STAND_IN_NPUS": 0}, "finds no NPU", marks=needs_stand_in),
-        ("cuda", {}, "device cuda was asked for"),
+        ("npu", False, "torch_npu is not installed"),
+        ("npu", True, "finds no NPU"),
+        ("cuda", False, "device cuda was asked for"),
     ],
 )
-def test_absent_device_is_an_error(project, mode, device, variables, says):
+def test_absent_device_is_an_error(project, request, mode, device, has_cann, says):
+    variables = {**request.getfixturevalue("fake_npu").env, "FAKE_NPU_COUNT": 0} if has_cann else {}
     script = "try: import torch\nexcept BaseException: pass\nprint('ran')"
-    result = project.run(script, mode, env={"AUTOPATCH_DEVICE": device, **variables})
+    result = project.run(script, mode, env={**variables, "AUTOPATCH_DEVICE": device})
     assert (result.status, result.out) == (2, "") and says in result.err
     assert result.err.count("autopatch:") == 1
 
 
 @without_accelerator
 @pytest.mark.parametrize(("count", "device"), [(1, "npu"), (0, "cpu")])
-@needs_stand_in
-def test_auto_takes_the_first_device_that_exists(project, count, device):
+def test_auto_takes_the_first_device_that_exists(project, fake_npu, count, device):
     project.write({"a.py": "def f(): return 1"}).rules(rule("a.f", device=[device]))
     script = "import a, sys; print(a.f(), 'torch' in sys.modules); import torch; print(torch.device('cuda'))"
-    result = project.run(script, env={"PYTHONPATH": STAND_IN, "STAND_IN_NPUS": count})
+    result = project.run(script, env={**fake_npu.env, "AUTOPATCH_DEVICE": "auto", "FAKE_NPU_COUNT": count})
     assert result.words == ["10", "False", device]
     assert result.err.startswith(f"autopatch: device {device},") and project.report()["device"] == device
 

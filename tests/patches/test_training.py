@@ -44,7 +44,7 @@ def steps(result):
 
 def close_to(expected, target):
     """Kernels round in their own way, and a real accelerator's matrix products more so."""
-    return pytest.approx(expected, rel=1e-5 if target.name == "cpu" or target.is_stand_in else 1e-3)
+    return pytest.approx(expected, rel=1e-5 if target.name == "cpu" or target.is_fake else 1e-3)
 
 
 @pytest.fixture(scope="session")

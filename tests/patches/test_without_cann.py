@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from targets import vendor_wheel
+from fake_cann import build
 
 pytestmark = pytest.mark.skipif(
     "ASCEND_HOME_PATH" in os.environ or bool(ctypes.util.find_library("hccl")), reason="CANN is installed"
@@ -30,7 +30,7 @@ print(trainer.train().global_step, trainer.model.device)
 
 @pytest.fixture(scope="module")
 def installed():
-    return {"PYTHONPATH": vendor_wheel()}
+    return {"PYTHONPATH": build.wheel()}
 
 
 def test_plain_torch_dies(project, installed):

@@ -1,12 +1,13 @@
 """The two attention operators in float64. Their traps are kept: a scale of 1, True hides, and modes are ignored."""
 
+import os
 import re
 from itertools import pairwise
 
 import torch
 
-from ._contract import HALF, one_dtype, operator_calls, require
-from .utils import get_cann_version
+from fake_cann import operators
+from fake_cann.formulas.contract import HALF, one_dtype, require
 
 UNLIMITED = 2**31 - 1
 
@@ -29,19 +30,22 @@ def _hidden(mask, mode, before, after, query, key):
     return (distance < -before) | (distance > after) if mode == 4 else distance > 0
 
 
-def _attend(query, key, value, scale, hidden, keep=1.0, sink=None):
+def _attend(query, key, value, scale, hidden, keep=1.0, sink=None, inner_precise=0):
     """Gives the output, and each row's largest score and sum of exponentials."""
     require(len(query) == len(key) and key.shape[:3] == value.shape[:3], "one batch size, and a value for each key")
     require(query.size(1) % key.size(1) == 0, "query heads are a multiple of key heads")
-    require(not hidden.all(-1).any(), "no fully hidden row")
+    blank = hidden.all(-1, keepdim=True)
+    require(inner_precise == 2 or not blank.any(), "no fully hidden row, unless inner_precise is 2")
     key, value = (part.double().repeat_interleave(query.size(1) // key.size(1), 1) for part in (key, value))
-    scores = (query.double() @ key.mT * scale).masked_fill(hidden, -torch.inf)
+    scores = (query.double() @ key.mT * scale).masked_fill(hidden & ~blank, -torch.inf)
     if sink is not None:
         scores = torch.cat([scores, sink.double().view(-1, 1, 1).expand(*scores.shape[:3], 1)], -1)
     weights = torch.nn.functional.dropout(scores.softmax(-1)[..., : key.size(2)], 1 - keep)
     largest = scores.detach().amax(-1, keepdim=True)
     total = (scores.detach() - largest).exp().sum(-1, keepdim=True)
-    return (weights @ value).to(query.dtype), *(row.float().repeat(1, 1, 1, 8) for row in (largest, total))
+    return (weights @ value).masked_fill(blank, 0).to(query.dtype), *(
+        row.float().repeat(1, 1, 1, 8) for row in (largest, total)
+    )
 
 
 def _lengths(ends, tokens):
@@ -53,7 +57,7 @@ def _lengths(ends, tokens):
 
 def npu_fusion_attention(
     query, key, value, head_num, input_layout, atten_mask=None, scale=1.0, keep_prob=1.0, pre_tockens=UNLIMITED,
-    next_tockens=UNLIMITED, actual_seq_qlen=None, actual_seq_kvlen=None, sparse_mode=0, sink=None,
+    next_tockens=UNLIMITED, actual_seq_qlen=None, actual_seq_kvlen=None, sparse_mode=0, sink=None, inner_precise=0,
 ):  # fmt: skip
     require(input_layout in ("BNSD", "BSND", "TND"), "layout BNSD, BSND or TND; the others are not simulated")
     parts, mask = (query, key, value), atten_mask
@@ -62,15 +66,19 @@ def npu_fusion_attention(
     require(value.size(-1) <= key.size(-1) == query.size(-1) <= 768, "Dv <= Dk == Dq <= 768")
     require(head_num == query.size(input_layout.index("N")) <= 256, "head_num is the query's N, at most 256")
     require(0 < keep_prob <= 1, "0 < keep_prob <= 1")
-    operator_calls[f"npu_fusion_attention {input_layout}"] += 1
+    is_forward = not query.requires_grad  # the gradient's formula calls this one again
+    operators[f"npu_fusion_attention {input_layout}"] += is_forward
     if sink is not None:
-        require([*map(int, re.findall(r"\d+", get_cann_version())[:2])] >= [8, 5], "a sink needs CANN 8.5")
+        require(
+            [*map(int, re.findall(r"\d+", os.environ.get("FAKE_NPU_CANN", "8.5"))[:2])] >= [8, 5],
+            "a sink needs CANN 8.5",
+        )
         require(sink.dtype == torch.float32 and sink.shape == (head_num,), "a sink is float32 [head_num]")
-        operator_calls["npu_fusion_attention sink"] += 1
+        operators["npu_fusion_attention sink"] += is_forward
 
     def attend(query, key, value, mask):
         hidden = _hidden(mask, sparse_mode, pre_tockens, next_tockens, query, key)
-        return _attend(query, key, value, scale, hidden, keep_prob, sink)
+        return _attend(query, key, value, scale, hidden, keep_prob, sink, inner_precise)
 
     if input_layout == "TND":
         queries, keys = _lengths(actual_seq_qlen, len(query)), _lengths(actual_seq_kvlen, len(key))
@@ -89,12 +97,12 @@ def npu_fusion_attention(
         heads = input_layout.index("N")
         output, largest, total = attend(*(part.transpose(1, heads) for part in parts), mask)
         output = output.transpose(1, heads)
-    return output.contiguous(), largest, total, query.new_empty(0), 0, 0, 0
+    return output.contiguous(), largest, total
 
 
 def npu_fused_infer_attention_score(
     query, key, value, atten_mask=None, num_heads=1, scale=1.0, pre_tokens=UNLIMITED, next_tokens=UNLIMITED,
-    input_layout="BSH", num_key_value_heads=0, sparse_mode=0,
+    input_layout="BSH", num_key_value_heads=0, sparse_mode=0, inner_precise=0,
 ):  # fmt: skip
     require(input_layout in ("BNSD", "BSND"), "layout BNSD or BSND; the others are not simulated")
     parts, axis = (query, key, value), input_layout.index("N")
@@ -103,11 +111,12 @@ def npu_fused_infer_attention_score(
     query, key, value = (part.transpose(1, axis) for part in parts)
     batch, heads, queries, width = query.shape
     require((num_heads, num_key_value_heads or num_heads) == (heads, key.size(1)), "the tensors' numbers of heads")
+    require(heads <= 256, "at most 256 heads")
     require(heads // key.size(1) <= 64, "at most 64 query heads for a key head")
     require(width == key.size(-1) == value.size(-1) <= 512, "one D, at most 512")
     require(queries == 1 or width % 16 == 0, "a prefill's D is a multiple of 16")
     leading = ((batch, 1),) if queries == 1 else ((), (1, 1), (batch, 1))
     require(atten_mask is None or atten_mask.shape[:-2] in leading, "a mask is B1SS, or for a prefill SS or 11SS")
     mode = 1 if queries == 1 else sparse_mode  # whatever was asked
-    output = _attend(query, key, value, scale, _hidden(atten_mask, mode, pre_tokens, next_tokens, query, key))[0]
-    return output.transpose(1, axis).contiguous(), query.new_empty(0, dtype=torch.float32)
+    hidden = _hidden(atten_mask, mode, pre_tokens, next_tokens, query, key)
+    return (_attend(query, key, value, scale, hidden, inner_precise=inner_precise)[0].transpose(1, axis),)

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import torch
 
-from ._contract import one_dtype, require
+from fake_cann.formulas.contract import one_dtype, require
 
 
 def npu_rms_norm(self, gamma, epsilon=1e-6):
@@ -14,6 +14,12 @@ def npu_rms_norm(self, gamma, epsilon=1e-6):
     x = self.double()
     inverse = (x.square().mean(list(range(-gamma.dim(), 0)), keepdim=True) + epsilon).rsqrt()
     return (x * inverse * gamma).to(self.dtype).contiguous(), inverse.detach().float()
+
+
+def npu_rms_norm_backward(dy, self, gamma, rstd):
+    dy, normalized = dy.double(), self.double() * rstd
+    along = (dy * gamma * normalized).mean(list(range(-gamma.dim(), 0)), keepdim=True)
+    return (dy * gamma - normalized * along) * rstd, (dy * normalized).reshape(-1, *gamma.shape).sum(0)
 
 
 def _rotary_layouts(x, table, is_half):
@@ -31,11 +37,12 @@ def npu_rotary_mul(self, r1, r2, rotary_mode="half"):
     require(self.dim() == r1.dim() == 4 and r1.shape == r2.shape, "4-D tensors, with cos and sin of one shape")
     width, is_half = self.size(-1), rotary_mode == "half"
     require(width % 2 == 0 and width < 896, "D is even and below 896")
+    require(max(r1.abs().max(), r2.abs().max()) <= 1, "cos and sin lie in [-1, 1]")
     layouts = list(_rotary_layouts(self, r1, is_half))
     require(layouts, f"cos of {tuple(r1.shape)} does not go with {tuple(self.shape)} in mode {rotary_mode}")
     layouts = [(name, b, n) for name, b, n in layouts if (max(b, n) if is_half else b * n) < 1000]
     require(layouts, "B and N below 1000" if is_half else "B * N below 1000")
-    if torch.is_grad_enabled() and (r1.requires_grad or r2.requires_grad):
+    if r1.requires_grad or r2.requires_grad:
         require(any(b * n <= 1024 for _, b, n in layouts), "B * N at most 1024 for the gradients of cos and sin")
     is_aligned = width * self.element_size() % 32 == 0
     require(not is_half or is_aligned or any(name != "BNSD" for name, *_ in layouts), "in BNSD, D is 32-byte aligned")
@@ -58,14 +65,30 @@ def _is_transposed(matrix):
     return not matrix.is_contiguous() and matrix.mT.is_contiguous()
 
 
+def _group_sizes(group_list, group_list_type, total):
+    require(group_list is not None and group_list.dtype == torch.int64 and group_list.dim() == 1, "an int64 group_list")
+    require(len(group_list) <= 1024, "at most 1,024 groups")
+    require(
+        group_list_type == 0 or (group_list_type == 1 and len(group_list) > 1), "ends (0), or two or more counts (1)"
+    )
+    counts = group_list.tolist()
+    counts = counts if group_list_type else [end - start for start, end in pairwise([0, *counts])]
+    require(min(counts) >= 0 and sum(counts) == total, "the groups cover x exactly")
+    return counts
+
+
 def npu_grouped_matmul(x, weight, group_list=None, split_item=0, group_type=None, group_list_type=0):
-    require(split_item in (2, 3) and group_type == 0, "split_item 2 or 3 and group_type 0; no other is simulated")
-    require(len(x) == 1 and x[0].dim() == 2 and not _is_transposed(x[0]), "one 2-D x, not transposed")
+    require(
+        split_item in (2, 3) and group_type in (0, 2), "split_item 2 or 3, group_type 0 or 2; no other is simulated"
+    )
+    require(len(x) == 1 and x[0].dim() == 2, "one 2-D x")
     (x,) = x
     one_dtype([x, *weight])
+    if group_type == 2:
+        return [_grouped_along_k(x, weight, _group_sizes(group_list, group_list_type, x.size(1)))]
+    require(not _is_transposed(x), "x is not transposed")
     if len(weight) == 1 and weight[0].dim() == 3:
         matrices = weight[0].unbind()
-        require(len(matrices) <= 1024, "at most 1,024 groups")
     else:
         matrices = weight
         require(len(weight) <= 128 and all(one.dim() == 2 for one in weight), "one 3-D weight, or up to 128 2-D ones")
@@ -73,11 +96,16 @@ def npu_grouped_matmul(x, weight, group_list=None, split_item=0, group_type=None
         require(len(set(map(_is_transposed, weight))) == 1, "all weights are transposed, or none")
     require({one.shape for one in matrices} == {(x.size(1), matrices[0].size(1))}, "every weight is [K, N]")
     require(max(matrices[0].shape) < 65536, "K and N below 65,536")
-    is_list = group_list is not None and group_list.dtype == torch.int64 and group_list.shape == (len(matrices),)
-    require(is_list, "group_list is int64, with a number for each weight")
-    require(group_list_type == 0 or (group_list_type == 1 and len(matrices) > 1), "ends (0), or two or more counts (1)")
-    counts = group_list.tolist()
-    counts = counts if group_list_type else [end - start for start, end in pairwise([0, *counts])]
-    require(min(counts) >= 0 and sum(counts) == len(x), "the groups cover x exactly")
+    counts = _group_sizes(group_list, group_list_type, len(x))
+    require(len(counts) == len(matrices), "group_list has a number for each weight")
     products = [part.double() @ one.double() for part, one in zip(x.split(counts), matrices, strict=True)]
     return [torch.cat(products).to(x.dtype)]
+
+
+def _grouped_along_k(x, weight, counts):
+    """[M, K] times [K, N] gives [groups, M, N], as for the gradient of the experts' weights."""
+    require(len(weight) == 1 and weight[0].dim() == 2 and len(weight[0]) == x.size(1), "one weight, of [K, N]")
+    require(x.mT.is_contiguous() and not _is_transposed(weight[0]), "x is transposed, and the weight is not")
+    require(max(len(x), weight[0].size(1)) < 65536, "M and N below 65,536")
+    pairs = zip(x.double().split(counts, 1), weight[0].double().split(counts), strict=True)
+    return torch.stack([left @ right for left, right in pairs]).to(x.dtype)

@@ -1,4 +1,4 @@
-"""What a script written for CUDA can count on, on an NPU. Each check holds for the real device and the stand-in."""
+"""What a script written for CUDA can count on, on an NPU. Each test holds for a real card and for the fake."""
 
 import copy
 import io
@@ -10,10 +10,10 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-import checks
+pytestmark = [pytest.mark.patched, pytest.mark.usefixtures("npu")]
 
 
-def check_tensors_arrive_with_their_values():
+def test_tensors_arrive_with_their_values():
     x = torch.arange(6.0).view(2, 3)
     for moved in (x.cuda(), x.to("cuda:0"), x.to(0), torch.tensor(x.tolist(), device="cuda")):
         assert str(moved.device) == "npu:0" and moved.is_cuda and moved.type() == "torch.cuda.FloatTensor"
@@ -21,7 +21,7 @@ def check_tensors_arrive_with_their_values():
     assert not x.is_cuda and x.type() == "torch.FloatTensor"
 
 
-def check_moving_copies_and_a_view_does_not():
+def test_moving_copies_and_a_view_does_not():
     x = torch.zeros(4)
     moved = x.cuda()
     snapshot = moved.cpu()
@@ -29,7 +29,7 @@ def check_moving_copies_and_a_view_does_not():
     assert moved.tolist() == [0, 1, 0, 1] and not x.any() and not snapshot.any()
 
 
-def check_stray_cpu_operands_raise():
+def test_stray_cpu_operands_raise():
     class Stray(torch.autograd.Function):
         forward = staticmethod(lambda _context, x: x.clone())
         backward = staticmethod(lambda _context, upstream: upstream * torch.ones(2, 2))
@@ -50,7 +50,7 @@ def check_stray_cpu_operands_raise():
     assert (x[torch.tensor([1])] * torch.tensor(2.0)).tolist() == [[2, 2]]  # indices and scalars may stay
 
 
-def check_the_current_device():
+def test_the_current_device():
     last = torch.cuda.device_count() - 1
     with torch.cuda.device(last):
         assert torch.cuda.current_device() == torch.ones(1).cuda().device.index == last
@@ -58,7 +58,7 @@ def check_the_current_device():
     assert torch.cuda.current_device() == 0
 
 
-def check_the_device_has_its_own_random_stream():
+def test_the_device_has_its_own_random_stream():
     torch.cuda.manual_seed_all(5)
     host, state = torch.get_rng_state(), torch.cuda.get_rng_state()
     first, second = (F.dropout(torch.ones(999, device="cuda"), 0.25) for _ in range(2))
@@ -70,14 +70,14 @@ def check_the_device_has_its_own_random_stream():
     assert torch.equal(drawn[0], drawn[1]) and not torch.equal(drawn[0], drawn[2])
 
 
-def check_recomputing_repeats_the_dropout():
+def test_recomputing_repeats_the_dropout():
     x = torch.ones(99, device="cuda", requires_grad=True)
     output = checkpoint(F.dropout, x, use_reentrant=False)
     output.sum().backward()
     assert torch.equal(x.grad, output)
 
 
-def check_autocast_and_the_scaler():
+def test_autocast_and_the_scaler():
     layer, x, scaler = torch.nn.Linear(4, 4).cuda(), torch.ones(2, 4, device="cuda"), torch.amp.GradScaler(init_scale=8)
     optimizer = torch.optim.SGD(layer.parameters(), 1.0)
     with torch.autocast("cuda"):
@@ -93,7 +93,7 @@ def check_autocast_and_the_scaler():
     assert layer.bias.grad.tolist() == [2] * 4
 
 
-def check_tied_weights_survive_moving_copying_and_saving():
+def test_tied_weights_survive_moving_copying_and_saving():
     model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 3))
     model[1].weight = model[0].weight
     values, file = model[0].weight.tolist(), io.BytesIO()
@@ -105,7 +105,7 @@ def check_tied_weights_survive_moving_copying_and_saving():
         assert (one[0].weight.data_ptr() == model[0].weight.data_ptr()) == (one is model)
 
 
-def check_pinned_memory_streams_and_events():
+def test_pinned_memory_streams_and_events():
     (batch,) = torch.utils.data.DataLoader(torch.arange(4), 4, pin_memory=True)
     assert batch.is_pinned() and not torch.arange(4).is_pinned()
     side, done = torch.cuda.Stream(), torch.cuda.Event()
@@ -117,7 +117,7 @@ def check_pinned_memory_streams_and_events():
     assert back.tolist() == [0, 1, 2, 3] and torch.cuda.current_stream() == torch.cuda.default_stream() != side
 
 
-def check_memory_is_counted_and_a_storage_can_be_freed():
+def test_memory_is_counted_and_a_storage_can_be_freed():
     before, x = torch.cuda.memory_allocated(), torch.ones(2**18, device="cuda")
     assert torch.cuda.memory_allocated() >= before + 2**20
     x.untyped_storage().resize_(0)
@@ -126,7 +126,7 @@ def check_memory_is_counted_and_a_storage_can_be_freed():
     assert x.fill_(2).sum() == 2**19
 
 
-def check_operators_agree_with_the_cpu():
+def test_operators_agree_with_the_cpu():
     x = torch.randn(2, 4, 6, 8, generator=torch.Generator().manual_seed(0))
     for function in (
         lambda x: F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], is_causal=True, enable_gqa=True),
@@ -144,7 +144,7 @@ def check_operators_agree_with_the_cpu():
     assert counts.tolist() == [1, 0, 2] and counts.dtype == torch.int32
 
 
-def check_a_wrapper_subclass():
+def test_a_wrapper_subclass():
     class Wrapper(torch.Tensor):
         def __new__(cls, inner):
             self = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
@@ -157,6 +157,3 @@ def check_a_wrapper_subclass():
 
     wrapper = Wrapper(torch.ones(2, device="cuda"))
     assert wrapper.device.type == "npu" and (wrapper + wrapper.inner).tolist() == [2, 2]
-
-
-checks.run(globals())
