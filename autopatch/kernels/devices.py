@@ -15,6 +15,11 @@ def is_npu(tensor: Tensor) -> bool:
     return bool(tensor.device.type == "npu")
 
 
+def from_host(values: Tensor, device: torch.device) -> Tensor:
+    """A copy on an accelerator, with no host sync. A copy from pageable memory would wait for the stream."""
+    return values.pin_memory().to(device, non_blocking=True)
+
+
 def within_contract(operator: str, limits: dict[str, bool]) -> bool:
     """``limits`` says of each thing that the operator cannot take whether this call has it. The report counts one."""
     for reason, is_broken in limits.items():

@@ -1,64 +1,118 @@
-"""The product of each expert's tokens with that expert's matrix."""
+"""Grouped GEMM: the product of each expert's tokens with that expert's matrix."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from autopatch.kernels import devices
 
+_LONGEST_LIST = 128  # of separate matrices, in one call of the operator
+_SPLIT_ROWS, _SPLIT_INNER = 0, 2  # values of group_type
 
-def grouped_matmul(tokens: Tensor, matrices: Tensor | Sequence[Tensor], counts: Sequence[int]) -> Tensor:
-    """Tokens are sorted by expert. An expert with none still gets a gradient, which data parallelism waits for."""
+
+def grouped_matmul(tokens: Tensor, matrices: Tensor | Sequence[Tensor], counts: Tensor | Sequence[int]) -> Tensor:
+    """Multiplies [tokens, in], sorted by expert, with [experts, in, out]. ``counts`` has each expert's tokens.
+
+    An expert with no tokens still gets a gradient, which data parallelism waits for. On an NPU there is no host sync,
+    so counts that are on the device are not validated.
+    """
+    if isinstance(counts, Tensor):
+        if devices.is_npu(counts):
+            return grouped_matmul_by_ends(tokens, matrices, counts.cumsum(0))
+        counts = counts.tolist()
     if len(counts) != len(matrices) or sum(counts) != len(tokens):
         raise ValueError(f"{len(tokens)} tokens and {len(matrices)} experts do not fit the counts {list(counts)}")
-    parts = [matrices] if isinstance(matrices, Tensor) else list(matrices)
-    if devices.is_npu(tokens):
-        tokens, *parts = devices.autocast_inputs(tokens, *parts)
-        if devices.within_contract("npu_grouped_matmul", _npu_limits(tokens, parts)):
-            return _OnNpu.apply(tokens, tuple(counts), *parts)
-    each = parts[0].unbind() if isinstance(matrices, Tensor) else parts
-    return torch.cat([part @ matrix for part, matrix in zip(tokens.split(list(counts)), each, strict=True)])
+    if (operands := _npu_operands(tokens, matrices)) is None:
+        return _one_by_one(tokens, matrices, list(counts))
+    ends = devices.from_host(torch.tensor(list(accumulate(counts)), device="cpu"), tokens.device)
+    return _Product.apply(ends, *operands)
 
 
-def _npu_limits(tokens: Tensor, matrices: list[Tensor]) -> dict[str, bool]:
-    is_list = matrices[0].dim() == 2
-    return {
+def grouped_matmul_by_ends(tokens: Tensor, matrices: Tensor | Sequence[Tensor], ends: Tensor) -> Tensor:
+    """The same for cumulative counts on the tokens' device. Tokens after the last end give zeros."""
+    if ends.shape != (len(matrices),):
+        raise ValueError(f"there are {len(matrices)} experts, and their offsets have the shape {tuple(ends.shape)}")
+    if (operands := _npu_operands(tokens, matrices)) is None:
+        edges = [0, *ends.tolist()]
+        output = _one_by_one(tokens[: edges[-1]], matrices, [stop - start for start, stop in pairwise(edges)])
+        return F.pad(output, (0, 0, 0, len(tokens) - edges[-1]))
+    # The operator's groups must cover every token, so the last expert takes the spare ones, as zeros.
+    is_spare = torch.arange(len(tokens), device=tokens.device) >= ends[-1]
+    covering = F.pad(ends[:-1].long(), (0, 1), value=len(tokens))
+    return _Product.apply(covering, operands[0].masked_fill(is_spare[:, None], 0), *operands[1:])
+
+
+def _one_by_one(tokens: Tensor, matrices: Tensor | Sequence[Tensor], counts: list[int]) -> Tensor:
+    each = matrices.unbind() if isinstance(matrices, Tensor) else matrices
+    return torch.cat([part @ matrix for part, matrix in zip(tokens.split(counts), each, strict=True)])
+
+
+def _npu_operands(tokens: Tensor, matrices: Tensor | Sequence[Tensor]) -> list[Tensor] | None:
+    """The tokens and then the matrices, after autocast. None if the NPU's operator cannot take them."""
+    if not devices.is_npu(tokens):
+        return None
+    tokens, *parts = devices.autocast_inputs(tokens, *([matrices] if isinstance(matrices, Tensor) else matrices))
+    limits = {
         devices.NOT_AN_NPU_FLOAT: tokens.dtype not in devices.NPU_FLOATS,
-        "mixed dtypes": any(matrix.dtype != tokens.dtype for matrix in matrices),
+        "mixed dtypes": any(part.dtype != tokens.dtype for part in parts),
         "no tokens": not tokens.numel(),
-        "a width of 65,536 or more": max(matrices[0].shape[-2:]) >= 65536,
-        "separate float32 matrices": is_list and tokens.dtype == torch.float32,
-        "over 128 separate matrices, or 1,024 stacked": len(matrices) > 128 if is_list else len(matrices[0]) > 1024,
+        "a width of 65,536 or more": max(parts[0].shape[-2:]) >= 65536,
+        "over 1,024 experts": len(matrices) > 1024,
     }
+    return [tokens, *parts] if devices.within_contract("npu_grouped_matmul", limits) else None
 
 
-class _OnNpu(torch.autograd.Function):  # type: ignore[misc]
-    """The operator has no backward, and no documented form that gives the matrices' gradients."""
+class _Product(torch.autograd.Function):  # type: ignore[misc]
+    """The operator has no backward of its own. ``matrices`` are one stack, or a matrix for each expert."""
 
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, counts: tuple[int, ...], *matrices: Tensor) -> Tensor:
+    def forward(ctx: Any, ends: Tensor, tokens: Tensor, *matrices: Tensor) -> Tensor:
         import torch_npu
 
-        ctx.save_for_backward(tokens, *matrices)
-        ctx.counts = counts
-        ends = torch.tensor(list(accumulate(counts)), dtype=torch.int64, device=tokens.device)
+        ctx.save_for_backward(ends, tokens, *matrices)
+        weights = list(matrices)
+        if weights[0].dim() == 2 and (tokens.dtype == torch.float32 or len(weights) > _LONGEST_LIST):
+            weights = [torch.stack(weights)]  # the operator takes these only as one tensor
         return torch_npu.npu_grouped_matmul(
-            [tokens.contiguous()], list(matrices), group_list=ends, split_item=2, group_type=0, group_list_type=0
+            [tokens.contiguous()], weights, group_list=ends, split_item=2, group_type=_SPLIT_ROWS, group_list_type=0
         )[0]
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        tokens, *matrices = ctx.saved_tensors
-        of_tokens, of_matrices = None, [None] * len(matrices)
-        if ctx.needs_input_grad[0]:
-            of_tokens = _OnNpu.apply(upstream, ctx.counts, *(matrix.mT for matrix in matrices))
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        ends, tokens, *matrices = ctx.saved_tensors
+        grad_tokens, grad_matrices = None, [None] * len(matrices)
+        if ctx.needs_input_grad[1]:
+            grad_tokens = _Product.apply(ends, grad_output, *(matrix.mT for matrix in matrices))
         if any(ctx.needs_input_grad[2:]):
-            shares = zip(tokens.split(ctx.counts), upstream.split(ctx.counts), strict=True)
-            of_matrices = [part.mT @ gradient for part, gradient in shares]
-            of_matrices = [torch.stack(of_matrices)] if matrices[0].dim() == 3 else of_matrices
-        return of_tokens, None, *of_matrices
+            # In the parameter's own layout, or autograd would copy each gradient into it.
+            if matrices[0].stride(-1) == 1:
+                stacked = _WeightGradient.apply(ends, tokens, grad_output)
+            else:
+                stacked = _WeightGradient.apply(ends, grad_output, tokens).mT
+            grad_matrices = [stacked] if matrices[0].dim() == 3 else stacked.unbind()
+        return None, grad_tokens, *grad_matrices
+
+
+class _WeightGradient(torch.autograd.Function):  # type: ignore[misc]
+    """``left.T @ right`` over each expert's tokens: from [tokens, m] and [tokens, n] to [experts, m, n]."""
+
+    @staticmethod
+    def forward(ctx: Any, ends: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        import torch_npu
+
+        ctx.save_for_backward(ends, left, right)
+        return torch_npu.npu_grouped_matmul(
+            [left.contiguous().mT], [right.contiguous()], group_list=ends, split_item=3, group_type=_SPLIT_INNER,
+            group_list_type=0,
+        )[0]  # fmt: skip
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        ends, left, right = ctx.saved_tensors
+        return None, _Product.apply(ends, right, grad_output.mT), _Product.apply(ends, left, grad_output)

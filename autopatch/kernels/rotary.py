@@ -2,24 +2,56 @@
 
 from __future__ import annotations
 
+import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autopatch.kernels import devices
+from autopatch.kernels.memo import TensorMemo
+
+_bounds = TensorMemo()
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
-    """The tables have ``x``'s dtype and width. A pair is a channel from each half or, interleaved, two neighbours."""
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False, bound: float | None = None) -> Tensor:
+    """The tables have ``x``'s dtype and width. A pair is a channel from each half or, interleaved, two neighbours.
+
+    No entry of the tables is larger in magnitude than ``bound``. Without one, an NPU takes a few more steps.
+    """
     if devices.is_npu(x):
         if devices.within_contract("npu_rotary_mul", _npu_limits(x, cos, sin, interleaved)):
-            import torch_npu
-
-            return torch_npu.npu_rotary_mul(x, cos, sin, rotary_mode="interleave" if interleaved else "half")
+            return _on_npu(x, cos, sin, "interleave" if interleaved else "half", bound)
     elif not (cos.requires_grad or sin.requires_grad):
         return _Rotation.apply(x, cos, sin, interleaved) if x.requires_grad else _turned(x, cos, sin, interleaved)
     return by_formula(x, cos, sin, interleaved=interleaved)
+
+
+def bound_of(cos: Tensor, sin: Tensor) -> float | None:
+    """A ``bound`` for tables that many layers share. On an NPU it costs one host sync for each new table."""
+    if not (devices.is_npu(cos) and cos.numel() and sin.numel()):
+        return None
+    return max(_bounds.get(table, "bound", partial(_read_bound, table)) for table in (cos, sin))
+
+
+def _read_bound(table: Tensor) -> float:
+    return float(_whole_bound(table))
+
+
+def _whole_bound(table: Tensor) -> Tensor:
+    """The smallest positive whole number that no entry exceeds. A NaN must spoil no other token than its own."""
+    return table.detach().nan_to_num(0, 0, 0).abs().amax().ceil().clamp(min=1)
+
+
+def _on_npu(x: Tensor, cos: Tensor, sin: Tensor, mode: str, bound: float | None) -> Tensor:
+    """The operator takes tables within [-1, 1], and YaRN's are larger. Halving them changes no rounding."""
+    import torch_npu
+
+    if bound is not None and bound <= 1:
+        return torch_npu.npu_rotary_mul(x, cos, sin, rotary_mode=mode)
+    scale = _whole_bound(torch.stack([cos, sin])) if bound is None else math.ceil(bound)
+    return torch_npu.npu_rotary_mul(x, cos / scale, sin / scale, rotary_mode=mode) * scale
 
 
 def by_formula(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:

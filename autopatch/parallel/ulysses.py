@@ -44,7 +44,8 @@ class Heads(NamedTuple):
         """This rank's keys or values, repeated if its queries do not read them in equal groups."""
         if self.key_of_each is None:
             return keys
-        return keys.index_select(dim, torch.tensor(self.key_of_each, device=keys.device))
+        each = keys.split(1, dim)  # an index tensor would have to be copied from the host, which is a sync
+        return torch.cat([each[key] for key in self.key_of_each], dim)
 
 
 class _Part(NamedTuple):

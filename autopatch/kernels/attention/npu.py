@@ -63,6 +63,7 @@ def infer(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor
         "a mask for each head": options.hidden is not None and options.hidden.size(1) > 1,
         "unequal head sizes": width != value.size(-1),
         "a head size over 512, or no multiple of 16": width > 512 or (queries > 1 and width % 16 > 0),
+        "over 256 heads": heads > 256,
         "over 64 query heads for each key head": heads // key.size(1) > 64,
     }
     if not devices.within_contract("npu_fused_infer_attention_score", limits):
@@ -108,12 +109,13 @@ def _masking(query: Tensor, key: Tensor, options: Options, spelling: str) -> tup
     queries, keys = query.size(2), key.size(2)
     if options.hidden is None and (1 < queries <= keys or not options.has_band):
         return _band(options, query.device, spelling), None
-    shared = {} if options.shared is None else options.shared
-    if (name := (queries, keys, query.device)) not in shared:
+
+    def dense_mask() -> tuple[Tensor, Tensor]:
         hidden, blank = open_blank_rows(options.mask(queries, keys, query.device))
         batch = query.size(0) if hidden.size(1) > 1 or queries == 1 else -1
-        shared[name] = hidden.expand(batch, -1, queries, keys).contiguous(), blank
-    mask, blank = shared[name]
+        return hidden.expand(batch, -1, queries, keys).contiguous(), blank
+
+    mask, blank = options.once((len(query), queries, keys, query.device), dense_mask)
     return {"atten_mask": mask, "sparse_mode": _MASK}, blank
 
 

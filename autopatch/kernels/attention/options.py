@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_Result = TypeVar("_Result")
+# A ``shared`` dict that begins so has its mask used as it is, with no host sync to look for causality in it.
+NOT_CAUSAL = {"causality": (False, True)}
 
 
 @dataclass(frozen=True)
@@ -22,12 +27,22 @@ class Options:
     bias: Tensor | None = None  # added to the scaled scores; shaped like ``hidden``
     sinks: Tensor | None = None  # one more score for each head, which takes weight and has no value
     dropout: float = 0.0
-    # Calls with one band, mask and size may pass one dict, so that an operator's form of the mask is built once.
+    # Calls with one band, mask and size may pass one dict. Only the first then reads the mask, which is a host sync,
+    # and builds an operator's form of it.
     shared: dict[Any, Any] | None = None
 
     @property
     def has_band(self) -> bool:
         return self.left is not None or self.right is not None
+
+    def once(self, question: Hashable, compute: Callable[[], _Result]) -> _Result:
+        """The result of ``compute``, which is called once for all calls that have this ``shared`` dict."""
+        if self.shared is None:
+            return compute()
+        if question not in self.shared:
+            self.shared[question] = compute()
+        result: _Result = self.shared[question]
+        return result
 
     def keys_seen(self, rows: slice, queries: int, keys: int) -> slice:
         """The keys that the band shows to any of these queries."""
@@ -87,11 +102,19 @@ class Options:
         """A band lets a kernel skip the hidden half, and a mask does not."""
         if self.hidden is None or queries == 1 or self.hidden.shape[-2:] != (queries, keys):
             return self
-        future = torch.ones(queries, keys, dtype=torch.bool, device=self.hidden.device).triu_(keys - queries + 1)
-        differs = self.hidden ^ future
-        if not differs.any():
+        hides_only_future, shows_future = self.once("causality", partial(_compare_with_causal, self.hidden))
+        if hides_only_future:
             return replace(self, right=0, hidden=None)
-        return self if differs.logical_and_(future).any() else replace(self, right=0)
+        return self if shows_future else replace(self, right=0)
+
+
+def _compare_with_causal(hidden: Tensor) -> tuple[bool, bool]:
+    """Whether it is the causal mask, and whether it shows some query a later key. One host sync reads both."""
+    queries, keys = hidden.shape[-2:]
+    future = torch.ones(queries, keys, dtype=torch.bool, device=hidden.device).triu_(keys - queries + 1)
+    differs = hidden ^ future
+    differs_anywhere, differs_in_future = torch.stack([differs.any(), differs.logical_and_(future).any()]).tolist()
+    return not differs_anywhere, differs_in_future
 
 
 def rectangle(scores: Tensor, rows: slice, columns: slice) -> Tensor:

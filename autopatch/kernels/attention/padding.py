@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autopatch.kernels.attention.options import Options
+from autopatch.kernels.attention.options import NOT_CAUSAL, Options
 
 SHORTEST = 2049  # up to here the mask is small, and one call is faster than several
 
@@ -21,15 +21,14 @@ def real_keys(query: Tensor, key: Tensor, options: Options) -> list[slice] | Non
         return None
     if query.size(2) != tokens or tokens < SHORTEST:
         return None
-    shared = {} if options.shared is None else options.shared
-    if "real keys" not in shared:
-        shown = ~hidden[:, 0, 0].expand(len(query), -1).cpu()
-        runs = zip(shown.int().argmax(1).tolist(), shown.sum(1).tolist(), strict=True)
-        slices = [slice(start, start + count) for start, count in runs]
-        has_gap = not all(row[run].all() and row.any() for row, run in zip(shown, slices, strict=True))
-        shared["real keys"] = None if has_gap else slices
-    found: list[slice] | None = shared["real keys"]
-    return found
+    return options.once("real keys", lambda: _runs(~hidden[:, 0, 0].expand(len(query), -1).cpu()))
+
+
+def _runs(shown: Tensor) -> list[slice] | None:
+    runs = zip(shown.int().argmax(1).tolist(), shown.sum(1).tolist(), strict=True)
+    slices = [slice(start, start + count) for start, count in runs]
+    has_gap = not all(row[run].all() and row.any() for row, run in zip(shown, slices, strict=True))
+    return None if has_gap else slices
 
 
 def attend(
@@ -49,7 +48,7 @@ def attend(
             part = options.within(rows, columns, tokens, tokens)
             if rows is not run:
                 hidden = part.mask(rows.stop - rows.start, columns.stop - columns.start, query.device)
-                part = replace(part, left=None, right=None, hidden=hidden)
+                part = replace(part, left=None, right=None, hidden=hidden, shared=dict(NOT_CAUSAL))
             pieces.append(kernel(own_query[:, :, rows], own_key[:, :, columns], own_value[:, :, columns], part))
         outputs.append(F.pad(torch.cat(pieces, 2), (0, 0, first, tokens - stop)))
     return torch.cat(outputs)

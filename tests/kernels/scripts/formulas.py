@@ -2,8 +2,6 @@
 
 import os
 import random
-import sys
-from collections import Counter
 from dataclasses import replace
 from functools import partial
 from unittest import SkipTest
@@ -14,16 +12,20 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import checks
+import fake_cann
 from autopatch.engine import outcomes
 from autopatch.kernels import loss
 from autopatch.kernels.attention import Options, Packing, attend, attend_packed, padding
-from autopatch.kernels.grouped import grouped_matmul
+from autopatch.kernels.grouped import grouped_matmul, grouped_matmul_by_ends
 from autopatch.kernels.norm import rms_norm
 from autopatch.kernels.rotary import rotate
 from autopatch.kernels.swiglu import swiglu, swiglu_of_halves
 
 DEVICE = os.environ.get("AUTOPATCH_DEVICE", "cpu")
-OPERATOR_CALLS = getattr(sys.modules.get("torch_npu"), "operator_calls", None)  # only the stand-in has it
+FUSED_OPERATORS = (
+    "npu_fusion_attention", "npu_fused_infer_attention_score", "npu_rms_norm", "npu_rotary_mul", "npu_swiglu",
+    "npu_grouped_matmul",
+)  # fmt: skip
 TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 0.04, torch.float16: 0.006, torch.float64: 1e-10}
 DTYPES = [dtype for dtype in TOLERANCE if DEVICE != "npu" or dtype != torch.float64]
 
@@ -114,17 +116,16 @@ def compare_attention(seed, dtypes, twice=False, **keywords):
 
 
 def over_seeds(count, action, **least_calls):
-    """On the stand-in, each operator named must be reached that often, and the others not at all."""
-    before = Counter(OPERATOR_CALLS)
+    """On the fake NPU, each fused operator that is named must be reached that often, and the others not at all."""
+    before = fake_cann.operators.copy()
     for seed in range(count):
         torch.manual_seed(seed)
         action(seed)
-    if OPERATOR_CALLS is not None:
-        calls = {name.replace(" ", "_"): count for name, count in (OPERATOR_CALLS - before).items()}
+    if fake_cann.is_running():
+        calls = {name.replace(" ", "_"): count for name, count in (fake_cann.operators - before).items()}
         assert all(calls.get(name, 0) >= least for name, least in least_calls.items()), calls
-        assert all(
-            any(wanted.startswith(name.partition(" ")[0]) for wanted in least_calls) for name in OPERATOR_CALLS - before
-        )
+        for name in calls.keys() & set(FUSED_OPERATORS):
+            assert any(wanted.startswith(name) for wanted in least_calls), name
 
 
 def check_training_attention():
@@ -322,8 +323,10 @@ def compare_grouped(seed, dtypes=DTYPES, **keywords):
     pick = random.Random(seed)
     counts = [pick.choice([0, 0, 1, 7]) for _ in range(pick.choice([1, 4]))]
     owner, is_stacked = torch.repeat_interleave(torch.tensor(counts)), pick.random() < 0.6
+    ends = torch.tensor(counts).cumsum(0).to(DEVICE)
+    multiply, groups = (grouped_matmul, counts) if seed % 2 else (grouped_matmul_by_ends, ends)
     compare(
-        lambda tokens, matrices: grouped_matmul(tokens, matrices if is_stacked else matrices.unbind(), counts),
+        lambda tokens, matrices: multiply(tokens, matrices if is_stacked else matrices.unbind(), groups),
         lambda tokens, matrices: torch.einsum("tk,tkn->tn", tokens, matrices[owner]),
         leaves(pick.choice(dtypes), (sum(counts), 6), (len(counts), 6, 5)),
         f"seed {seed}",
@@ -333,6 +336,7 @@ def compare_grouped(seed, dtypes=DTYPES, **keywords):
 
 def check_grouped_product():
     over_seeds(80, compare_grouped, npu_grouped_matmul=60)
+    over_seeds(10, partial(compare_grouped, dtypes=[torch.float32], twice=True), npu_grouped_matmul=10)
 
 
 def compare_loss(seed, dtypes=DTYPES, **keywords):
