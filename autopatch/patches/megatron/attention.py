@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from autopatch.kernels.attention import Options, Packing, attend, attend_packed
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
+from autopatch.patches.megatron import readings
 
 _CAUSAL_TYPES = ("causal", "padding_causal", "causal_bottom_right")
 _DATA_PARALLEL = "megatron.core.distributed.distributed_data_parallel"
@@ -106,27 +107,33 @@ class Call:
         module = self.module
         left, right = self.band
         sinks = self.sinks
+        mask = _four_dimensions(self.attention_mask) if self.packed_seq_params is None else None
+        sizes = self.query.shape[:2], len(self.key)
         return Options(
             # Scaling by layer divides the first factor and multiplies the second.
             scale=module.softmax_scale * (module.scale_mask_softmax.scale or 1),
             left=None if left == -1 else left,
             right=None if right == -1 else right,
-            hidden=_four_dimensions(self.attention_mask) if self.packed_seq_params is None else None,
+            hidden=mask,
             bias=_four_dimensions(self.attention_bias),
             sinks=None if sinks is None else sinks.to(self.query.device),
             dropout=module.attention_dropout.p if module.attention_dropout.training else 0.0,
+            shared=None if mask is None else readings.once(mask, (left, right, *sizes), dict),
         )
 
     def _batched(self, options: Options) -> Tensor:
         query, key, value = (part.permute(1, 2, 0, 3) for part in (self.query, self.key, self.value))
         output = attend(query, key, value, options, inference=not self.module.training)
-        if options.hidden is not None and options.sinks is None and self.window is None:
+        if (blank := self._blank_rows(options)) is not None:
             # Megatron hides with a finite score, so a query that sees no key gets the mean of all values.
-            blank = options.hidden.all(-1, keepdim=True)
-            if blank.any():
-                mean = value.mean(2, keepdim=True).repeat_interleave(query.size(1) // value.size(1), 1)
-                output = torch.where(blank, mean.to(output.dtype), output)
+            mean = value.mean(2, keepdim=True).repeat_interleave(query.size(1) // value.size(1), 1)
+            output = torch.where(blank, mean.to(output.dtype), output)
         return output.permute(2, 0, 1, 3).flatten(2).contiguous()
+
+    def _blank_rows(self, options: Options) -> Tensor | None:
+        if options.hidden is None or options.sinks is not None or self.window is not None:
+            return None
+        return options.once("rows without keys", partial(_rows_without_keys, options.hidden))
 
     def _packed(self, options: Options) -> Tensor:
         packed = self.packed_seq_params
@@ -143,9 +150,14 @@ def _four_dimensions(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is None or tensor.dim() >= 4 else tensor[(None,) * (4 - tensor.dim())]
 
 
+def _rows_without_keys(mask: Tensor) -> Tensor | None:
+    blank = mask.all(-1, keepdim=True)
+    return blank if blank.any() else None
+
+
 def _packing(boundaries: Tensor, with_padding: Tensor | None) -> Packing:
-    edges = boundaries.tolist()
-    starts = edges if with_padding is None else with_padding.tolist()
+    edges = readings.on_host(boundaries).tolist()
+    starts = edges if with_padding is None else readings.on_host(with_padding).tolist()
     return Packing(starts[:-1], [end - start for start, end in pairwise(edges)])
 
 

@@ -17,7 +17,7 @@ from autopatch.patches.megatron import extensions, settings
 
 
 def _gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Tensor:
-    return grouped_matmul(a, b.transpose(1, 2) if trans_b else b, batch_sizes.tolist())
+    return grouped_matmul(a, b.transpose(1, 2) if trans_b else b, batch_sizes)
 
 
 def supply_grouped_gemm(module: ModuleType) -> None:

@@ -12,21 +12,26 @@ from autopatch.kernels.rotary import regrouped, rotate
 from autopatch.kernels.swiglu import swiglu_of_halves
 from autopatch.patches.arguments import Function
 
-_ROTARY_OPTIONS = {"rotary_interleaved", "multi_latent_attention", "mscale"}
+_LATENT_OPTIONS = ("multi_latent_attention", "mla_rotary_interleaved")  # the older name, and the newer
+_ROTARY_OPTIONS = {"rotary_interleaved", "mscale", *_LATENT_OPTIONS}
+_UNSUPPORTED_SWITCHES = ("inverse", "mla_output_remove_interleaving")
 
 
 def rotary(original: Function) -> Function:
     @wraps(original)
     def apply(t: Tensor, freqs: Tensor, *args: Any, **options: Any) -> Any:
-        if args or options.keys() - _ROTARY_OPTIONS or not t.dim() == freqs.dim() == 4:
+        asked = {name for name, value in options.items() if name not in _UNSUPPORTED_SWITCHES or value}
+        if args or asked - _ROTARY_OPTIONS or not t.dim() == freqs.dim() == 4:
             return original(t, freqs, *args, **options)
         width = freqs.size(-1)
         turned = t if width == t.size(-1) else t[..., :width]
-        if options.get("multi_latent_attention"):
+        if next((options[name] for name in _LATENT_OPTIONS if options.get(name) is not None), False):
             turned = regrouped(turned)
-        cos, sin = ((table * options.get("mscale", 1.0)).to(t.dtype) for table in (freqs.cos(), freqs.sin()))
+        mscale, interleaved = options.get("mscale", 1.0), options.get("rotary_interleaved", False)
+        bound = None if isinstance(mscale, Tensor) else abs(mscale)
+        cos, sin = ((table * mscale).to(t.dtype) for table in (freqs.cos(), freqs.sin()))
         turned, cos, sin = (part.transpose(0, 1) for part in (turned, cos, sin))  # the batch comes first
-        turned = rotate(turned, cos, sin, interleaved=options.get("rotary_interleaved", False)).transpose(0, 1)
+        turned = rotate(turned, cos, sin, interleaved=interleaved, bound=bound).transpose(0, 1)
         return turned.contiguous() if width == t.size(-1) else torch.cat([turned, t[..., width:]], -1)
 
     return apply

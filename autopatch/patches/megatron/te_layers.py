@@ -13,7 +13,7 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
-from autopatch.patches.megatron import norms
+from autopatch.patches.megatron import norms, readings
 from autopatch.patches.megatron.extra_state import IgnoresExtraState, WithEmptyExtraState
 
 
@@ -121,4 +121,5 @@ def _is_placeholder(mask: Tensor | None, queries: int, keys: int) -> bool:
     if mask.size(2) not in (1, queries) or mask.size(3) != keys:
         return True
     # No real mask hides every token from itself.
-    return bool(mask.expand(-1, -1, queries, -1).diagonal(keys - queries, 2, 3).all())
+    diagonal = mask.expand(-1, -1, queries, -1).diagonal(keys - queries, 2, 3)
+    return readings.once(diagonal, "is all hidden", lambda: bool(diagonal.all()))

@@ -100,7 +100,7 @@ def test_pipeline_stages_pool_their_towers(launched):
 @TOWERS_IMPORT
 def test_three_towers_on_the_npu(project, launch, npu, unsplit_towers):
     launch(project, "three_towers.py", ranks=2, AUTOPATCH_CP=2, AUTOPATCH_SET="cp.vit=1", **npu.env).ok()
-    assert largest_error(project.report("towers.json"), unsplit_towers) < (1e-4 if npu.is_stand_in else 1e-2)
+    assert largest_error(project.report("towers.json"), unsplit_towers) < (1e-4 if npu.is_fake else 1e-2)
     report = project.report()
     split = {entry["layer"]: entry["fused"] for entry in report["layers"] if entry["rule"].startswith("context")}
     assert (report["device"], split) == ("npu", {"vision_model": 0, "audio_tower.encoder": 20, "language_model": 20})

@@ -1,10 +1,9 @@
 """Machines where Transformer Engine or Apex is installed, and the helpers that Megatron builds."""
 
-import os
-
 import pytest
 
 from support import ROOT
+from targets import CPU
 
 BUILD = """
 import torch, models
@@ -30,7 +29,7 @@ def test_an_extension_that_cannot_load_is_done_without(project):
 
 
 @pytest.mark.parametrize("device, code, hidden", [("npu", "", False), ("npu", NO_DRIVER, True), ("cpu", "", True)])
-def test_only_an_unusable_extension_is_hidden(project, device, code, hidden):
+def test_only_an_unusable_extension_is_hidden(project, npu, device, code, hidden):
     project.write({"transformer_engine/__init__.py": "", "transformer_engine/pytorch.py": code})
     script = """
     import sys, autopatch, megatron
@@ -38,5 +37,4 @@ def test_only_an_unusable_extension_is_hidden(project, device, code, hidden):
     autopatch.deactivate()
     import transformer_engine
     """
-    path = os.fspath(ROOT / "tests/stand_in")
-    assert project.run(script, env={"AUTOPATCH_DEVICE": device, "PYTHONPATH": path}).words == [str(hidden)]
+    assert project.run(script, env=(npu if device == "npu" else CPU).env).words == [str(hidden)]

@@ -1,5 +1,6 @@
 """Every parallel layout trains as stock Megatron does on one rank, and checkpoints resume."""
 
+import math
 import runpy
 from pathlib import Path
 
@@ -48,6 +49,13 @@ def resumed(folder, launch):
     return folder.report("resumed2.json")
 
 
+@pytest.mark.parametrize("place", range(4))
+def test_a_nan_fails_the_comparison(place):
+    numbers = [math.nan if index == place else 1.0 for index in range(4)]
+    steps, healthy = [numbers[:2], numbers[2:]], [[1.0, 1.0]] * 2
+    assert largest_error(steps, healthy) == largest_error(healthy, steps) == math.inf
+
+
 @pytest.mark.slow(ranks="4")
 @pytest.mark.parametrize(("name", "ranks"), [(name, layout[0]) for name, layout in LAYOUTS.items()])
 def test_layout(request, name, ranks):
@@ -62,7 +70,7 @@ def test_layouts_on_the_npu(folder, launch, npu):
     launch(project, "train.py", "layout", *names, ranks=2, **npu.env).ok()
     reference, found = folder.report("reference1.json"), project.report("layout2.json")
     errors = {name: largest_error(found[name], reference[LAYOUTS[name][1]]) for name in names}
-    assert max(errors.values()) < (1e-5 if npu.is_stand_in else 1e-3), errors
+    assert max(errors.values()) < (1e-5 if npu.is_fake else 1e-3), errors
     assert project.report()["device"] == "npu"
 
 
@@ -72,7 +80,7 @@ def test_the_layouts_show_each_silent_fault(errors):
     for rules in (["latent-query-norm"], [rule for rule in SILENT_FAULTS if rule != "latent-query-norm"]):
         disabled = ",".join(f"megatron-parallel.{rule}" for rule in rules)
         found = errors(2, *(SILENT_FAULTS[rule] for rule in rules), AUTOPATCH_DISABLE=disabled)
-        assert len(found) == len(rules) and min(found.values()) > 5e-6, found
+        assert len(found) == len(rules) and all(5e-6 < error < math.inf for error in found.values()), found
 
 
 @pytest.mark.slow
@@ -80,6 +88,6 @@ def test_the_layouts_show_each_silent_fault(errors):
 def test_resume(resumed, name):
     went_on, came_back = resumed[name]
     if RESUMES[name][2] is None:
-        assert came_back == went_on
+        assert largest_error(came_back, went_on) == 0 and came_back == went_on
     else:
         assert largest_error(came_back, went_on) < 5e-6

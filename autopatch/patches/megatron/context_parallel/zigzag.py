@@ -14,7 +14,7 @@ from torch import Tensor
 from autopatch.engine import outcomes
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.megatron import extensions, process_groups
+from autopatch.patches.megatron import extensions, process_groups, readings
 from autopatch.patches.megatron.attention import Call
 from autopatch.patches.megatron.context_parallel import attention, streams, support
 from autopatch.patches.megatron.context_parallel.layout import Layout, zigzag_runs
@@ -107,7 +107,7 @@ def _layout(call: Call) -> Layout:
 
 def _edges(packed: Any) -> list[int]:
     padded = packed.cu_seqlens_q_padded
-    return list((packed.cu_seqlens_q if padded is None else padded).tolist())
+    return list(readings.on_host(packed.cu_seqlens_q if padded is None else padded).tolist())
 
 
 def _mask(call: Call, layout: Layout) -> Any:
@@ -129,7 +129,9 @@ def _whole(scores: Tensor | None, layout: Layout) -> Tensor | None:
         )
     if own not in (rows, columns):
         return scores
-    return layout.whole(scores, scores.dim() - (2 if rows == own else 1))
+    gather = partial(layout.whole, scores, scores.dim() - (2 if rows == own else 1))
+    # A bias may need a gradient in one pass and none in the next, so only a mask is kept.
+    return readings.once(scores, (layout.group, own), gather) if scores.dtype == torch.bool else gather()
 
 
 def refuse_a_cache(original: Function) -> Function:

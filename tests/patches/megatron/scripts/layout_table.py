@@ -1,5 +1,6 @@
 """The models and layouts that train.py runs. Every layout of a model must give the numbers of stock on one rank."""
 
+import math
 from importlib.metadata import version
 
 RELEASE = int(version("megatron-core").split(".")[1])
@@ -42,9 +43,10 @@ FUSIONS = {
 
 
 def largest_error(found, expected):
-    """Over the loss and the gradient norm of every step."""
+    """Over the loss and the gradient norm of every step. It is infinite for a NaN, which ``max`` would pass over."""
     steps = zip(found, expected, strict=True)
-    return max(abs(one / other - 1) for pair in steps for one, other in zip(*pair, strict=True))
+    errors = [abs(one / other - 1) for pair in steps for one, other in zip(*pair, strict=True)]
+    return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 
 def selective(*modules):

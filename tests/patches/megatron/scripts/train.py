@@ -61,7 +61,7 @@ class Run:
         self.take(dist_checkpointing.load(wanted, f"weights/{name}"))
         return self
 
-    def prepare(self):
+    def prepare(self, **changes):
         config, sharded = self.config, self.description.get("distributed_optimizer", False)
         overlap = self.description.get("overlap", False)
         ddp = DistributedDataParallelConfig(
@@ -72,8 +72,7 @@ class Run:
         self.wrapped = [DistributedDataParallel(config, ddp, part) for part in halves]
         # A larger epsilon keeps Adam from blowing up the rounding of gradients that are zero in theory.
         settings = OptimizerConfig(
-            lr=3e-3,
-            adam_eps=1e-5,
+            **{"lr": 3e-3, "adam_eps": 1e-5, **changes},
             bf16=config.bf16,
             params_dtype=config.params_dtype,
             use_distributed_optimizer=sharded,

@@ -1,0 +1,22 @@
+"""No GPU has measured the kernels, so on CUDA they wait for --enable. Rules that correct results do not."""
+
+from autopatch.engine.options import Options
+from autopatch.engine.table import Table
+
+
+def on_for_cuda(prefix, **options):
+    table = Table(Options(**options))
+    rules = [rule for name, rule in table.rules.items() if name.startswith(prefix)]
+    return {not table.why_not_on("cuda", rule) for rule in rules}
+
+
+def test_every_kernel_is_off_on_cuda():
+    assert on_for_cuda("kernels") == {False}
+
+
+def test_enable_turns_the_kernels_on():
+    assert on_for_cuda("kernels", enable=("kernels*",)) == {True}
+
+
+def test_megatrons_corrections_stay_on():
+    assert on_for_cuda("megatron") == {True}
