@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from autopatch.engine import outcomes
 from autopatch.kernels import devices
-from autopatch.kernels.attention import Options, attend, attend_packed
-from autopatch.kernels.deferred import Deferred, shaped
+from autopatch.kernels.attention import Options, attend, attend_packed, sdpa
+from autopatch.kernels.deferred import shaped
 from autopatch.kernels.stock import Stock
-from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.transformers import eager, layers, recognition
+from autopatch.patches.transformers import eager, layers, recognition, versions
 from autopatch.patches.transformers.masks import Mask
+from autopatch.patches.transformers.versions import inline, interface
+from autopatch.patches.transformers.weights import Weights
 
 RULE = "kernels-transformers.attention"
+_BIAS = "its mask is a bias, which SDPA takes as it is"
 _SDPA_PARAMETERS = {
     "module", "query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal", "position_bias", "cache",
     "kwargs",
@@ -33,26 +33,42 @@ def through_interface(original: Function) -> Function:
     @wraps(original)
     def get_interface(self: Any, attn_implementation: Any, default: Any, *args: Any, **kwargs: Any) -> Any:
         function = original(self, attn_implementation, default, *args, **kwargs)
-        if torch.compiler.is_compiling():
-            outcomes.count_layer(RULE, "attention", layers.COMPILED)
-            return function
-        return _fused(function, function is default) if inspect.isfunction(function) else function
+        return _route(function, function is default)
 
     return get_interface
 
 
+def in_registry(getitem: Function) -> Function:
+    return interface.in_registry(getitem, RULE, _route)
+
+
+def in_every_model(post_init: Function) -> Function:
+    return interface.in_every_model(post_init, RULE, _route)
+
+
+def _route(function: Function, is_eager: bool) -> Function:
+    if torch.compiler.is_compiling():
+        outcomes.count_layer(RULE, "attention", layers.COMPILED)
+        return function
+    return _fused(function, is_eager) if inspect.isfunction(function) else function
+
+
 @lru_cache(maxsize=256)
 def _fused(function: Function, is_eager: bool) -> Function:
+    if function in (inline.by_formula, inline.by_sdpa):
+        return layers.guarded(function, _inline, RULE)
     if is_eager:
         return layers.guarded(function, partial(_eager, function, eager.Recogniser(function)), RULE)
     code = function.__code__  # a wrap copies names, but not the code's
     is_sdpa = code.co_name == "sdpa_attention_forward" and function.__globals__["__name__"].startswith("transformers.")
     if is_sdpa and inspect.signature(function).parameters.keys() <= _SDPA_PARAMETERS:
-        return layers.guarded(function, _sdpa, RULE)
+        return layers.guarded(
+            function, partial(_sdpa, versions.sdpa_cuts_mask(), versions.sdpa_obeys_causal_flag()), RULE
+        )
     return layers.guarded(function, lambda *_args, **_kwargs: Stock(f"it runs {function.__name__}"), RULE)
 
 
-def _why_not(tensors: tuple[Any, ...], keywords: dict[str, Any]) -> str:
+def _why_not(tensors: tuple[Any, ...], keywords: dict[str, Any], cuts_mask: bool) -> str:
     """``tensors`` are the query, key and value, and the mask unless that is a keyword."""
     if len(tensors) + ("attention_mask" in keywords) != 4 or len(tensors) < 3:
         return "it is called in another way"
@@ -70,22 +86,27 @@ def _why_not(tensors: tuple[Any, ...], keywords: dict[str, Any]) -> str:
     if type(mask) not in (Tensor, Mask) or mask.dim() != 4 or mask.device != query.device or mask.requires_grad:
         return "its mask is not a constant of 4 dimensions"
     scores = (*query.shape[:3], key.size(2))
-    return (
-        "" if all(size in (1, full) for size, full in zip(mask.shape, scores, strict=True)) else "its mask does not fit"
-    )
+    shape = (*mask.shape[:3], min(mask.size(3), key.size(2))) if cuts_mask else mask.shape
+    return "" if all(size in (1, full) for size, full in zip(shape, scores, strict=True)) else "its mask does not fit"
 
 
-def _sdpa(layer: nn.Module, *tensors: Any, **keywords: Any) -> Any:
-    if reason := _why_not(tensors, keywords):
+def _cut(mask: Any, key: Tensor) -> Any:
+    return mask[..., : key.size(2)] if mask is not None and mask.size(3) > key.size(2) else mask
+
+
+def _sdpa(cuts_mask: bool, obeys_flag: bool, layer: nn.Module, /, *tensors: Any, **keywords: Any) -> Any:
+    if reason := _why_not(tensors, keywords, cuts_mask):
         return Stock(reason)
     query, key, value = tensors[:3]
-    mask = tensors[3] if tensors[3:] else keywords["attention_mask"]
-    for name in ("softcap", "position_bias", "s_aux", "cache"):
+    mask = _cut(tensors[3] if tensors[3:] else keywords["attention_mask"], key)
+    for name in ("softcap", "position_bias", "s_aux", "cache", "head_mask"):
         if keywords.get(name) is not None:
             return Stock(f"it uses {name}")
     if keywords.get("output_attentions"):  # stock warns that it has none
         return Stock("its weights were asked for")
     scale, is_causal = keywords.get("scaling"), keywords.get("is_causal")
+    if is_causal and obeys_flag and (mask is not None or query.size(2) == 1 < key.size(2)):
+        return Stock("it is causal beside a mask, or for one query")
     options = Options(query.size(3) ** -0.5 if scale is None else scale, dropout=keywords.get("dropout", 0.0))
     is_causal = getattr(layer, "is_causal", True) if is_causal is None else is_causal
     if mask is None and is_causal and query.size(2) > 1:
@@ -96,21 +117,55 @@ def _sdpa(layer: nn.Module, *tensors: Any, **keywords: Any) -> Any:
             key, value = key[:, :, : query.size(2)], value[:, :, : query.size(2)]
         options = replace(options, right=0)
     if mask is not None and mask.dtype != torch.bool:
-        if not devices.is_npu(query):
-            return Stock("its mask is a bias, which SDPA takes as it is")
+        # SDPA uses its plain formula for one key head that it has to broadcast.
+        is_broadcast = keywords.get("enable_gqa") is False and key.size(1) < query.size(1)
+        if not devices.is_npu(query) and not is_broadcast:
+            return _with_bias(query, key, value, replace(options, bias=mask))
+        if not devices.is_npu(query) and mask.isinf().any():
+            return Stock(_BIAS)
         if isinstance(_hidden(mask), Stock):  # on an NPU, stock would take every nonzero entry for a hidden key
             mask, options = None, replace(options, bias=mask)
     output = _attend(layer, query, key, value, mask, options)
     return output if isinstance(output, Stock) else (output, None)
 
 
-def _eager(function: Function, recogniser: eager.Recogniser, layer: nn.Module, *tensors: Any, **keywords: Any) -> Any:
-    if reason := _why_not(tensors, keywords):
-        return Stock(reason)
+def _with_bias(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Any:
+    """The operator that stock calls, but with no key head repeated. Another would treat blank rows differently."""
+    assert options.bias is not None
+    is_same = options.bias.dtype == query.dtype and query.size(3) == value.size(3) and not options.dropout
+    output = sdpa.attend(query, key, value, options) if is_same and isinstance(options.scale, int | float) else None
+    if output is None:
+        return Stock(_BIAS)
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _why_weights_are_needed(layer: nn.Module, keywords: dict[str, Any]) -> str:
     if keywords.get("output_attentions") or getattr(getattr(layer, "config", None), "output_attentions", False):
-        return Stock("its weights were asked for")
+        return "its weights were asked for"
     if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in layer._forward_hooks.values()):
-        return Stock("a hook may read its weights")
+        return "a hook may read its weights"
+    return ""
+
+
+def _inline(layer: nn.Module, *tensors: Any, cuts_mask: bool, **keywords: Any) -> Any:
+    """For attention that a layer has written out."""
+    if (formula := keywords.get("formula")) is None:
+        return _sdpa(cuts_mask, True, layer, *tensors, **keywords)
+    if reason := _why_not(tensors, keywords, cuts_mask) or _why_weights_are_needed(layer, keywords):
+        return Stock(reason)
+    query, key, value, mask = tensors
+    mask = _cut(mask, key)
+    output = _attend(layer, query, key, value, mask, Options(formula.scale, dropout=formula.dropout))
+    if isinstance(output, Stock):
+        return output
+    form = shaped(*query.shape[:3], key.size(2), dtype=output.dtype)
+    return output, Weights.of(lambda: formula.weights(query, key, mask), form, query, key)
+
+
+def _eager(function: Function, recogniser: eager.Recogniser, layer: nn.Module, *tensors: Any, **keywords: Any) -> Any:
+    # A function that does not cut a longer mask fails its probe.
+    if reason := _why_not(tensors, keywords, cuts_mask=True) or _why_weights_are_needed(layer, keywords):
+        return Stock(reason)
     query, key, value, mask = (*tensors, keywords.pop("attention_mask", None))[:4]
     if mask is not None and not mask.is_floating_point():
         return Stock("its mask is not additive")
@@ -121,13 +176,13 @@ def _eager(function: Function, recogniser: eager.Recogniser, layer: nn.Module, *
     if sinks is not None and (reason := recognition.why_no_kernel(query, sinks)):
         return Stock(reason)
 
-    output = _attend(layer, query, key, value, mask, Options(plan.scale, sinks=sinks, dropout=plan.dropout))
+    output = _attend(layer, query, key, value, _cut(mask, key), Options(plan.scale, sinks=sinks, dropout=plan.dropout))
     if isinstance(output, Stock):
         return output
     if plan.weights_dtype is None:
         return output, None
     form = shaped(*query.shape[:3], key.size(2), dtype=plan.weights_dtype)
-    return output, _Weights.of(lambda: function(layer, query, key, value, mask, **keywords)[1], form, query, key)
+    return output, Weights.of(lambda: function(layer, query, key, value, mask, **keywords)[1], form, query, key)
 
 
 def _hidden(mask: Tensor) -> Tensor | Stock:
@@ -157,40 +212,3 @@ def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: A
     if mask is not None and mask.dtype != torch.bool:
         output = eager.with_blank_rows_as_eager(output, query, key, value, options)
     return output.transpose(1, 2).contiguous()
-
-
-class _Weights(Deferred):
-    """Nobody asked for them, yet the caller gets them. If it reads them after all, the stock function makes them."""
-
-    stock: Callable[[], Tensor]
-
-    @classmethod
-    def of(cls, function: Callable[[], Tensor], form: Tensor, *inputs: Tensor) -> _Weights:
-        kind, has_grad, versions = inputs[0].device.type, torch.is_grad_enabled(), _versions(inputs)
-        autocast = {"enabled": torch.is_autocast_enabled(kind), "dtype": torch.get_autocast_dtype(kind)}
-        built: list[Tensor] = []
-
-        def stock() -> Tensor:
-            if not built:
-                if _versions(inputs) != versions:
-                    cause = "attention weights were read after their keys had changed. Pass output_attentions=True."
-                    raise context.refusal(RULE, cause)
-                with torch.set_grad_enabled(has_grad), torch.autocast(kind, **autocast):
-                    built.append(function())
-            return built[0]
-
-        weights = cls(form, inputs[0].device, stock)
-        weights.stock = stock
-        return weights
-
-    @classmethod
-    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(getattr(function, "__self__", function), "__name__", "")
-        if name not in ("shape", "size", "dim", "ndim", "device"):
-            args, kwargs = tree_map_only(_Weights, lambda weights: weights.stock(), (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
-            return function(*args, **kwargs or {})
-
-
-def _versions(tensors: tuple[Tensor, ...]) -> list[int]:
-    return [tensor._version for tensor in tensors if not tensor.is_inference()]

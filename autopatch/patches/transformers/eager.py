@@ -42,7 +42,7 @@ class Recogniser:
         """``tensors`` are the query, key, value and mask."""
         kinds = {name: self._kind(name, value) for name, value in keywords.items()}
         query, key, value, mask = tensors.values()
-        sizes = (query.size(1), key.size(1), query.size(3), value.size(3), query.dtype, mask is None)
+        sizes = (query.size(1), key.size(1), query.size(3), value.size(3), query.dtype, _spare_keys(mask, key))
 
         def recognise(trace: Trace) -> Plan:
             given = {
@@ -61,6 +61,11 @@ class Recogniser:
         return Tensor if isinstance(value, Tensor) else Opaque
 
 
+def _spare_keys(mask: Tensor | None, key: Tensor) -> int | None:
+    """How many more keys than there are the probe's mask has: 1 if the real one has any more. None if there is none."""
+    return None if mask is None else int(mask.size(3) > key.size(2))
+
+
 def _recognise(trace: Trace, layer: nn.Module, tensors: dict[str, Any], keywords: dict[str, Any]) -> Plan:
     others = [name for name in trace.used_inputs if name not in tensors]
     trace.require_only(_OPERATIONS | {"logsumexp", "sigmoid"} if others else _OPERATIONS)  # a way to write sinks
@@ -73,9 +78,8 @@ def _recognise(trace: Trace, layer: nn.Module, tensors: dict[str, Any], keywords
     hidden, sinks = inputs.pop("mask") > 0.5, inputs.pop("sinks")
     hidden[..., 0] = False
     hidden[0, 0, 0] = True  # a query that sees no key
-    additive = {
-        "mask": torch.zeros(hidden.shape, dtype=torch.float32).masked_fill(hidden, torch.finfo(torch.float32).min)
-    }
+    lowest = torch.zeros(hidden.shape, dtype=torch.float32).masked_fill(hidden, torch.finfo(torch.float32).min)
+    additive = {"mask": nn.functional.pad(lowest, (0, _spare_keys(mask, key) or 0))}
 
     plan = Plan(1.0, _dropout(trace), others[0] if others else None, None)
     if plan.sinks is not None:

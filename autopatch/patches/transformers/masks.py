@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
+from contextlib import ExitStack
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from autopatch.kernels import devices
@@ -15,7 +15,9 @@ from autopatch.kernels.attention import Packing
 from autopatch.kernels.deferred import Deferred, shaped
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers import recognition
+from autopatch.patches.transformers.versions import mask_requests
 
+_NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 _SCANNED_AT_ONCE = 2**22
 _SHORTEST_MEAN_SEQUENCE = 64  # below this, a call for each sequence costs more than it saves
 
@@ -55,35 +57,61 @@ def deferred(original: Function) -> Function:
     def build(*args: Any, **request: Any) -> Any:
         if torch.compiler.is_compiling() or args or not (is_stock and _can_defer(request)):
             return original(*args, **request)
-        if request.get("attention_mask") is not None:
-            request["attention_mask"] = request["attention_mask"].clone()  # it may be read much later
-        # With a function that shows everything, the builder still decides whether any mask is needed.
-        skips = {"allow_is_causal_skip": False} if is_eager else {}
-        real_keys = masking_utils.sdpa_mask(**{**request, **skips, "mask_function": _any_key, "use_vmap": False})
-        if real_keys is None:
+        for name in ("attention_mask", "cache_position"):
+            if request.get(name) is not None:
+                request[name] = request[name].clone()  # it may be read much later
+        if not _is_needed({**request, "allow_is_causal_skip": False} if is_eager else request):
             return None
+        one_row = {**mask_requests.for_queries(request, 0, 1), **_NO_SKIPS, "use_vmap": False}
+        real_keys = masking_utils.sdpa_mask(**{**one_row, "mask_function": _any_key})
         function = request.get("mask_function", masking_utils.causal_mask_function)
         pattern = Pattern(None, 0) if function is masking_utils.causal_mask_function else _scan(request)
-        padding = None if request.get("attention_mask") is None or real_keys[:, :, :1].all() else ~real_keys[:, :, :1]
+        padding = None if request.get("attention_mask") is None or real_keys.all() else ~real_keys
         if pattern is None or (pattern.packing is not None and padding is not None):
             return original(**request)
         dtype = request.get("dtype", torch.float32) if is_eager else torch.bool
-        return _mask(lambda: original(**request), real_keys, dtype, pattern._replace(padding=padding))
+        like = real_keys.expand(-1, -1, request["kv_length"], -1)
+        return _mask(partial(_with_vmap, original, request), like, dtype, pattern._replace(padding=padding))
 
     return build
+
+
+def _with_vmap(builder: Function, request: dict[str, Any]) -> Tensor:
+    """A deferred mask is built inside an operator, where torch has turned off the ``vmap`` that a builder may use."""
+    with ExitStack() as stack:
+        for name in ("Batched", "VmapMode", "DynamicLayerFrontMode", "DynamicLayerBackMode"):
+            key = getattr(torch._C.DispatchKey, f"FuncTorch{name}")
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        return builder(**request)
 
 
 def _any_key(_batch: Tensor, _head: Tensor, _query: Tensor, key: Tensor) -> Tensor:
     return key >= 0
 
 
+class _Needed(Exception):
+    pass
+
+
+def _is_needed(request: dict[str, Any]) -> bool:
+    """The builder decides whether attention can do without a mask. It is stopped as it begins to make one."""
+    from transformers import masking_utils
+
+    def stop(*_indices: Tensor) -> Tensor:
+        raise _Needed
+
+    try:
+        return masking_utils.sdpa_mask(**{**request, "mask_function": stop, "use_vmap": False}) is not None
+    except _Needed:
+        return True
+
+
 def _can_defer(request: dict[str, Any]) -> bool:
-    sizes = [request.get(name) for name in ("batch_size", "q_length", "kv_length")]
-    offsets = [request.get(name, 0) for name in ("q_offset", "kv_offset")]
-    if any(type(number) is not int for number in sizes + offsets) or any(offsets):
+    sizes = [request.get("batch_size"), mask_requests.query_count(request), request.get("kv_length")]
+    if any(type(size) is not int for size in sizes) or not (sizes[0] and sizes[1] == sizes[2] != 1):
         return False
-    sample = torch.empty(0, dtype=torch.float32, device=request.get("device", "cpu"))
-    return bool(sizes[0] and sizes[1] == sizes[2] != 1 and not recognition.why_no_kernel(sample))
+    sample = torch.empty(0, dtype=torch.float32, device=mask_requests.device(request))
+    return not recognition.why_no_kernel(sample) and mask_requests.starts_at_zero(request)
 
 
 def _mask(build: Callable[[], Tensor], like: Tensor, dtype: torch.dtype, pattern: Pattern) -> Mask:
@@ -100,20 +128,17 @@ def _scan(request: dict[str, Any]) -> Pattern | None:
     """Looks at every entry, a few rows at a time, so it needs to know nothing about the mask's function."""
     from transformers import masking_utils
 
-    batch, tokens = request["batch_size"], request["q_length"]
-    whole = {**request, "attention_mask": None, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    batch, tokens = request["batch_size"], request["kv_length"]
+    whole = {**request, "attention_mask": None, **_NO_SKIPS}
     step, runs = max(1, _SCANNED_AT_ONCE // (batch * tokens)), []
     for start in range(0, tokens, step):
-        shown = masking_utils.sdpa_mask(**{**whole, "q_offset": start, "q_length": min(step, tokens - start)})
-        shown = F.pad((shown[:1] if shown.stride(0) == 0 else shown)[:, 0], (1, 1))
-        rows = shown.size(0) * shown.size(1)
-        edges = (shown[..., 1:] ^ shown[..., :-1]).view(-1).nonzero()
-        if len(edges) != 2 * rows:
-            return None
-        edges = edges.view(rows, 2) - torch.arange(rows, device=edges.device)[:, None] * (tokens + 1)
-        runs.append(edges.view(len(shown), -1, 2).expand(batch, -1, -1))
-    first, stop = torch.cat(runs, 1).cpu().unbind(-1)
-    return _pattern(first, stop, is_one_call=devices.is_npu(shown))
+        shown = masking_utils.sdpa_mask(**mask_requests.for_queries(whole, start, min(step, tokens - start)))
+        shown = (shown[:1] if shown.stride(0) == 0 else shown)[:, 0].to(torch.uint8)
+        ends = [shown.argmax(-1), tokens - shown.flip(-1).argmax(-1), shown.sum(-1)]
+        runs.append(torch.stack(ends).expand(-1, batch, -1))
+    first, stop, count = torch.cat(runs, 2).cpu()  # the only wait for the device
+    # A query that sees no key, or not all between its first and its last, has fewer than that.
+    return _pattern(first, stop, is_one_call=devices.is_npu(shown)) if count.equal(stop - first) else None
 
 
 def _pattern(first: Tensor, stop: Tensor, is_one_call: bool) -> Pattern | None:

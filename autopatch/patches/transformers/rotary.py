@@ -16,7 +16,7 @@ from autopatch.kernels.stock import Stock
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers import layers, recognition
-from autopatch.patches.transformers.tracing import PLAIN, Trace, Unlike
+from autopatch.patches.transformers.tracing import PLAIN, Opaque, Trace, Unlike
 
 RULE = "kernels-transformers.rotary"
 _OPERATIONS = recognition.COMMON_OPERATIONS | {"cat", "concat", "stack", "chunk", "unbind", "repeat_interleave"}
@@ -90,18 +90,21 @@ def _wrap(original: Function) -> Function:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False), **kwargs)
-        tensors = {name: value for name, value in given.items() if not isinstance(value, PLAIN)}
+        # Some models pass the positions too, which the function must then leave unused.
+        unused = [name for name, value in given.items() if isinstance(value, Tensor) and value.dtype == torch.int64]
+        tensors = {name: value for name, value in given.items() if not isinstance(value, PLAIN) and name not in unused}
         if reason := recognition.why_no_kernel(*tensors.values()):
             return Stock(reason)
         if len(given) != len(args) + len(kwargs) or not {"cos", "sin"} < tensors.keys():
             return Stock("it was not given its tables")
 
         def recognise(trace: Trace) -> _Plan:
-            trace.run(original, **{**given, **{name: trace.tensor(name) for name in tensors}})
+            stand_ins = {name: trace.tensor(name) for name in tensors} | {name: Opaque(name) for name in unused}
+            trace.run(original, **{**given, **stand_ins})
             return _recognise(trace, tensors)
 
         kinds = {name: (tensor.dim(), tensor.shape[-1:], tensor.dtype) for name, tensor in tensors.items()}
-        plan = verdicts.get(tuple({**given, **kinds}.items()), None, recognise)
+        plan = verdicts.get(tuple({**given, **kinds, **dict.fromkeys(unused, Opaque)}.items()), None, recognise)
         return Stock(plan) if isinstance(plan, str) else _run(plan, tensors)
 
     return layers.guarded(original, kernel, RULE, f"{original.__module__.rpartition('.')[2]}.{original.__name__}")

@@ -18,8 +18,6 @@ CHECKS = [
 MATCHING = "gemma3n_text gemma4_assistant gemma2 opt gpt2 gptj bert deepseek_v32 modernbert-decoder llama4"
 REFUSED = "lfm2_moe rwkv doge xlnet"
 
-pytestmark = pytest.mark.needs("transformers>=5.20")
-
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):

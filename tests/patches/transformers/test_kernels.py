@@ -18,8 +18,6 @@ CHECKS = [
 # One of each way to write attention, a norm, the rotary embedding or the loss. The full sweep is a command of its own.
 TYPES = "llama gpt_oss deepseek_v3 gemma2 gemma3n_text cohere glm4 gptj gpt2 bert opt phi3 granite_swa llama4 mamba"
 
-pytestmark = pytest.mark.needs("transformers>=5.20")
-
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):

@@ -19,7 +19,9 @@ from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import scope
 from autopatch.patches.transformers.context_parallel.positions import Places, Shifting
+from autopatch.patches.transformers.versions import interface
 
+_RULE = "context-parallel-transformers.attention"
 _were_split: WeakSet[nn.Module] = WeakSet()
 
 
@@ -91,25 +93,45 @@ def on_some_heads(
 def across_ranks(original: Function) -> Function:
     @wraps(original)
     def get_interface(*args: Any, **kwargs: Any) -> Any:
-        function = original(*args, **kwargs)
-        place = scope.current()
-        if isinstance(place, InLayer):
-            return partial(_in_layer, place, function)
-        is_backward = not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
-        return partial(_recomputed, function) if is_backward and place is None else function
+        return _route(original(*args, **kwargs))
 
     return get_interface
 
 
+def in_registry(getitem: Function) -> Function:
+    return interface.in_registry(getitem, _RULE, _route)
+
+
+def in_every_model(post_init: Function) -> Function:
+    routing = interface.in_every_model(lambda _model: None, _RULE, _route)
+
+    @wraps(post_init)
+    def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = post_init(self, *args, **kwargs)
+        routing(self)  # last, so that it is around the kernel rule's
+        return result
+
+    return wrapper
+
+
+def _route(function: Function, _is_eager: bool = False) -> Function:
+    place = scope.current()
+    if isinstance(place, InLayer):
+        return partial(_in_layer, place, function)
+    is_backward = not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+    return partial(_recomputed, function) if is_backward and place is None else function
+
+
 def _in_layer(place: InLayer, function: Function, /, module: nn.Module, *tensors: Any, **keywords: Any) -> Any:
     tensors += tuple(keywords.pop(name, None) for name in ("query", "key", "value", "attention_mask")[len(tensors) :])
-    return place.attend(function, module, *tensors, **keywords)
+    with scope.Scope().entered():  # an attention function that calls another has whole sequences already
+        return place.attend(function, module, *tensors, **keywords)
 
 
 def _recomputed(function: Function, /, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if module in _were_split:
         raise context.refusal(
-            "context-parallel-transformers.attention",
+            _RULE,
             f"{type(module).__name__} is being recomputed by other means than torch.utils.checkpoint.checkpoint, "
             "and would attend within its own shard. Use that function, or gradient_checkpointing_enable().",
         )

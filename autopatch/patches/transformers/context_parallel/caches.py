@@ -16,6 +16,11 @@ def is_cache(value: Any) -> bool:
     return isinstance(value, Cache)
 
 
+def is_given(values: dict[str, Any]) -> bool:
+    """Whether a call's arguments hold a cache. transformers 4 also takes one as a tuple of tensors."""
+    return values.get("past_key_values") is not None or any(map(is_cache, values.values()))
+
+
 def left_out(value: Any) -> Any:
     if not is_cache(value):
         return value

@@ -55,7 +55,7 @@ class Call:
 
     def _why_not_splittable(self) -> str:
         values, config = self.values, self.model.config
-        if values.get("use_cache") or any(map(caches.is_cache, values.values())):
+        if values.get("use_cache") or caches.is_given(values):
             return "it was given a cache, or use_cache=True"
         has_cache = values.get("use_cache") is None and getattr(config.get_text_config(), "use_cache", False)
         if has_cache and not self.trains and values.get("labels") is None:

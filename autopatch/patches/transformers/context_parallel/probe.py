@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from autopatch.engine import outcomes
 from autopatch.parallel.ulysses import Heads
 from autopatch.patches.arguments import Function
-from autopatch.patches.transformers.context_parallel import attention, recorded
+from autopatch.patches.transformers.context_parallel import attention
 from autopatch.patches.transformers.context_parallel.attention import Findings
 from autopatch.patches.transformers.context_parallel.positions import Following, Place, Places, Shifting
 from autopatch.patches.transformers.context_parallel.tokens import (
@@ -29,6 +29,7 @@ from autopatch.patches.transformers.context_parallel.tokens import (
     mapped,
     tensors_in,
 )
+from autopatch.patches.transformers.versions import recorders
 
 SHORTEST = 4
 SPLIT_ALREADY = "its weights are split already, by tensor or expert parallelism"
@@ -228,7 +229,7 @@ def _leaving_no_trace(layer: nn.Module, device: torch.device) -> Iterator[None]:
     had_cache = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # a weight that was cast without a gradient would be used again
     generators = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
-    with _disable_current_modes(), torch.no_grad(), generators, recorded.paused():
+    with _disable_current_modes(), torch.no_grad(), generators, recorders.paused(layer):
         buffers = [(buffer, buffer.clone()) for buffer in layer.buffers()]
         try:
             yield

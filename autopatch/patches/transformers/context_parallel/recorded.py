@@ -4,31 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from autopatch.patches.transformers.context_parallel.tokens import mapped
-
-
-def _collector() -> Any:
-    from transformers.utils.output_capturing import _active_collector
-
-    return _active_collector
+from autopatch.patches.transformers.versions import recorders
 
 
 @contextmanager
-def paused() -> Iterator[None]:
-    token = _collector().set(None)
-    try:
-        yield
-    finally:
-        _collector().reset(token)
-
-
-@contextmanager
-def passed_through(function: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    lists = [(items, len(items)) for items in (_collector().get() or {}).values() if isinstance(items, list)]
+def passed_through(layer: nn.Module, function: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    records = recorders.records(layer)
+    lengths = [
+        {name: len(items) for name, items in record.items() if isinstance(items, list | tuple)} for record in records
+    ]
     yield
-    for items, known in lists:
-        items[known:] = mapped(function, items[known:])
+    for record, known in zip(records, lengths, strict=True):
+        for name, items in record.items():
+            start = known.get(name, 0)
+            if isinstance(items, list):
+                items[start:] = mapped(function, items[start:])
+            elif isinstance(items, tuple):
+                record[name] = items[:start] + mapped(function, items[start:])

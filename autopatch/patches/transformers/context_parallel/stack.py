@@ -151,7 +151,7 @@ class InStack(scope.Scope):
 
         shards = call.edited(lambda name, value: value if is_for_attention(name) else mapped(cut, value))
         generator = random.of_own_shard(split.rank, call.first.device) if layer.training else nullcontext()
-        with recorded.passed_through(join), place.entered(), generator:
+        with recorded.passed_through(layer, join), place.entered(), generator:
             output = shards.given_to(forward)
         self.was_split = True
         outcomes.count_layer(RULE, type(layer).__name__)

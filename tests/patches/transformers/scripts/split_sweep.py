@@ -2,7 +2,8 @@
 
     torchrun --nproc-per-node 2 split_sweep.py [--device DEVICE] [--table FILE] [TYPE ...]
 
-Writes split_sweep.json, and exits 1 if a type neither matches nor is refused.
+Writes split_sweep.json, and exits 1 if a type neither matches nor is refused. On an older transformers than that
+of docs/context-parallel-models.md, it prints what share of that table's split types are split, and exits 1 below 90%.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import beside_stock
+import published
 import sweep
 import tiny
 import torch
@@ -30,6 +32,7 @@ CASES = [
     ("eager", "packed", 133),
     (None, "recomputed", 64),
 ]
+TABLE = published.DOCS / "context-parallel-models.md"
 
 
 def step(model_type, case, device):
@@ -98,12 +101,20 @@ def from_all_ranks(own):
     return {name: value for part in parts for name, value in part.items()}
 
 
+def keeps_enough(rows, table=TABLE):
+    here = {name: row["verdict"] == "matches" for name, row in rows.items()}
+    return not published.is_newer(table) or published.keeps_enough(
+        table, "Split", lambda row: row["Result"] == "matches", here
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("types", nargs="*", default=list(tiny.TYPES))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--table", type=Path, help="a Markdown file to write")
     arguments = parser.parse_args()
+    published.refuse_to_overwrite(parser, arguments.table)
     beside_stock.quietly()
     rank, size = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE"))
 
@@ -117,7 +128,8 @@ def main():
     rows = {name: judged[name] for name in arguments.types}
     dist.destroy_process_group()
 
-    failed = {name: row for name, row in rows.items() if row["verdict"] not in ("matches", "refused")}
+    ran = published.runnable(rows, TABLE)
+    failed = {name: row for name, row in ran.items() if row["verdict"] not in ("matches", "refused")}
     if rank == 0:
         Path("split_sweep.json").write_text(json.dumps(rows, indent=1))
         if arguments.table:
@@ -125,8 +137,9 @@ def main():
             arguments.table.write_text(
                 table(rows, " ".join([f"torchrun --nproc-per-node {size}", script, *sys.argv[1:]]))
             )
-        print(summary(rows), *(f"{name}: {row}" for name, row in failed.items()), sep="\n")
-    return bool(failed)
+        print(summary(ran), *(f"{name}: {row}" for name, row in failed.items()), sep="\n")
+        return not keeps_enough(rows) or bool(failed)
+    return False
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
     python sweep.py [--device DEVICE] [--table FILE] [TYPE ...]
 
-Writes sweep.json, and exits 1 if a type differs or cannot be built.
+Writes sweep.json, and exits 1 if a type differs or cannot be built. On an older transformers than that of
+docs/models.md, it prints what share of that table's fused types are fused, and exits 1 below 90%.
 """
 
 import argparse
@@ -11,12 +12,14 @@ import sys
 from pathlib import Path
 
 import beside_stock
+import published
 import tiny
 import torch
 import transformers
 
 CASES = [(None, "plain", 40), (None, "left", 40), ("eager", "left", 40), ("eager", "packed", 132)]
 TOLERANCE = 1e-4
+TABLE = published.DOCS / "models.md"
 COLUMNS = {"attention": "Attention", "loss": "Loss", "rms-norm": "RMSNorm", "rotary": "Rotary", "swiglu": "SwiGLU"}
 
 
@@ -109,12 +112,24 @@ def table(rows, command):
     return "\n\n".join(paragraphs) + "\n"
 
 
+def keeps_enough(rows, table=TABLE):
+    def of(*rules):
+        titles = [COLUMNS[rule] for rule in rules]
+        here = {name: all(is_fused(row, rule) for rule in rules) for name, row in rows.items()}
+        return published.keeps_enough(
+            table, " and ".join(titles), lambda row: {row[t] for t in titles} == {"yes"}, here
+        )
+
+    return not published.is_newer(table) or [of("attention", "loss"), *map(of, COLUMNS)][0]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("types", nargs="*", default=list(tiny.TYPES))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--table", type=Path, help="a Markdown file to write")
     arguments = parser.parse_args()
+    published.refuse_to_overwrite(parser, arguments.table)
     beside_stock.quietly()
     torch.set_num_threads(1)
 
@@ -126,9 +141,10 @@ def main():
     if arguments.table:
         command = " ".join(["python tests/patches/transformers/scripts/sweep.py", *sys.argv[1:]])
         arguments.table.write_text(table(rows, command))
-    differing = {name: row["error"] for name, row in rows.items() if row["error"] > TOLERANCE}
-    print(summary(rows), *(f"{name} differs by {error:.1e}" for name, error in differing.items()), sep="\n")
-    return bool(differing)
+    ran = published.runnable(rows, TABLE)
+    differing = {name: row["error"] for name, row in ran.items() if row["error"] > TOLERANCE}
+    print(summary(ran), *(f"{name} differs by {error:.1e}" for name, error in differing.items()), sep="\n")
+    return not keeps_enough(rows) or bool(differing)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import inspect
+from contextlib import suppress
 
 import torch
 import transformers
@@ -88,20 +90,57 @@ SPECIAL = {
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},
 }
+# Where configs are not dataclasses yet, these are added or take the place of the above.
+_MAMBA = {"layers_block_type": ["mamba", "hybrid"] * 2, "use_mamba_kernels": False}
+OLDER = {
+    "dbrx": {"ffn_config": {"ffn_hidden_size": 64}},
+    "gemma3n": {"text_config": {**_GEMMA3N, "intermediate_size": 96}},
+    "gemma3n_text": {"intermediate_size": 96},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "jamba": {"use_mamba_kernels": False},
+    "mllama": {"text_config": {"rope_scaling": {"rope_type": "default"}}},
+    "phi4_multimodal": {
+        "vision_config": {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2},
+        "audio_config": {
+            "hidden_size": 32,
+            "num_blocks": 1,
+            "nemo_conv_channels": 32,
+            "depthwise_seperable_out_channel": 32,
+            "depthwise_separable_out_channel": 32,
+            "ext_pw_out_channel": 32,
+        },
+    },
+    "zamba": _MAMBA,
+    "zamba2": {**_MAMBA, "use_mem_rope": True},
+}
+
+
+def _defaults(cls):
+    if dataclasses.is_dataclass(cls):
+        return {field.name: field.default for field in dataclasses.fields(cls)}
+    parameters = inspect.signature(cls.__init__).parameters  # in older releases
+    inherited = {"is_decoder": False} if cls.model_type in TYPES else {}
+    return {**inherited, **{name: parameter.default for name, parameter in parameters.items()}}
 
 
 def _shrunk(cls, special):
-    defaults = {field.name: field for field in dataclasses.fields(cls)}
     try:
         stock = cls()
     except Exception:
         stock = None
     fields = {}
-    for name, field in defaults.items():
-        value = field.default if stock is None else vars(stock).get(name, field.default)
+    for name, default in _defaults(cls).items():
+        value = default if stock is None else vars(stock).get(name, default)
         if name in cls.sub_configs:
             if hasattr(value, "to_dict") and isinstance(special.get(name, {}), dict):
                 fields[name] = _shrunk(type(value), special.get(name, {}))
+                if not dataclasses.is_dataclass(cls):  # some take only a dict
+                    kept = fields[name].to_dict()
+                    fields[name] = {
+                        key: kept[key]
+                        for key in ["model_type", *_defaults(type(value)), *special.get(name, {})]
+                        if key in kept
+                    }
         elif name in SIZES and type(value) is int:
             fields[name] = SIZES[name]
         elif name.endswith(("token_id", "token_index")) and type(value) is int and value >= VOCABULARY:
@@ -125,13 +164,23 @@ def config(model_type, **fields):
     if model_type.endswith("_assistant"):
         text = {"vocab_size_per_layer_input": 0, "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 4}
         kind = CONFIG_MAPPING[model_type.replace("_assistant", "_text")]
-        known = {field.name for field in dataclasses.fields(kind)}
+        known = _defaults(kind)
         fields["text_config"] = _shrunk(kind, {name: value for name, value in text.items() if name in known})
-    shrunk = _shrunk(CONFIG_MAPPING[model_type], {**SPECIAL.get(model_type, {}), **fields})
+    kind = CONFIG_MAPPING[model_type]
+    older = {} if dataclasses.is_dataclass(kind) else OLDER.get(model_type, {})
+    shrunk = _shrunk(kind, {**SPECIAL.get(model_type, {}), **older, **fields})
     if model_type == "gemma3n":  # its own vision tower needs timm, and text does not pass through it
         vision = {"vocab_offset": VOCABULARY - 8, "vocab_size": 4, "rms_norm_eps": 1e-6}
         vars(shrunk)["vision_config"] = _shrunk(CONFIG_MAPPING["siglip_vision_model"], vision)
     return shrunk
+
+
+def _is_built_from_text_config(model_type):
+    """Newer releases pick it by themselves."""
+    kind = CONFIG_MAPPING[model_type]
+    if dataclasses.is_dataclass(kind) or "text_config" not in kind.sub_configs:
+        return False
+    return getattr(transformers, TYPES[model_type]).config_class is kind.sub_configs["text_config"]
 
 
 def model(model_type, attention=None, dtype=torch.float32, **fields):
@@ -139,7 +188,13 @@ def model(model_type, attention=None, dtype=torch.float32, **fields):
     build = AutoModelForCausalLM.from_config
     if model_type.startswith("musicgen"):
         build = getattr(transformers, TYPES[model_type])._from_config
-    with torch.device("meta"):
+    elif _is_built_from_text_config(model_type):
+
+        def build(whole, **options):
+            return getattr(transformers, TYPES[model_type])._from_config(whole.text_config, **options)
+
+    size = 0
+    with suppress(NotImplementedError), torch.device("meta"):  # a few models read a tensor as they are built
         size = sum(parameter.numel() for parameter in build(config(model_type, **fields)).parameters())
     if size > 50e6:
         raise MemoryError(f"{size:,} parameters")
@@ -176,6 +231,8 @@ def loss_of(built, inputs):
 
     if kind == "git":
         inputs["pixel_values"] = noise(rows, 3, 32, 32)
+    elif kind == "gemma3" and not dataclasses.is_dataclass(built.config):
+        inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
     elif kind.startswith("musicgen"):
         inputs["labels"] = inputs["labels"][..., None]
     elif kind.endswith("_assistant"):
