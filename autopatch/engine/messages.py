@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections import Counter, defaultdict
 
-from autopatch.engine import process
+from autopatch.engine import process, versions
 from autopatch.engine.check_log import CheckLog
 from autopatch.engine.errors import RuleProblem, StrictError
 from autopatch.engine.rules import Rule
@@ -25,9 +26,12 @@ class Messages:
         os.environ[process.ANNOUNCED_VARIABLE] = "1"
         table = self._table
         on = [rule for rule in table.rules.values() if not table.why_off(rule) and not table.why_not_on(device, rule)]
+        off = _packs_for_other_versions(on)
+        on = [rule for rule in on if rule.pack not in off]
         own = sum(not rule.built_in for rule in on)
         rules = f"{len(on)} rule{'s' * (len(on) != 1)} on" + f" ({own} of your own)" * bool(own)
-        process.say(f"device {device}, {rules}" + f", each sequence over {table.cp} ranks" * (table.cp > 1))
+        line = f"device {device}, {rules}" + f", each sequence over {table.cp} ranks" * (table.cp > 1)
+        process.say("; ".join([line, *(f"{pack} is off: it {reason}" for pack, reason in off.items())]))
 
     def detail(self, message: str) -> None:
         if self._table.options.log == "verbose" and not process.rank():
@@ -55,6 +59,16 @@ class Messages:
             self.warn(message)
         except StrictError as error:
             process.say(str(error))
+
+
+def _packs_for_other_versions(rules: list[Rule]) -> dict[str, str]:
+    """Those in which no rule accepts the installed versions, each with the reason that most of its rules give."""
+    unconditional = {rule.pack for rule in rules if not rule.requires}  # to read a version takes time
+    reasons: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for rule in rules:
+        if rule.pack not in unconditional and "" not in reasons[rule.pack]:
+            reasons[rule.pack][versions.unmet(rule.requires)] += 1
+    return {pack: counts.most_common(1)[0][0] for pack, counts in reasons.items() if "" not in counts}
 
 
 def cannot_apply(rule: Rule, problem: RuleProblem) -> str:

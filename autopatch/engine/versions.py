@@ -60,6 +60,19 @@ def version_of(package: str) -> str | None:
     return found.version if found else None
 
 
+def unmet(requires: Mapping[str, str]) -> str:
+    """The first package that is installed in another version than is required, in words; empty if there is none."""
+    for package, wanted in requires.items():
+        try:
+            check({package: wanted})
+        except Skipped as reason:
+            if version_of(package) is not None:
+                return str(reason)
+        except RuleProblem:  # it is reported when the target loads
+            pass
+    return ""
+
+
 def check(requires: Mapping[str, str], is_loading: Callable[[str], bool] = lambda _: False) -> None:
     """Raises unless every requirement is met."""
     for package, wanted in requires.items():

@@ -184,3 +184,13 @@ def test_dockerfile_entrypoint_as_process_1(project):
         os.kill(outer_id, signal.SIGTERM)
         assert container.wait(60) == 42
     assert project.entry()["calls"] == 1
+
+
+@pytest.mark.parametrize(("version", "is_off"), [("4.56.2", True), ("4.57.0", False)])
+def test_the_start_up_line_names_a_pack_that_a_version_turns_off(project, version, is_off):
+    metadata = f"Name: transformers\nVersion: {version}\n"  # the line comes before it is imported
+    project.write({"a.py": F, f"transformers-{version}.dist-info/METADATA": metadata}).rules(rule("a.f"))
+    variables = {"AUTOPATCH_DEVICE": "cpu", "PYTHONPATH": project.folder}
+    (line,) = project.run(SHOW, env=variables).ok().err.splitlines()
+    words = f"; kernels-transformers is off: it needs transformers>=4.57, and found {version}"
+    assert line.startswith("autopatch: device cpu, ") and (words in line) == ("is off" in line) == is_off
