@@ -11,14 +11,23 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache
-from importlib.metadata import version
-from importlib.util import find_spec
+from importlib.metadata import distribution, distributions, version
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build/fake-cann"
 # torch_npu links against these or opens them. All are links to libascendcl.so.
-_LIBRARIES = ("hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "opapi", "nnopbase", "hcomm")
+_LIBRARIES = (
+    "hccl",
+    "acl_op_compiler",
+    "ge_runner",
+    "graph",
+    "acl_tdt_channel",
+    "opapi",
+    "nnopbase",
+    "ascend_hal",
+    "msprofiler",
+)
 _CANN_SYMBOL = r"(?:acl|Hccl|Msprof|rt[A-Z]|acltdt)\w*"
 
 
@@ -29,10 +38,13 @@ def variables(present: Mapping[str, str]) -> dict[str, str]:
     def first_on(name: str, *folders: Path) -> str:
         return os.pathsep.join(filter(None, [*map(str, folders), present.get(name)]))
 
+    has_cuda = (_torch() / "lib/libtorch_cuda.so").exists()
+    packages = [HERE.parent, *[HERE / "beside_cuda"] * has_cuda, *[wheel()] * (not _installed())]
     return {
         "_FAKE_CANN_LIBRARY": str(cann / "lib/libascendcl.so"),
+        "_FAKE_CANN_WHEEL": str(wheel()),
         "LD_LIBRARY_PATH": first_on("LD_LIBRARY_PATH", cann / "lib"),
-        "PYTHONPATH": first_on("PYTHONPATH", HERE.parent, *([] if find_spec("torch_npu") else [wheel()])),
+        "PYTHONPATH": first_on("PYTHONPATH", *packages),
         "ASCEND_HOME_PATH": str(cann),
         "ASCEND_OPP_PATH": str(cann / "opp"),
         "TASK_QUEUE_ENABLE": "0",  # a launch must be on the thread that then fills in its values
@@ -42,9 +54,9 @@ def variables(present: Mapping[str, str]) -> dict[str, str]:
 
 @cache
 def wheel() -> Path:
-    """The folder that holds torch_npu. Unless it is installed, it stays out of the environment, whose torch it breaks."""
-    if installed := find_spec("torch_npu"):
-        return Path(str(installed.origin)).parents[1]
+    """The folder that holds torch_npu. It is kept out of the environment, where it would break torch."""
+    if installed := _installed():
+        return installed
     release = version("torch").partition("+")[0]
 
     def install(folder: Path) -> None:
@@ -53,6 +65,32 @@ def wheel() -> Path:
         _run([sys.executable, "-m", "pip", "install", *options, f"torch-npu=={release}.*"])
 
     return _once(f"torch-npu-{release}-{sys.implementation.cache_tag}", install)
+
+
+def kernel_keeper() -> Path:
+    """The library that ``old_torch.cpp`` gives for this torch."""
+    source = HERE / "old_torch.cpp"
+
+    def make(folder: Path) -> None:
+        folder.mkdir()
+        _compile([source], folder / "keeper.so", "-fno-access-control", f"-L{_torch()}/lib", "-lc10", "-ltorch_cpu")
+
+    return (
+        _once(f"keeper-{version('torch')}-{hashlib.sha256(source.read_bytes()).hexdigest()[:16]}", make) / "keeper.so"
+    )
+
+
+def _installed() -> Path | None:
+    return next((Path(str(found.locate_file(""))) for found in distributions(name="torch-npu")), None)
+
+
+def _torch() -> Path:
+    return Path(str(distribution("torch").locate_file("torch")))
+
+
+def _compile(sources: list[Path], library: Path, *options: str) -> None:
+    usual = ["-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", f"-isystem{_torch()}/include"]
+    _run(["g++", *usual, *map(str, sources), *options, f"-o{library}"])
 
 
 @cache
@@ -66,16 +104,7 @@ def _cann() -> Path:
         for name in ("lib", "compiler", "opp", "runtime"):  # torch_npu looks for these
             (folder / name).mkdir(parents=True)
         (folder / "symbols.inc").write_text(_symbols(libraries))
-        headers = Path(str(find_spec("torch").origin)).parent / "include"  # type: ignore[union-attr]
-        options = ["-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", f"-I{folder}", f"-isystem{headers}"]
-        _run(
-            [
-                "g++",
-                *options,
-                *(str(path) for path in sources if path.suffix == ".cpp"),
-                f"-o{folder}/lib/libascendcl.so",
-            ]
-        )
+        _compile([path for path in sources if path.suffix == ".cpp"], folder / "lib/libascendcl.so", f"-I{folder}")
         for name in _LIBRARIES:
             (folder / f"lib/lib{name}.so").symlink_to("libascendcl.so")
 

@@ -6,10 +6,11 @@ random offsets, and its launches compute nothing. Last, the values are written i
 
 from __future__ import annotations
 
+import ctypes
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fake_cann
-from fake_cann import formulas, host
+from fake_cann import build, formulas, host
 
 # These launch no kernel themselves: they describe or copy memory, or call other operators.
 _LEFT_ALONE = {
@@ -160,13 +161,30 @@ def _needs_values(operator: Any) -> bool:
     return not is_view and name not in _LEFT_ALONE
 
 
+def _vendors_kernel(operator: Any) -> Callable[..., Any]:
+    if hasattr(torch.library, "get_kernel"):
+        return torch.library.get_kernel(operator, "PrivateUse1").call_boxed
+    _keeper().keep_kernel(operator._schema.name.encode(), operator._schema.overload_name.encode())
+
+    def call(_keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return operator._op_dk(DispatchKey.PrivateUse3, *args, **kwargs)
+
+    return call
+
+
+@cache
+def _keeper() -> ctypes.PyDLL:
+    return ctypes.PyDLL(str(build.kernel_keeper()))
+
+
 def _register() -> None:
     for qualified in torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"):
         namespace, _, rest = qualified.partition("::")
         name, _, overload = rest.partition(".")
         operator = getattr(getattr(getattr(torch.ops, namespace), name, None), overload or "default", None)
         if namespace in _libraries and operator is not None and _needs_values(operator):
-            vendors = torch.library.get_kernel(operator, "PrivateUse1").call_boxed
+            vendors = _vendors_kernel(operator)
             _libraries[namespace].impl(operator, _Operator(operator, vendors), "PrivateUse1", with_keyset=True)
 
 

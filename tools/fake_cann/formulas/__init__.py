@@ -1,4 +1,4 @@
-"""The values of operators that the CPU does not have. A formula raises for a call outside the vendor's documented limits."""
+"""The values of operators that the CPU lacks. A formula raises for a call outside the vendor's documented limits."""
 
 from __future__ import annotations
 
@@ -67,6 +67,7 @@ BY_NAME: dict[str, Formula] = {
     "native_dropout_backward": basic.native_dropout_backward,
     "npu_dtype_cast": basic.cast,
     "_npu_dtype_cast": basic.cast,
+    "_fused_adamw_": basic.fused_adamw,
     "histc": basic.histc,
     "matmul_backward": _Gradient(basic.matmul, "grad", ["self", "other"]),
     "native_layer_norm_backward": basic.native_layer_norm_backward,

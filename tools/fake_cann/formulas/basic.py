@@ -48,3 +48,14 @@ def native_layer_norm_backward(grad_out, input, normalized_shape, mean, rstd, we
     return torch.ops.aten.native_layer_norm_backward(
         grad_out.float(), input.float(), normalized_shape, *parts, output_mask
     )
+
+
+def fused_adamw(
+    self, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps, lr, beta1, beta2, weight_decay, eps, amsgrad,
+    maximize, grad_scale=None, found_inf=None,
+):  # fmt: skip
+    """torch_npu takes the last two arguments, and does not pass them to CANN."""
+    torch._fused_adamw_(
+        self, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps, lr=lr, beta1=beta1, beta2=beta2,
+        weight_decay=weight_decay, eps=eps, amsgrad=amsgrad, maximize=maximize,
+    )  # fmt: skip

@@ -24,13 +24,15 @@ const char* setting(const char* name, const char* otherwise) {
   return value ? value : otherwise;
 }
 
+int installed() { return std::atoi(setting("FAKE_NPU_COUNT", "8")); }
+
 // The physical number of each visible card. The variable is read once, at the first question about a card.
 const std::vector<int>& visible() {
   static const std::vector<int> cards = [] {
     std::vector<int> found;
-    const int count = std::atoi(setting("FAKE_NPU_COUNT", "8"));
+    const int count = installed();
     const char* chosen = std::getenv("ASCEND_RT_VISIBLE_DEVICES");
-    if (!chosen || !*chosen) {
+    if (!chosen) {
       for (int card = 0; card < count; ++card) found.push_back(card);
       return found;
     }
@@ -72,6 +74,9 @@ const char* aclGetRecentErrMsg() {
   fake::last_error.clear();
   return message.c_str();
 }
+
+// The driver counts cards without starting the runtime.
+int drvGetDevNum(int* count) { return answer(count, installed()); }
 
 int aclrtGetDeviceCount(uint32_t* count) { return answer(count, visible().size()); }
 
