@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from autopatch.checks import dropout
+from autopatch.checks.reference import independent
 from autopatch.checks.sandbox import Sandbox, version
 from autopatch.kernels.stock import Stock
 from autopatch.patches.arguments import Function
@@ -66,6 +67,7 @@ class _Run:
 
 
 def compare(patched: Function, original: Function, call: Call) -> Verdict:
+    reference = independent(original)
     found: _Run | Exception
     try:
         found = _run(patched, call)
@@ -74,7 +76,7 @@ def compare(patched: Function, original: Function, call: Call) -> Verdict:
     except Exception as error:
         found = error
     try:
-        expected = _run(original, call, found.outputs if isinstance(found, _Run) else None)
+        expected = _run(reference, call, found.outputs if isinstance(found, _Run) else None)
     except Exception as error:
         raise Unchecked(f"the original raised {_brief(error)}") from None
     if isinstance(found, Exception):
@@ -85,7 +87,7 @@ def compare(patched: Function, original: Function, call: Call) -> Verdict:
         return Verdict(math.inf, 1.0, False, [f"the rule's code gives no {expected.first}"])
     if found.outputs.keys() - expected.outputs.keys():
         found = _run(patched, call, expected.outputs)
-    return _judge(found, expected, lambda cast: _run(original, call, expected.outputs, cast))
+    return _judge(found, expected, lambda cast: _run(reference, call, expected.outputs, cast))
 
 
 def _judge(found: _Run, expected: _Run, precisely: Callable[[torch.dtype], _Run]) -> Verdict:
@@ -100,7 +102,7 @@ def _judge(found: _Run, expected: _Run, precisely: Callable[[torch.dtype], _Run]
         raise Unchecked("it draws random numbers")
     if wrong:
         # Where terms cancel, the original is as far from the truth as any right kernel is.
-        with suppress(Exception):  # an NPU has no float64
+        with suppress(Exception):  # an NPU has few float64 operators
             truth = precisely(torch.float32 if tolerance > _TOLERANCES[torch.float32] else torch.float64)
             ours_off, theirs_off = (_errors(side, truth.results(written), any_dtype=True) for side in (ours, theirs))
             wrong = [name for name in wrong if math.isinf(errors[name]) or not ours_off[name] <= 3 * theirs_off[name]]
