@@ -14,6 +14,7 @@ from autopatch.engine.errors import UsageError
 PACKAGES = ("torch", "torch_npu")
 # Each puts torch's interface over MindSpore, and makes ``import torch`` give it.
 ADAPTERS = ("msadapter", "mindtorch")
+_CARD_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 _MINDSPORE_TARGETS = {"npu": "Ascend", "cuda": "GPU", "cpu": "CPU"}
 
 
@@ -147,7 +148,11 @@ def _why_no_npu() -> str:
         return "torch_npu is not installed"
     try:
         importlib.import_module("torch_npu")
-        return "" if sys.modules["torch"].npu.is_available() else "torch_npu finds no NPU"
+        # Unlike is_available(), this does not start the runtime, so the script can still choose its cards.
+        if sys.modules["torch"].npu.device_count():
+            return ""
+        chosen = [f"{name}={os.environ[name]!r}" for name in _CARD_VARIABLES if name in os.environ]
+        return "torch_npu finds no NPU" + f" ({', '.join(chosen)})" * bool(chosen)
     except Exception as error:
         return _does_not_load(str(error))
 

@@ -11,7 +11,8 @@ from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.torch import callers
 
-_stock_dtype, _stock_enabled = torch.get_autocast_dtype, torch.is_autocast_enabled
+_stock_dtype, _stock_set_dtype = torch.get_autocast_dtype, torch.set_autocast_dtype
+_stock_enabled = torch.is_autocast_enabled
 # Elsewhere torch saves and restores each device's autocast state, and "cuda" must stay apart.
 _ACT_FOR_THE_USER = ("torch.amp.autocast_mode", "torch.cuda.amp.autocast_mode")
 
@@ -19,6 +20,12 @@ _ACT_FOR_THE_USER = ("torch.amp.autocast_mode", "torch.cuda.amp.autocast_mode")
 def _dtype_on(target: str) -> Any:
     """Outside autocast it is CUDA's default, float16, where the CPU's would be bfloat16."""
     return _stock_dtype(target if _stock_enabled(target) else "cuda")
+
+
+def _set_dtype(target: str, dtype: Any) -> None:
+    _stock_set_dtype(target, dtype)
+    if not _stock_enabled(target):  # it is also the default of the next autocast("cuda")
+        _stock_set_dtype("cuda", dtype)
 
 
 def context_manager(original: Function) -> Function:
@@ -45,10 +52,26 @@ def state(original: Function) -> Function:
             device = kwargs.pop("device_type", "cuda")
             if args and isinstance(args[0], str):
                 device, args = args[0], args[1:]
+            if device == "cuda" and original.__name__ == "set_autocast_dtype":
+                _set_dtype(target, *args, **kwargs)
+                return None
             args = (target if device == "cuda" else device, *args)
         return original(*args, **kwargs)
 
     return access
+
+
+def set_gpu_dtype(original: Function) -> Function:
+    called_by_script, target = callers.script_test(), context.device()
+
+    @wraps(original)
+    def set_dtype(dtype: Any) -> None:
+        if called_by_script():
+            _set_dtype(target, dtype)
+        else:
+            original(dtype)
+
+    return set_dtype
 
 
 def current_dtype(original: Function) -> Function:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import wraps
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.torch import callers, cpu_runtime, runtime
+from autopatch.patches.torch import callers, properties, runtime
 from autopatch.patches.torch.names import map_tensor_type, tensor_type_prefix
 
 
@@ -35,16 +36,24 @@ def device_count(original: Function) -> Function:
 
 
 def hardware(original: Function) -> Function:
-    called_by_script, ask = callers.script_test(), runtime.forward(original)
+    called_by_script, ask, name = callers.script_test(), runtime.forward(original), original.__name__
 
     @wraps(original)
     def describe(*args: Any, **kwargs: Any) -> Any:
         if not called_by_script():
             return original(*args, **kwargs)
+        if name == "get_device_capability":
+            return _capability()
         answer = ask(*args, **kwargs)
-        return cpu_runtime.CAPABILITY if answer is None else answer  # torch_npu may give no capability
+        return properties.complete(answer, _capability()) if name == "get_device_properties" else answer
 
     return describe
+
+
+def _capability() -> tuple[int, int]:
+    """torch_npu has one only if the user gives it in a variable."""
+    is_given = os.environ.get("TORCH_NPU_DEVICE_CAPABILITY") and context.device() == "npu"
+    return (is_given and torch.npu.get_device_capability()) or properties.CAPABILITY
 
 
 def is_cuda(original: Function) -> Function:

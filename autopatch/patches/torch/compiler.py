@@ -1,12 +1,16 @@
-"""torch.compile has its own model of parts of ``torch.cuda``. These keep it in step with the patches."""
+"""torch.compile: its model of ``torch.cuda`` must follow the patches, and an NPU may have no compiler for it."""
 
 from __future__ import annotations
 
-from functools import wraps
+import inspect
+import os
+from functools import partial, wraps
+from importlib import metadata
 from typing import Any
 
 import torch
 
+from autopatch.engine.counting import at_trace_time
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.torch import callers
@@ -22,6 +26,40 @@ def is_cuda(original: Function) -> Function:
         return original(self, tx)
 
     return attribute
+
+
+def eager_without_triton(original: Function) -> Function:
+    @wraps(original)
+    def compile(model: Any = None, **kwargs: Any) -> Any:
+        if kwargs.get("disable") or not _lacks_compiler(kwargs.get("backend"), kwargs.get("options") or {}):
+            return original(model, **kwargs)
+        if model is None:
+            return partial(compile, **kwargs)
+        if not inspect.isfunction(model):
+            _warn_eager()
+            # This compiles nothing, and gives a module the wrapper and the parameter names that it has on CUDA.
+            return torch._dynamo.run(model)
+
+        @wraps(model)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            _warn_eager()  # only now, as libraries decorate functions that never run
+            return model(*args, **kwargs)
+
+        return function
+
+    return compile
+
+
+def _lacks_compiler(backend: Any, options: dict[str, Any]) -> bool:
+    """Inductor generates Triton for an NPU, unless torch_npu is told to use another of its code generators."""
+    generator = options.get("npu_backend") or os.environ.get("TORCHINDUCTOR_NPU_BACKEND") or "default"
+    needs_triton = backend in (None, "inductor") and generator == "default"
+    return needs_triton and not any(metadata.distributions(name="triton-ascend"))
+
+
+@at_trace_time
+def _warn_eager() -> None:
+    context.warn("torch.compile needs triton-ascend on an NPU, so the code runs eagerly. Install it to compile.")
 
 
 def without_device_context(handlers: dict[type, type]) -> dict[type, type]:

@@ -16,8 +16,6 @@ import torch
 
 from autopatch.patches import context
 
-# Scripts test for 8.0 before they choose bfloat16, which the CPU has.
-CAPABILITY = (8, 0)
 _GPU_RNG_STATE_BYTES = 16  # a seed and an offset
 
 _current = SimpleNamespace(index=0)
@@ -72,16 +70,8 @@ def get_device_name(device: Any = None) -> str:
     return f"CPU ({platform.machine()})"
 
 
-def get_device_capability(device: Any = None) -> tuple[int, int]:
-    return CAPABILITY
-
-
 def get_device_properties(device: Any = None) -> SimpleNamespace:
-    major, minor = CAPABILITY
-    total, cores = mem_get_info()[1], os.cpu_count()
-    return SimpleNamespace(
-        name=get_device_name(), major=major, minor=minor, total_memory=total, multi_processor_count=cores
-    )
+    return SimpleNamespace(name=get_device_name(), total_memory=mem_get_info()[1], multi_processor_count=os.cpu_count())
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
@@ -221,7 +211,8 @@ def reset_peak_memory_stats(device: Any = None) -> None:
         control.write("5")
 
 
-memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
+memory_reserved = memory_cached = memory_allocated
+max_memory_reserved = max_memory_cached = max_memory_allocated
 reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
 
 

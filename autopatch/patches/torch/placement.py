@@ -83,7 +83,7 @@ def constructor(original: Function) -> Function:
 
 def named_device(original: Function) -> Function:
     edit = partial(map_keeping_type, target=context.device())
-    return editing(original, device=edit, device_type=edit)
+    return editing(original, device=edit, device_type=edit, pin_memory_device=edit)
 
 
 def cuda_method(original: Function) -> Function:
@@ -101,18 +101,18 @@ def default_tensor_type(original: Function) -> Function:
     return editing(original, t=partial(map_tensor_type, target=context.device()))
 
 
-def restore_location(original: Function) -> Function:
-    target = context.device()
-
-    def edit(location: Any) -> Any:
-        # accelerate calls the CPU "cpu:0" when distributed, which torch.load does not know.
-        return "cpu" if isinstance(location, str) and location.startswith("cpu:") else map_device(location, target)
-
-    return editing(original, location=edit)
-
-
 def pin_memory(self: torch.Tensor, device: Any = None) -> torch.Tensor:
     return self.clone()  # pinning copies, and a script may count on that
+
+
+def pinned_for_the_npu(original: Function) -> Function:
+    """There is one accelerator to pin for, so the name of a CUDA device is left out."""
+
+    @wraps(original)
+    def pin(self: Any, device: Any = None) -> Any:
+        return original(self) if device is None or map_device(device, "npu") is not device else original(self, device)
+
+    return pin
 
 
 def unpinned_loader(original: Function) -> Function:

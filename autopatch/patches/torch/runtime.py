@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from functools import wraps
 from typing import Any, NoReturn
 
 import torch
 
+import autopatch
 from autopatch.engine.errors import AutopatchError
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
@@ -27,18 +29,58 @@ def unmappable(what: str, rule: str, target: str) -> AutopatchError:
     )
 
 
+def translated(
+    cuda: Function, counterpart: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Turns a call of CUDA's function into one of its counterpart. Parameters match by name, or else by position."""
+    theirs, ours = inspect.signature(cuda).parameters, inspect.signature(counterpart).parameters
+    if any(one.kind is one.VAR_POSITIONAL for one in (*theirs.values(), *ours.values())):
+        return args, kwargs
+    renamed = {their: our for their, our in zip(theirs, ours, strict=False) if their not in ours and our not in theirs}
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in ours.values())
+    given = {}
+    for name, value in {**dict(zip(theirs, args, strict=False)), **kwargs}.items():
+        if renamed.get(name, name) in ours or name not in theirs or takes_any:
+            given[renamed.get(name, name)] = value
+        elif value != theirs[name].default:
+            raise unmappable(f"The argument {name} of {cuda.__qualname__}", "device-torch.runtime", context.device())
+    return (), given
+
+
+def cuda_arguments(original: Function) -> Function:
+    """Lets the constructor of a class of ``torch.npu`` take the arguments of CUDA's class too."""
+    name = original.__qualname__.partition(".")[0].replace("NPU", "CUDA")
+    cls = autopatch.original(f"torch.cuda.{name}")
+    cuda = cls.__new__ if "__new__" in vars(cls) else cls.__init__
+    flags = [type(one.default) is bool for one in inspect.signature(original).parameters.values()]
+
+    @wraps(original)
+    def construct(*args: Any, **kwargs: Any) -> Any:
+        # A positional flag that is a bool stands where torch_npu has it.
+        is_native = len(args) <= len(flags) and all(
+            type(x) is bool for x, flag in zip(args, flags, strict=False) if flag
+        )
+        if is_native and not kwargs:
+            return original(*args)
+        return original(**translated(cuda, original, args, kwargs)[1])
+
+    return construct
+
+
 def forward(original: Function) -> Function:
     target, name = context.device(), original.__name__
-    counterpart = getattr(backend(), name, None)
+    counterpart = getattr(backend(), name, None) or getattr(getattr(backend(), "memory", None), name, None)
 
     def edit(value: Any) -> Any:
-        # These functions take no string but a device; an int may be a seed.
+        # An int may be a seed.
         return map_keeping_type(value, target) if isinstance(value, (str, torch.device)) else value
 
     @wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         if counterpart is None:
             raise unmappable(f"torch.cuda.{name}", "device-torch.runtime", target)
+        if kwargs:  # the device's own function may have other names for them
+            args, kwargs = translated(original, counterpart, args, kwargs)
         return counterpart(*[edit(value) for value in args], **{key: edit(value) for key, value in kwargs.items()})
 
     return call
@@ -108,8 +150,6 @@ def refuse_cuda_sources(original: Function) -> Function:
 
     @wraps(original)
     def build(*args: Any, **kwargs: Any) -> Any:
-        import inspect
-
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         files = given.get("sources") or []
         files = files if isinstance(files, (list, tuple)) else [files]

@@ -1,0 +1,65 @@
+"""Profilers that were asked to watch CUDA."""
+
+from __future__ import annotations
+
+from functools import wraps
+from typing import Any, NoReturn
+
+import torch
+
+from autopatch.patches import context
+from autopatch.patches.arguments import Function, editing
+from autopatch.patches.torch import callers, runtime
+
+
+def with_cuda_by_default(original: Function) -> Function:
+    kinds = torch.profiler.ProfilerActivity
+    return editing(original, activities=lambda given: given or [kinds.CPU, kinds.CUDA])
+
+
+def timed_by_events(original: Function) -> Function:
+    """torch then times each operator with two of the NPU's events, which works on every torch_npu."""
+
+    @wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if not (kwargs.pop("use_cuda", False) or kwargs.get("use_device") == "cuda"):
+            return original(self, *args, **kwargs)  # type: ignore[no-any-return]
+        original(self, *args, **{**kwargs, "use_device": "npu", "use_cpu": True})
+        if self.enabled:
+            self.profiler_kind = torch.autograd.ProfilerState.KINETO_PRIVATEUSE1_FALLBACK
+            self.kineto_activities = {torch.profiler.ProfilerActivity.CPU}
+
+    return __init__
+
+
+class _CudaRuntime:
+    """Its profiler calls only signal Nsight, and they succeed when none is attached."""
+
+    def cudaProfilerStart(self) -> int:
+        return 0
+
+    cudaProfilerStop = cudaProfilerStart
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise runtime.unmappable(f"torch.cuda.cudart().{name}", "device-torch.cudart", context.device())
+
+
+def cudart(original: Function) -> Function:
+    called_by_script = callers.script_test()
+
+    @wraps(original)
+    def library() -> Any:
+        return _CudaRuntime() if called_by_script() else original()
+
+    return library
+
+
+def check_error(original: Function) -> Function:
+    @wraps(original)
+    def check(res: Any) -> None:
+        if res != 0:
+            original(res)
+
+    return check
