@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import environments
 from support import ROOT, execute
 
-CELLS = ("oldest", "tested", "newest")  # "tested" is the environment of tests/run
+CELLS = ("oldest", "mindspeed-llm", "vllm-ascend", "tested", "newest")  # "tested" is the environment of tests/run
 COLUMNS = ("python", "torch", "transformers", "accelerate", "datasets", "megatron-core")
 TABLE = ROOT / "docs/versions.md"
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import fake_cann
 from support import ROOT
 
 SCRIPTS = ROOT / "tests/patches/megatron/scripts"
@@ -30,7 +29,10 @@ SPLIT_CASES = {
 }
 EXPERT_KINDS = {"sequential": {}, "te grouped": {**TE, **TABLE["GROUPED"]}}
 if TABLE["RELEASE"] < 17:
-    EXPERT_KINDS["grouped"] = {**TABLE["GROUPED"], **({} if TABLE["HAS_MORE"] else {"moe_use_legacy_grouped_gemm": True})}
+    EXPERT_KINDS["grouped"] = {
+        **TABLE["GROUPED"],
+        **({} if TABLE["HAS_MORE"] else {"moe_use_legacy_grouped_gemm": True}),
+    }
 
 alone, on_two = pytest.mark.patched(ranks=1), pytest.mark.patched(ranks=2, options=["--cp=2"])
 

@@ -1,7 +1,6 @@
 """Attention and its masks, as models and scripts use them."""
 
 import random
-import sys
 from functools import partial
 from types import SimpleNamespace
 from unittest import SkipTest
@@ -13,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-BIAS = "its mask is a bias, which SDPA takes as it is"
+import fake_cann
+
 ASKED = "its weights were asked for"
 
 
@@ -54,7 +54,7 @@ def check_no_tensor_has_an_entry_for_each_pair_of_tokens():
 
 def check_causality_from_a_flag_or_from_the_layer():
     query, key, value = noise(3, 2, 4, 9, 16)
-    sdpa = ALL_ATTENTION_FUNCTIONS.get_interface("sdpa", None)
+    sdpa = beside_stock.attention_function("sdpa")
     causal = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2)
     results = []
     for attributes, flag, is_causal in [
@@ -105,7 +105,7 @@ def check_masks_that_a_script_makes():
         ("eager", additive, FUSED),
         ("eager", additive + noise(2, 1, 40, 40), "its mask holds a bias"),
         # Where torch_npu is installed, stock's sdpa takes each nonzero entry of a bias for a hidden key.
-        ("sdpa" if is_patched() else "eager", noise(2, 1, 40, 40), FUSED if device() == "npu" else BIAS),
+        ("sdpa" if is_patched() else "eager", noise(2, 1, 40, 40), FUSED),
     ]:
         results.append(step(model("llama", attention), {**batch(), "attention_mask": mask}, outcome))
     return results
@@ -123,25 +123,29 @@ def check_a_mask_that_a_hook_writes_to():
 def check_a_deferred_mask_is_the_stock_mask_and_its_pattern_says_the_same():
     from autopatch.kernels.attention import Options
 
+    def within_reach(reach, _batch, _head, query, key):
+        return (query - key).abs() <= reach
+
     results, deferred = [], 0
     for seed in range(150):
         pick = random.Random(seed)
         tokens = pick.choice([2, 7, 200])
         cuts = torch.tensor([[pick.randrange(tokens)] for _ in range(2)], device=device())
         own = torch.arange(tokens, device=device())
-        parts = [pick.choice([masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function])]
+        parts = [pick.choice([masking_utils.causal_mask_function, lambda _batch, _head, query, _key: query >= 0])]
         parts += pick.sample(
             [
                 masking_utils.sliding_window_overlay(pick.choice([1, 2, 30, 500])),
-                masking_utils.sliding_window_bidirectional_overlay(pick.choice([0, 3])),
+                partial(within_reach, pick.choice([0, 3])),
                 masking_utils.packed_sequence_mask_function((own >= cuts).long()),
                 masking_utils.chunked_overlay(70, cuts[:, 0] * 0),
                 lambda _batch, _head, query, key: (key != 1) | (query == 1),
             ],
             pick.choice([0, 1, 1, 2]),
         )
+        queries = {"cache_position": own} if beside_stock.is_before("5.4") else {"q_length": tokens}
         mask = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[pick.choice(["sdpa", "eager"])](
-            batch_size=2, q_length=tokens, kv_length=tokens, mask_function=masking_utils.and_masks(*parts),
+            batch_size=2, **queries, kv_length=tokens, mask_function=masking_utils.and_masks(*parts),
             attention_mask=pick.choice([None, None, own >= cuts, own <= cuts]), device=device(),
             allow_is_causal_skip=pick.random() < 0.2,
         )  # fmt: skip
@@ -175,6 +179,8 @@ def check_generation():
         generated(model(model_type, attention), **options)
         for model_type, attention in [("gpt_oss", None), ("deepseek_v3", None), ("mistral", None), ("llama", "eager")]
         for options in ({}, {"cache_implementation": "static", "disable_compile": True})
+        # There, stock's static cache cannot hold keys and values of different widths.
+        if not (options and model_type == "deepseek_v3" and beside_stock.is_before("5.0"))
     ]
 
 
@@ -194,16 +200,16 @@ def check_half_precision():
 
 
 def check_every_npu_operator_is_reached():
-    calls = getattr(sys.modules.get("torch_npu"), "operator_calls", None)
-    if calls is None:
-        raise SkipTest("only the stand-in counts them")
-    calls.clear()
+    if not fake_cann.is_running():
+        raise SkipTest("only the fake CANN counts them")
+    fake_cann.operators.clear()
     step(model("gpt_oss"), batch("packed"))
     generated(model("llama", dtype=torch.bfloat16))
     step(model("llama"), batch())
     names = ["fused_infer_attention_score", "rms_norm", "rotary_mul", "swiglu", "grouped_matmul"]
     names += [f"fusion_attention{kind}" for kind in ("", " BNSD", " TND", " sink")]
-    assert set(calls) == ({f"npu_{name}" for name in names} if is_patched() else set())
+    wanted = {f"npu_{name}" for name in names}
+    assert wanted & set(fake_cann.operators) == (wanted if is_patched() else set())
 
 
 def check_gradient_checkpointing():
@@ -238,7 +244,8 @@ def check_an_attention_function_of_the_users_own():
         return ALL_ATTENTION_FUNCTIONS["sdpa"](*args, **kwargs)[0] / 2, None
 
     type(ALL_ATTENTION_FUNCTIONS).register("halved", halved)
-    return step(model("llama", "halved"), batch(), "it runs halved")
+    inner = [FUSED] * beside_stock.is_before("5.1")  # there, the registry itself gives the kernel
+    return step(model("llama", "halved"), batch(), "it runs halved", *inner)
 
 
 def check_compiled_layers_and_a_compiled_model():

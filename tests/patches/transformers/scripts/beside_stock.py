@@ -6,10 +6,12 @@ from collections import Counter
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
+from unittest import SkipTest
 
 import tiny
 import torch
 import transformers
+from packaging.version import Version
 from torch.utils._pytree import tree_flatten
 
 import autopatch
@@ -34,6 +36,18 @@ def model(*args, **kwargs):
 def batch(*args, **kwargs):
     inputs = tiny.batch(*args, **kwargs)
     return {name: value.to(device()) if torch.is_tensor(value) else value for name, value in inputs.items()}
+
+
+def is_before(release):
+    return Version(transformers.__version__) < Version(release)
+
+
+def attention_function(name, eager=None):
+    """What a layer would call. Before transformers 5.1, only a model's own eager function is found."""
+    registry = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+    if name == "eager" and is_before("5.1"):
+        raise SkipTest("needs transformers>=5.1")
+    return registry[name] if is_before("5.1") else registry.get_interface(name, eager)
 
 
 def noise(*shape):

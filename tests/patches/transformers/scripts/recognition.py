@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from beside_stock import FUSED, batch, device, gradients, is_patched, model, noise, reported, within
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.models.llama import modeling_llama
 
 import autopatch
@@ -23,7 +22,7 @@ LOG = []
 
 class Holder(PreTrainedModel):
     def __init__(self, layer):
-        super().__init__(PreTrainedConfig())
+        super().__init__(PretrainedConfig())
         self.layer = layer
         self.post_init()
 
@@ -209,7 +208,7 @@ def check_eager_attention_functions():
     mask = torch.full((1, 1, 20, 20), torch.finfo(torch.float32).min, device=device()).triu(1)
     results = []
     for expected, function in EAGER:
-        interface = ALL_ATTENTION_FUNCTIONS.get_interface("eager", function)
+        interface = beside_stock.attention_function("eager", function)
 
         def call(*parts, interface=interface):
             return interface(nn.Module(), *parts, mask, scaling=0.3)[0]

@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from contextlib import contextmanager
 from datetime import timedelta
-from traceback import extract_stack
 
 import beside_stock
 import tiny
@@ -98,7 +97,8 @@ def check_layers_that_would_be_slightly_wrong():
 
 def check_a_dynamic_rotary_embedding_inside_a_layer():
     def built(**rope):
-        llama = model("llama", rope_parameters={"rope_theta": 1e4, **rope})
+        name = "rope_scaling" if beside_stock.is_before("5.0") else "rope_parameters"
+        llama = model("llama", **{name: {"rope_theta": 1e4, **rope}})
 
         def rotate_here(_module, args, kwargs):
             angles = llama.model.rotary_emb(kwargs["hidden_states"], kwargs["position_ids"])
@@ -161,7 +161,8 @@ def check_layers_that_would_be_dropped_on_one_rank_only():
 def check_the_cache_of_a_split_call():
     built, inputs = model("llama"), batch()
     with refused("use_cache=True"):
-        built(inputs["input_ids"][:, :1], cache=built(**inputs).cache)
+        name, cache = list(built(**inputs).items())[-1]  # releases differ in its name
+        built(inputs["input_ids"][:, :1], **{name: cache})
 
 
 def check_recomputation_by_other_means():
@@ -197,14 +198,6 @@ def check_evaluation_on_one_rank_or_of_different_batches():
     assert keys() == before
 
 
-def is_inside_the_stand_in():
-    """Its attention holds every score, in forward and in backward."""
-    is_backward = torch._C._current_graph_task_id() != -1
-    return beside_stock.DEVICE == "npu" and (
-        is_backward or any("torch_npu" in frame.filename for frame in extract_stack())
-    )
-
-
 class Watching(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -221,8 +214,7 @@ class Watching(TorchDispatchMode):
             self.bytes_sent += (sum(sizes) - sizes[RANK]) * sent.shape[1:].numel() * sent.element_size()
         if type(output) is torch.Tensor and not output.is_meta and output.shape != (2048, 2048):  # an NPU's band
             size = output.untyped_storage().nbytes() // output.element_size()
-            if size > self.largest and not is_inside_the_stand_in():
-                self.largest = size
+            self.largest = max(self.largest, size)
         return output
 
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 from functools import partial
+from unittest import SkipTest
 
 import beside_stock
 import tiny
@@ -16,6 +17,7 @@ from beside_stock import FUSED, batch, gradients, is_patched, model, noise, repo
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+SPARSE = [] if beside_stock.is_before("5.21") else ["glm_moe_dsa"]
 ROUTED = {"output_router_logits": True, "router_aux_loss_coef": 0.05}
 
 
@@ -29,7 +31,7 @@ def check_windows_shorter_and_longer_than_a_shard():
 
 
 def check_13_tokens():
-    return [step(model(name), batch(tokens=13)) for name in ("qwen2", "deepseek_v3", "glm_moe_dsa")]
+    return [step(model(name), batch(tokens=13)) for name in ("qwen2", "deepseek_v3", *SPARSE)]
 
 
 def check_random_heads_lengths_and_batches():
@@ -53,6 +55,8 @@ def check_sequences_too_short_to_split():
 
 
 def check_sparse_attention_with_padding_and_with_packing():
+    if not SPARSE:
+        raise SkipTest("needs transformers>=5.21")
     packed = batch("packed", rows=1, tokens=41)
     packed["cu_seq_lens_q"] = torch.tensor([0, 6, 41], dtype=torch.int32, device=beside_stock.device())
     return [step(model("glm_moe_dsa", how), inputs) for how in ("sdpa", "eager") for inputs in (batch("left"), packed)]

@@ -1,5 +1,6 @@
 """Tiny multimodal models, each with a batch whose images and sounds lie across the ranks' shards."""
 
+import beside_stock
 import tiny
 import torch
 import transformers
@@ -10,6 +11,8 @@ TEXT = {
     "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1, "bos_token_id": 1, "eos_token_id": 2,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]},
 }  # fmt: skip
+if beside_stock.is_before("5.0"):
+    TEXT["rope_scaling"] = TEXT.pop("rope_parameters")
 VISION = {"depth": 2, "num_heads": 2, "patch_size": 4, "initializer_range": 0.1}
 WIDE_VISION = {**VISION, "hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64}
 
@@ -32,7 +35,8 @@ def _seeded(kind, **fields):
 def _vision_language(kind, vision, **text):
     tokens = {"image_token_id": IMAGE, "vision_start_token_id": IMAGE_START, "vision_end_token_id": END}
     inputs = _with_images()
-    inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE).int()
+    if not beside_stock.is_before("5.3"):
+        inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE).int()
     return _seeded(kind, text_config={**TEXT, **text}, vision_config=vision, **tokens), inputs
 
 
