@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -26,12 +26,23 @@ class _History:
 _histories: WeakKeyDictionary[Any, _History] = WeakKeyDictionary()
 
 
-def digest(tensor: Tensor) -> str:
-    """Of every integer, but of a sample of floats, which may be whole videos."""
+def digests(named: Mapping[str, Sequence[Tensor]]) -> dict[str, str]:
+    """A hash of the tensors of each name, in any order. All of them together cost one host sync."""
+    samples = {name: [(tensor.shape, _sample(tensor)) for tensor in tensors] for name, tensors in named.items()}
+    for device in {tensor.device for tensors in named.values() for tensor in tensors if not tensor.is_cpu}:
+        torch.get_device_module(device).current_stream(device).synchronize()
+    return {
+        name: " ".join(sorted(_hashed(repr(shape).encode() + sample.numpy().tobytes()) for shape, sample in parts))
+        for name, parts in samples.items()
+    }
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """Starts to copy to the host every integer, but only some floats, which may be whole videos."""
     values = tensor.detach().reshape(-1)
     if values.is_floating_point():
         values = values[:: len(values) // _SAMPLED | 1].float()
-    return _hashed(repr(tuple(tensor.shape)).encode() + values.cpu().numpy().tobytes())
+    return values.contiguous().to("cpu", non_blocking=True)
 
 
 def _hashed(data: bytes) -> str:

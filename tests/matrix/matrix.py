@@ -13,6 +13,7 @@ import environments
 from support import ROOT, execute
 
 CELLS = ("oldest", "mindspeed-llm", "vllm-ascend", "tested", "newest")  # "tested" is the environment of tests/run
+WITH_NPU = ("mindspeed-llm", "vllm-ascend", "tested")  # these run the tests on the fake NPU too
 COLUMNS = ("python", "torch", "transformers", "accelerate", "datasets", "megatron-core")
 TABLE = ROOT / "docs/versions.md"
 
@@ -34,12 +35,12 @@ def record(report):
             path.write_text(text[: line.start(1)] + known + text[line.end(1) :])
 
 
-def tests(python):
+def tests(python, has_npu):
     """How many passed, failed and were skipped."""
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.xml")
         options = ["--numprocesses=2", "--dist=loadgroup", "-q", f"--junitxml={results}"]
-        options += ["--device=cpu"] * (python != sys.executable)  # the stand-in NPU is for the tested torch alone
+        options += ["--device=cpu"] * (not has_npu)
         # That test would fail for the very fingerprints that are to be recorded; doctor is run here anyway.
         subprocess.run([python, "-m", "pytest", *options, "-k", "not built_in_rules_fit"], cwd=ROOT)
         counts = {
@@ -53,7 +54,7 @@ def tests(python):
 
 def run(cell, records):
     python = sys.executable if cell == "tested" else environments.python(cell)
-    passed, failed, skipped = tests(python)
+    passed, failed, skipped = tests(python, cell in WITH_NPU)
     if records and passed and not failed:
         record(doctor(python))
     report = doctor(python)

@@ -28,6 +28,8 @@ _LIBRARIES = (
     "ascend_hal",
     "msprofiler",
 )
+# The newest wheel for a torch, unless it is named here. 2.10.0.post7 aborts beside a CUDA build of torch.
+_WHEELS = {"2.10.0": "2.10.0.post4"}
 _CANN_SYMBOL = r"(?:acl|Hccl|Msprof|rt[A-Z]|acltdt)\w*"
 
 
@@ -58,13 +60,14 @@ def wheel() -> Path:
     if installed := _installed():
         return installed
     release = version("torch").partition("+")[0]
+    wanted = _WHEELS.get(release, f"{release}.*")
 
     def install(folder: Path) -> None:
-        print(f"Installing torch-npu {release} into {BUILD}", file=sys.stderr)
+        print(f"Installing torch-npu {wanted} into {BUILD}", file=sys.stderr)
         options = ["--quiet", "--disable-pip-version-check", "--no-deps", "--only-binary=:all:", f"--target={folder}"]
-        _run([sys.executable, "-m", "pip", "install", *options, f"torch-npu=={release}.*"])
+        _run([sys.executable, "-m", "pip", "install", *options, f"torch-npu=={wanted}"])
 
-    return _once(f"torch-npu-{release}-{sys.implementation.cache_tag}", install)
+    return _once(f"torch-npu-{wanted.removesuffix('.*')}-{sys.implementation.cache_tag}", install)
 
 
 def kernel_keeper() -> Path:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -116,9 +117,10 @@ def _run(plan: _Plan, tensors: dict[str, Tensor]) -> Any:
         sizes = zip(cos.shape[:3], tensors[name].shape, strict=False)
         if cos.shape != sin.shape or any(size not in (1, full) for size, full in sizes):
             return Stock("its tables do not match its input")
+    rotate = partial(rotary.rotate, bound=rotary.bound_of(tensors["cos"], tensors["sin"]))
     outputs = []
     for name, dtype, is_contiguous in plan.outputs:
-        output = plan.form.apply(rotary.rotate, tensors[name].to(plan.precision), cos, sin).to(dtype)
+        output = plan.form.apply(rotate, tensors[name].to(plan.precision), cos, sin).to(dtype)
         outputs.append(output.contiguous() if is_contiguous else output)
     return tuple(outputs) if plan.is_sequence else outputs[0]
 

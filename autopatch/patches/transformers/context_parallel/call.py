@@ -45,7 +45,7 @@ class Call:
             if self.trains:
                 context.warn(f"--cp does not split a training step of {type(self.model).__name__}: {reason}.")
             return reason
-        if self.trains or meeting.all_came(self._group, self._digests()):
+        if self.trains or meeting.all_came(self._group, meeting.digests(self._inputs())):
             return ""
         context.warn(
             f"the ranks that share a sequence did not all evaluate one batch within {meeting.PATIENCE_SECONDS} s. "
@@ -84,27 +84,27 @@ class Call:
             return True
         return any(vars(part).get("_is_fsdp_managed_module") for part in self.model.modules())
 
-    def _digests(self) -> dict[str, str]:
+    def _inputs(self) -> dict[str, list[Tensor]]:
         has_ids = any(isinstance(self.values.get(name), Tensor) for name in ("input_ids", "labels"))
         return {
             # What the script has computed may have passed through dropout.
-            name: " ".join(sorted(meeting.digest(part) for part in tensors if not (has_ids and part.requires_grad)))
+            name: [part for part in tensors if not (has_ids and part.requires_grad)]
             for name, value in self.values.items()
             if (tensors := list(tensors_in(value)))
         }
 
     def _meet(self) -> None:
-        group, digests = self._group, self._digests()
+        group, shared = self._group, self._inputs()
         if not self.is_data_parallel:
             weights = [
                 parameter
                 for parameter in self.model.parameters()
                 if parameter.requires_grad and type(parameter) is nn.Parameter
             ]
-            digests["weights"] = " ".join(map(meeting.digest, weights[:2] + weights[-2:]))
+            shared["weights"] = weights[:2] + weights[-2:]
         if any(name.endswith("layerdrop") and rate for name, rate in vars(self.model.config).items()):
-            digests["the random state, which LayerDrop needs alike"] = meeting.digest(torch.get_rng_state())
-        different = meeting.differences(group, digests, self._device)
+            shared["the random state, which LayerDrop needs alike"] = [torch.get_rng_state()]
+        different = meeting.differences(group, meeting.digests(shared), self._device)
         ranks = " and ".join(map(str, dist.get_process_group_ranks(group)))
         if different == ["weights"]:
             cause = f"ranks {ranks} share each sequence, but hold different weights. Give them one seed, or use DDP."

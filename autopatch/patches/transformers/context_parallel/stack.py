@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from autopatch.engine import outcomes
 from autopatch.engine.errors import AutopatchError
+from autopatch.kernels.memo import TensorMemo
 from autopatch.parallel import random
 from autopatch.parallel.split import Split
 from autopatch.patches import context
@@ -89,6 +90,7 @@ class InStack(scope.Scope):
     tokens: Tokens
     was_split: bool = False
     _shared: probe.Shared = field(default_factory=dict)
+    _shards: TensorMemo = field(default_factory=TensorMemo)  # of what all layers are given, such as rotary tables
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -137,9 +139,10 @@ class InStack(scope.Scope):
         def cut(tensor: Tensor) -> Tensor:
             if (dim := tokens.dim_of(tensor)) is None:
                 return tensor
-            shard = whole.shard_of(tensor, split, dim)
-            if tensor is not call.first and not tensor.requires_grad:
-                place.wholes[id(shard)] = shard, tensor
+            if tensor is call.first or tensor.requires_grad:
+                return whole.shard_of(tensor, split, dim)
+            shard = self._shards.get(tensor, (split, dim), partial(whole.shard_of, tensor, split, dim))
+            place.wholes[id(shard)] = shard, tensor
             return shard
 
         def join(tensor: Tensor) -> Tensor:

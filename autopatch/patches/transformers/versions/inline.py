@@ -118,7 +118,7 @@ class _Watching(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, result = getattr(function, "__name__", ""), kwargs or {}, None
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if isinstance(first, _Scores) and not first.was_read and first.is_current():
             is_product = name in _PRODUCTS and not kwargs
             result = self._product(first, args[1]) if is_product else self._step(first, function, args[1:], kwargs)
@@ -142,7 +142,7 @@ class _Watching(TorchFunctionMode):  # type: ignore[misc]
         result = _Scores.after(step.formula, scores.query, scores.key, scores.mask if step.mask is None else step.mask)
         if not step.is_in_place:
             return self._kept(result)
-        vars(scores).update(vars(result), _family=scores._family)
+        scores.__dict__.update(vars(result), _family=scores._family)
         return scores
 
     def _product(self, scores: _Scores, value: Any) -> Tensor | None:
