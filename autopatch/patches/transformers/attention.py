@@ -124,7 +124,8 @@ def _sdpa(cuts_mask: bool, obeys_flag: bool, layer: nn.Module, /, *tensors: Any,
         if not devices.is_npu(query) and mask.isinf().any():
             return Stock(_BIAS)
         if isinstance(_hidden(mask), Stock):  # on an NPU, stock would take every nonzero entry for a hidden key
-            mask, options = None, replace(options, bias=mask)
+            hidden = mask == -torch.inf
+            mask, options = None, replace(options, hidden=hidden, bias=mask.masked_fill(hidden, 0))
     output = _attend(layer, query, key, value, mask, options)
     return output if isinstance(output, Stock) else (output, None)
 
@@ -189,7 +190,9 @@ def _hidden(mask: Tensor) -> Tensor | Stock:
     if mask.dtype == torch.bool:
         return ~mask
     hidden = mask <= torch.finfo(mask.dtype).min
-    return hidden if hidden.equal(mask != 0) else Stock("its mask holds a bias")
+    # A query that sees no key weighs alike all those that are hidden by a finite number, and gives the others nothing.
+    has_uneven_blank_row = (hidden.all(-1) & (mask == -torch.inf).any(-1)).any()
+    return Stock("its mask holds a bias") if (hidden != (mask != 0)).any() | has_uneven_blank_row else hidden
 
 
 def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Options) -> Any:
