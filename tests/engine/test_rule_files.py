@@ -1,7 +1,6 @@
 """Bad rule files get status 2 and one message; files as people save them work."""
 
 import codecs
-import sys
 
 import pytest
 
@@ -167,4 +166,14 @@ def test_the_rule_reference_is_up_to_date(project):
 
 def test_every_built_in_rule_says_why_and_is_in_a_family():
     assert all(rule.why and rule.family for rule in Table(Options()).rules.values())
-    assert "torch" not in sys.modules
+
+
+def test_reading_the_rules_imports_no_library(project):
+    script = """
+        import sys
+        from autopatch.engine.options import Options
+        from autopatch.engine.table import Table
+
+        print(len(Table(Options()).rules) > 0, "torch" in sys.modules)
+    """
+    assert project.plain(script).words == ["True", "False"]

@@ -65,7 +65,7 @@ def test_attention(causal):
         "bool or uint8": ((*parts, 4, "BNSD"), {"atten_mask": band(3, 5).float()}),
         "2048": ((*parts, 4, "BNSD"), {"atten_mask": ~band(3, 5), "sparse_mode": 3}),
         "fully hidden": ((*parts, 4, "BNSD"), {"atten_mask": band(3, 5)}),
-        "leading 0": ((*packed, 4, "TND"), {**lengths, "actual_seq_qlen": [0, 3, 6]}),
+        "leading 0": ((*packed, 4, "TND"), {name: [0, *ends] for name, ends in lengths.items()}),
         "not simulated": ((*parts, 4, "BNSD"), {"pse": parts[0]}),
     })  # fmt: skip
 

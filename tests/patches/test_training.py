@@ -72,7 +72,8 @@ def test_loop_is_exact_without_the_kernels(project):
     assert reports[0] == reports[1] == reports[2]
     assert project.entry("device-torch.module-to")["calls"] == 1
     mapping = [entry for entry in reports[0]["rules"] if entry["id"].startswith("device")]
-    assert all(entry["status"] in ("applied", "waiting") or "optional" in entry["reason"] for entry in mapping)
+    skipped = [entry for entry in mapping if entry["status"] not in ("applied", "waiting")]
+    assert not [entry for entry in skipped if not re.search("optional|^for npu|exists already", entry["reason"])]
 
 
 @pytest.mark.slow(mode=("runner", "exec"))

@@ -9,8 +9,8 @@ from inspect import Parameter, Signature
 import pytest
 
 from autopatch.doctor import fingerprints, signatures
+from fake_cann import build
 from support import rule
-from targets import vendor_wheel
 
 ONLY_MINE = ["--disable", "device*,megatron*,kernels*,context-parallel*,compat*"]
 LIBRARY = """
@@ -217,7 +217,7 @@ TORCH_ONLY = ["--disable", "*", "--enable", "device-torch"]
 
 
 def test_the_real_torch_npu_without_cann_and_with_its_transfer(project):
-    variables = {"PYTHONPATH": vendor_wheel(), "TORCH_TRANSFER_TO_NPU": 1}
+    variables = {"PYTHONPATH": build.wheel(), "TORCH_TRANSFER_TO_NPU": 1}
     report = doctor(project, "--device", "npu", *TORCH_ONLY, env=variables)
     if report["device"] == "npu":
         pytest.skip("CANN is installed")

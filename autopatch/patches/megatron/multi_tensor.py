@@ -22,10 +22,12 @@ def _are_plain(tensors: list[Any]) -> bool:
 
 def l2_norm(original: Function) -> Function:
     @wraps(original)
-    def local_multi_tensor_l2_norm(chunk_size: int, noop_flag: Tensor, tensor_lists: Any, *args: Any) -> Any:
+    def local_multi_tensor_l2_norm(
+        chunk_size: int, noop_flag: Tensor, tensor_lists: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         tensors = [tensor for tensors in tensor_lists for tensor in tensors if tensor.numel()]
         if not _are_plain(tensors) or tensors[0].device != noop_flag.device:
-            return original(chunk_size, noop_flag, tensor_lists, *args)
+            return original(chunk_size, noop_flag, tensor_lists, *args, **kwargs)
         with torch.no_grad():
             return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors))).float()[None], None
 

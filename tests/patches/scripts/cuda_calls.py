@@ -371,7 +371,7 @@ def check_what_cannot_be_mapped_says_so():
             lambda: cpp_extension.load("fast", ["kernel.cu"]),
             lambda: cpp_extension.load_inline("fast", "", cuda_sources="__global__ void k() {}"),
         ],
-        "CUDA driver": [torch.cuda.cudart],
+        "CUDA driver": [torch.cuda._lazy_init],
         "torch.cuda.utilization": [torch.cuda.utilization],
     }
     for subject, calls in refused.items():

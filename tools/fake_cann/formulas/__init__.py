@@ -47,6 +47,16 @@ class _Gradient:
         return [found.get(name) for name in self.inputs]
 
 
+_matmul_gradient = _Gradient(basic.matmul, "grad", ["self", "other"])
+
+
+def _matmul_double_backward(grad_self: Any, grad_other: Any, grad_out: Tensor, self: Tensor, other: Tensor) -> Any:
+    """Each of the product's two gradients is itself a product."""
+    grad_self = torch.zeros_like(self) if grad_self is None else grad_self
+    grad_other = torch.zeros_like(other) if grad_other is None else grad_other
+    return [grad_self @ other + self @ grad_other, *_matmul_gradient(grad=grad_out, self=grad_self, other=grad_other)]
+
+
 _attention_gradient = _Gradient(attention.npu_fusion_attention, "dy", ["query", "key", "value", "pse", "sink"])
 BY_NAME: dict[str, Formula] = {
     "npu_fusion_attention": attention.npu_fusion_attention,
@@ -69,7 +79,8 @@ BY_NAME: dict[str, Formula] = {
     "_npu_dtype_cast": basic.cast,
     "_fused_adamw_": basic.fused_adamw,
     "histc": basic.histc,
-    "matmul_backward": _Gradient(basic.matmul, "grad", ["self", "other"]),
+    "matmul_backward": _matmul_gradient,
+    "matmul_double_backward": _matmul_double_backward,
     "native_layer_norm_backward": basic.native_layer_norm_backward,
 }
 RANDOM = {"npu_fusion_attention", "npu_fusion_attention_v3", "_npu_dropout"}
