@@ -64,7 +64,7 @@ def test_sigterm(toy, mode, where, has_handler):
     assert (toy.folder / "report.json").exists() == has_handler
 
 
-@pytest.mark.needs("transformers>=5.20")
+@pytest.mark.needs("transformers>=4.57")
 def test_a_killed_rank_ends_its_group(project):
     script = """
         import os, torch, transformers

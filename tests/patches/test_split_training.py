@@ -57,14 +57,14 @@ def logs(tmp_path_factory):
 
 @pytest.mark.xdist_group("split_training")
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.needs("transformers>=5.20")
+@pytest.mark.needs("transformers>=4.57")
 def test_two_groups_of_two_are_two_replicas(logs, way):
     whole, split, _ = logs
     assert split[way] == pytest.approx(whole[way], rel=2e-2 if "bf16" in way else 1e-5)
 
 
 @pytest.mark.xdist_group("split_training")
-@pytest.mark.needs("transformers>=5.20")
+@pytest.mark.needs("transformers>=4.57")
 def test_the_report_shows_that_every_call_was_split(logs):
     report = logs[2]
     entries = [entry for entry in report["layers"] if entry["rule"] == "context-parallel-transformers.split"]
@@ -74,7 +74,7 @@ def test_the_report_shows_that_every_call_was_split(logs):
 
 
 @pytest.mark.slow
-@pytest.mark.needs("transformers>=5.20")
+@pytest.mark.needs("transformers>=4.57")
 def test_a_script_for_one_device_without_kernels(project):
     expected = [float(word) for word in project.run(ONE_DEVICE, "runner").words]
     variables = {"AUTOPATCH_CP": 2, "AUTOPATCH_DISABLE": "kernels*", "AUTOPATCH_STRICT": 1}
@@ -82,21 +82,21 @@ def test_a_script_for_one_device_without_kernels(project):
     assert len(found) == 6 and [float(word) for word in found] == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.needs("transformers>=5.20")
+@pytest.mark.needs("transformers>=4.57")
 def test_different_batches_in_one_group_end_the_whole_job(project):
     result = project.write({"main.py": ONE_DEVICE}).start("runner", "--cp", "2", "main.py", "ddp", ranks=4)
     assert result.status == 1 and len(result.out.split()) <= 2
     assert "ranks 2 and 3 share each sequence, but were given different batches" in result.err
 
 
-@pytest.mark.needs("transformers>=5.20")
+@pytest.mark.needs("transformers>=4.57")
 def test_without_a_launcher_through_the_variable(project):
     result = project.run(ONE_DEVICE, env={"AUTOPATCH_CP": 2})
     assert (result.status, result.out) == (1, "")
     assert "torchrun --nproc-per-node 2 -m autopatch --cp 2 main.py" in result.err
 
 
-@pytest.mark.needs("transformers<5.20")
+@pytest.mark.needs("transformers<4.57")
 def test_an_older_transformers_is_refused(project):
     result = project.run(ONE_DEVICE, env={"AUTOPATCH_CP": 2})
-    assert (result.status, result.out) == (1, "") and "--cp needs transformers 5.20 or later" in result.err
+    assert (result.status, result.out) == (1, "") and "--cp needs transformers 4.57 or later" in result.err

@@ -26,7 +26,7 @@ def results(tmp_path_factory):
 @pytest.mark.slow(target="npu")
 @pytest.mark.xdist_group("check")
 @pytest.mark.parametrize("check", checks.names_in(SCRIPT))
-@pytest.mark.needs("transformers>=5.20")
+@pytest.mark.needs("transformers>=4.57")
 def test_in_a_run(results, target, check):
     checks.assert_passed(results(target)[check])
 

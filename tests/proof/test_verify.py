@@ -53,7 +53,7 @@ def verify(project, *words, **options):
     return project.autopatch("verify", "--device", "cpu", *rules, *words, **options)
 
 
-@pytest.mark.needs("transformers>=5.20")
+@pytest.mark.needs("transformers>=4.57")
 def test_kernels_and_splitting_agree_with_dropout_off(project):
     result = verify(project, "--cp", 2, SCRIPTS / "llama.py").ok()
     rows = re.findall(r"(?m)^loss, step (\d) +(\S+) +(\S+) +(\S+) +(\S+)", result.out)
@@ -76,7 +76,7 @@ def test_a_gradient_that_clipping_hides_is_traced_to_its_rule(toy):
 
 
 @pytest.mark.slow
-@pytest.mark.needs("transformers>=5.20")
+@pytest.mark.needs("transformers>=4.57")
 @pytest.mark.parametrize("name", ["no_causality", "wrong_derivative", "mean_over_padding_too"])
 def test_a_planted_fault_is_named(project, name):
     """One in the loss only on some batches, one in the gradient alone, one in the count."""
