@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -86,10 +87,16 @@ class Deferred(Tensor):  # type: ignore[misc]
 
     def derived(self: _Kind, form: Tensor, operator: Any, args: Any, kwargs: dict[str, Any]) -> _Kind:
         """The result of an operator on this tensor, deferred as well."""
-        result = type(self)(form, self.device, partial(_on_values, operator, args, kwargs))
+        with self._mode_for(operator):
+            result = type(self)(form, self.device, partial(_on_values, operator, args, kwargs))
         result._family = self._family
         self._family.append(weakref.ref(result))
         return result
+
+    def _mode_for(self, operator: Any) -> Any:
+        """A view is an inference tensor if its base is one, whatever mode it is taken in."""
+        differs = operator.is_view and self.is_inference() != torch.is_inference_mode_enabled()
+        return torch.inference_mode(self.is_inference()) if differs else nullcontext()
 
     def defer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
         """For an operator whose first argument is this tensor. None if it needs the values."""
@@ -107,7 +114,8 @@ class Deferred(Tensor):  # type: ignore[misc]
                 return result
         output = _on_values(operator, args, kwargs)
         if operator is aten.detach.default:  # torch.compile relies on its keeping the type
-            return first.__tensor_unflatten__({"_inner": output}, None, None, None)
+            with first._mode_for(operator):
+                return first.__tensor_unflatten__({"_inner": output}, None, None, None)
         if torch.Tag.inplace_view in operator.tags:  # such as squeeze_, which changes our own shape
             return return_and_correct_aliasing(operator, args, kwargs, output)
         return output
@@ -153,6 +161,21 @@ def _through_plain(name: str) -> Callable[..., Any]:
 # These read a tensor's memory without an operator.
 for _name in (
     "numpy", "tolist", "data_ptr", "storage", "share_memory_", "__deepcopy__", "__dlpack__",
-    "__repr__",
+    "__repr__", "as_subclass",
 ):  # fmt: skip
     setattr(Deferred, _name, _through_plain(_name))
+
+
+def _before_data_is_assigned(target: Tensor, source: Tensor) -> bool:
+    """``target.data = source`` takes the source's storage without an operator, but first asks whether it may."""
+    if isinstance(source, Deferred):
+        torch._functionalize_unsafe_set(source, source.resolved())
+    if isinstance(target, Deferred):
+        target.resolved()
+        target._values = source.resolved() if isinstance(source, Deferred) else source.detach()
+    return bool(_MAY_ASSIGN._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source))
+
+
+_MAY_ASSIGN = aten._has_compatible_shallow_copy_type.default
+_library = torch.library.Library("aten", "IMPL")
+_library.impl(_MAY_ASSIGN, _before_data_is_assigned, "PythonTLSSnapshot")  # only tensor subclasses have this key

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from autopatch.engine import outcomes
+from autopatch.engine.errors import AutopatchError
 
 NPU_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 NOT_AN_NPU_FLOAT = "a dtype other than float16, bfloat16 or float32"
@@ -27,6 +28,21 @@ def within_contract(operator: str, limits: dict[str, bool]) -> bool:
             outcomes.count_fallback(operator, reason)
             return False
     return True
+
+
+def first_order_only(output: Tensor) -> Tensor:
+    """For the result of a fused NPU operator. Its backward has no derivative, which torch would take for zero."""
+    if output.requires_grad and not torch.compiler.is_compiling():
+        output.register_hook(_refuse_second_order)
+    return output
+
+
+def _refuse_second_order(_gradient: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise AutopatchError(
+            "autopatch: the kernels packs use fused NPU operators, which have no second derivatives. "
+            "For create_graph=True, run with --disable 'kernels*'."
+        )
 
 
 def product_dtype(tensor: Tensor) -> torch.dtype:

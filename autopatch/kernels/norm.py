@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopatch.kernels import devices
-from autopatch.kernels.gradients import gradients_of
+from autopatch.kernels.gradients import gradients_of, may_overwrite, needs_formula
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -22,7 +22,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if devices.within_contract("npu_rms_norm", limits):
             import torch_npu
 
-            return torch_npu.npu_rms_norm(x, weight, epsilon=eps)[0]
+            return devices.first_order_only(torch_npu.npu_rms_norm(x, weight, epsilon=eps)[0])
+    if x.device.type == "cpu" and not may_overwrite():  # as torch's own does too
+        precise = x.to(torch.promote_types(x.dtype, torch.float32))
+        return (precise * (precise.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
     if x.device.type == "cpu" and x.numel():
         return _LeanRMSNorm.apply(x, weight, eps) if torch.is_grad_enabled() else _normalised(x, weight, eps)[0]
     return F.rms_norm(x, weight.shape, weight, eps)
@@ -48,7 +51,7 @@ class _LeanRMSNorm(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverse = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if needs_formula(upstream):
 
             def formula(x: Tensor, weight: Tensor) -> Tensor:
                 return F.rms_norm(x, weight.shape, weight, ctx.eps)

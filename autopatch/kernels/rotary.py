@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from autopatch.kernels import devices
+from autopatch.kernels.gradients import may_overwrite
 from autopatch.kernels.memo import TensorMemo
 
 _bounds = TensorMemo()
@@ -22,8 +23,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False, bo
     """
     if devices.is_npu(x):
         if devices.within_contract("npu_rotary_mul", _npu_limits(x, cos, sin, interleaved)):
-            return _on_npu(x, cos, sin, "interleave" if interleaved else "half", bound)
-    elif not (cos.requires_grad or sin.requires_grad):
+            return devices.first_order_only(_on_npu(x, cos, sin, "interleave" if interleaved else "half", bound))
+    elif not (cos.requires_grad or sin.requires_grad) and may_overwrite():
         return _Rotation.apply(x, cos, sin, interleaved) if x.requires_grad else _turned(x, cos, sin, interleaved)
     return by_formula(x, cos, sin, interleaved=interleaved)
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopatch.kernels import devices
-from autopatch.kernels.gradients import gradients_of
+from autopatch.kernels.gradients import gradients_of, may_overwrite, needs_formula
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -36,10 +36,12 @@ def _suits_npu(x: Tensor) -> bool:
 def _on_npu(gate_and_up: Tensor) -> Tensor:
     import torch_npu
 
-    return torch_npu.npu_swiglu(gate_and_up, dim=-1)
+    return devices.first_order_only(torch_npu.npu_swiglu(gate_and_up, dim=-1))
 
 
 def _portable(gate: Tensor, up: Tensor) -> Tensor:
+    if not may_overwrite():
+        return F.silu(gate) * up
     return _LeanSwiGLU.apply(gate, up) if torch.is_grad_enabled() else F.silu(gate).mul_(up)
 
 
@@ -52,7 +54,7 @@ class _LeanSwiGLU(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if needs_formula(upstream):
             return (*gradients_of(lambda gate, up: F.silu(gate) * up, (gate, up), ctx.needs_input_grad, upstream),)
         of_gate = upstream * up
         torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate)

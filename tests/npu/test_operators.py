@@ -149,3 +149,19 @@ def test_the_vendors_schemas_refuse_a_wrong_call():
         torch.ops.npu.npu_fusion_attention(x, x, x, 2, "BNSD", pre_tokens=1)
     with pytest.raises(RuntimeError, match="Expected a value of type"):
         torch.ops.npu.npu_fusion_attention(x, x, x, 2, "TND", actual_seq_qlen=[1.5])
+
+
+@pytest.mark.parametrize("kernel", ["attention", "rms_norm", "rotary", "swiglu"])
+def test_a_second_derivative_of_a_fused_operator_is_refused(kernel):
+    from autopatch import AutopatchError
+    from autopatch.kernels import attention, norm, rotary, swiglu
+
+    x = random(1, 2, 3, 16)
+    output = {
+        "attention": lambda: attention.attend(x, x, x, attention.Options(0.3)),
+        "rms_norm": lambda: norm.rms_norm(x, x[0, 0, 0], 1e-6),
+        "rotary": lambda: rotary.rotate(x, *torch.ones(2, 1, 1, 3, 16, device=x.device), bound=1),
+        "swiglu": lambda: swiglu.swiglu(x, x),
+    }[kernel]()
+    with pytest.raises(AutopatchError, match="no second derivatives"):
+        torch.autograd.grad(output.sum(), x, create_graph=True)

@@ -76,9 +76,8 @@ def assert_syncs_do_not_grow(case, stock):
 
 
 @pytest.fixture(autouse=True)
-def masks_scanned_in_pieces(monkeypatch):
-    """As a long sequence's mask is."""
-    monkeypatch.setattr("autopatch.patches.transformers.masks._SCANNED_AT_ONCE", 1000)
+def masks_count_as_long(monkeypatch):
+    monkeypatch.setattr("autopatch.patches.transformers.intervals._SCANNED_AT_ONCE", 1000)
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from autopatch.kernels.attention import sdpa
 from autopatch.kernels.attention.options import Options, open_blank_rows, rectangle
-from autopatch.kernels.gradients import gradients_of
+from autopatch.kernels.gradients import gradients_of, needs_formula
 
 # Few enough to stay in a CPU's cache; an accelerator needs more to be kept busy.
 CPU_ROWS, ACCELERATOR_ROWS = 128, 1024
@@ -131,18 +131,18 @@ class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, hidden = ctx.saved_tensors
         query, key = inputs[:2]
-        keeps_graph = torch.is_grad_enabled()
+        is_by_formula = needs_formula(upstream)
         wanted = [index for index in range(len(inputs)) if ctx.needs_input_grad[index]]
         totals: list[Tensor | None] = [None] * len(inputs)
         for index in wanted:
             precise = torch.promote_types(inputs[index].dtype, torch.float32)
-            totals[index] = torch.zeros_like(inputs[index], dtype=precise)
+            totals[index] = upstream.new_zeros(inputs[index].shape, dtype=precise)  # vectorised, if upstream is
 
         with _replaying(ctx.random_state, query.device), torch.autocast(query.device.type, enabled=False):
             for rows, columns, block in _plan(query, key, replace(ctx.options, hidden=hidden)):
                 with torch.enable_grad():
                     parts = _cut(inputs, rows, columns)
-                formula = partial(_on_parts, by_formula if keeps_graph or block.dropout else _block, block)
+                formula = partial(_on_parts, by_formula if is_by_formula or block.dropout else _block, block)
                 gradients = gradients_of(formula, parts, ctx.needs_input_grad, upstream[:, :, rows])
                 shares: Any = _cut(totals, rows, columns)
                 for index in wanted:

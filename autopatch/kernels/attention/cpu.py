@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend
 
 from autopatch.kernels.attention import blocks, sdpa
 from autopatch.kernels.attention.options import Options
-from autopatch.kernels.gradients import gradients_of
+from autopatch.kernels.gradients import gradients_of, needs_formula
 
 # A block also scores keys that only some of its rows see, so a narrow band wants few rows.
 _FEWEST_ROWS, _MOST_ROWS = 64, 256
@@ -98,7 +98,7 @@ class _Flash(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, hidden, output, log_sum = ctx.saved_tensors
         options = replace(ctx.options, hidden=hidden)
-        if torch.is_grad_enabled():
+        if needs_formula(upstream):
 
             def formula(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
                 return blocks.by_formula(query, key, value, replace(options, sinks=sinks))

@@ -26,7 +26,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tenso
         return None
     masking, blank = _masking(query, key, options, "tockens")
     keywords = _weighting(options) | masking
-    output = torch_npu.npu_fusion_attention(query, key, value, query.size(1), "BNSD", **keywords)[0]
+    output = devices.first_order_only(
+        torch_npu.npu_fusion_attention(query, key, value, query.size(1), "BNSD", **keywords)[0]
+    )
     return output if blank is None else output.masked_fill(blank, 0)
 
 
@@ -45,11 +47,12 @@ def attend_packed(
     }
     if not devices.within_contract(_TRAINING, _training_limits(query, value, options) | limits):
         return None
-    return torch_npu.npu_fusion_attention(
+    output = torch_npu.npu_fusion_attention(
         query, key, value, query.size(1), "TND", **_weighting(options),
         actual_seq_qlen=list(accumulate(query_lengths)), actual_seq_kvlen=list(accumulate(key_lengths)),
         **_band(options, query.device, "tockens"),
     )[0]  # fmt: skip
+    return devices.first_order_only(output)
 
 
 def infer(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor | None:

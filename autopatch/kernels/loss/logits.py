@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,8 +14,8 @@ from torch import Tensor
 
 from autopatch.kernels import devices
 from autopatch.kernels.deferred import Deferred, aten, shaped
-from autopatch.kernels.gradients import gradients_of
-from autopatch.kernels.loss import chunks
+from autopatch.kernels.gradients import gradients_of, may_overwrite, needs_formula
+from autopatch.kernels.loss import chunks, saving
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
@@ -39,7 +39,10 @@ class Origin:
     needs_gradient: list[bool]
     was_fused: bool = False
     was_built: bool = False
+    is_out: bool = False  # whether the model has returned, so that the script may keep these logits
+    hooks: object = field(default_factory=saving.hooks)
     share: Share | None = None
+    approves: Callable[[Origin, Callable[[Tensor], Tensor]], bool] | None = None  # of a way from logits to a loss
     compute: Callable[..., tuple[Tensor, list[Tensor | None]]] = chunks.losses_and_gradients
 
     def build(self, shape: tuple[int, ...]) -> Tensor:
@@ -48,9 +51,9 @@ class Origin:
 
 
 class _Recipe(NamedTuple):
-    origin: Origin
     rows: Tensor  # shaped like the logits, with a last dimension of 1: the token that each row belongs to
-    steps: tuple[chunks.Step, ...] = ()
+    steps: tuple[chunks.Step, ...] = ()  # the casts, scalings and caps since the output layer
+    trail: tuple[chunks.Step, ...] = ()  # all operators since then
 
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Logits:
@@ -82,15 +85,26 @@ def _pointwise(source: Deferred, operator: Any, args: Any, kwargs: dict[str, Any
 
 
 class Logits(Deferred):
-    _recipe: _Recipe | None = None
+    _source: Origin | None = None
+    _recipe: _Recipe | None = None  # None once they are detached
 
     @property
     def origin(self) -> Origin:
-        assert self._recipe is not None
-        return self._recipe.origin
+        assert self._source is not None
+        return self._source
+
+    def _run(self, build: Callable[[], Tensor]) -> None:
+        super()._run(build)
+        self._recipe = self._source = None  # they hold a copy of the output layer's weight
 
     def defer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
-        recipe, form, rest = self._recipe, self._form, args[1:]
+        recipe, form, rest, source = self._recipe, self._form, args[1:], self._source
+        if source and source.is_out and not operator.is_view and 2 * form.numel() < source.head.weight.numel():
+            return None  # a small copy, which must not keep the much larger weight
+
+        def step(logits: Tensor) -> Tensor:
+            return operator(logits, *rest, **kwargs)
+
         if operator in _RESHAPES or operator is aten.slice.Tensor or operator is aten.alias.default:
             result = operator(form, *rest)
             if result.shape[-1:] != form.shape[-1:]:
@@ -111,9 +125,9 @@ class Logits(Deferred):
             if result is None:
                 return None
             if recipe is not None:
-                recipe = recipe._replace(steps=(*recipe.steps, lambda logits: operator(logits, *rest, **kwargs)))
+                recipe = recipe._replace(steps=(*recipe.steps, step))
         derived = self.derived(result, operator, args, kwargs)
-        derived._recipe = recipe
+        derived._recipe, derived._source = recipe and recipe._replace(trail=(*recipe.trail, step)), source
         return derived
 
     @classmethod
@@ -134,6 +148,10 @@ def _fused(
     """None leaves the call to torch, which also has the errors for a wrong one."""
     if not (isinstance(logits, Logits) and logits.is_pending and logits._recipe is not None and logits.dim() == 2):
         return None
+    origin, (rows, steps, trail) = logits.origin, logits._recipe
+    # A checkpoint around the loss alone may find the logits built when it recomputes, and must take the same way.
+    if saving.hooks() != origin.hooks or not may_overwrite():
+        return None
     has_classes = type(target) is Tensor and target.dtype == torch.int64 and target.shape == logits.shape[:1]
     is_plain = all(value is None for value in others.values()) and reduction in ("mean", "sum", "none")
     if not (has_classes and is_plain and 0 <= label_smoothing <= 1 and target.device == logits.device):
@@ -143,7 +161,6 @@ def _fused(
     if ((targets < 0) | (targets >= logits.size(1))).any():
         return None
 
-    origin, rows, steps = logits._recipe
     origin.was_fused, share, count = True, origin.share, len(counted)
     head, rows = origin.head, rows[counted, 0]
     if share is not None:
@@ -159,7 +176,18 @@ def _fused(
     is_early = reduction != "none" and torch.float16 not in (logits.dtype, origin.head.weight.dtype)
     is_early = is_early and torch.is_grad_enabled() and logits.requires_grad
     loss = _CrossEntropy.apply(logits.clone(), origin, task, counted, count, reduction, is_early)
-    loss = loss if share is None else share.summed(loss)
+
+    def again(logits: Tensor) -> Tensor:
+        for step in trail:
+            logits = step(logits)
+        return F.cross_entropy(
+            logits, target, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
+        )
+
+    if share is not None:
+        loss = share.summed(loss)
+    elif origin.approves and not origin.approves(origin, again):
+        return None
     return loss if torch.is_autocast_enabled(logits.device.type) else loss.to(logits.dtype)
 
 
@@ -197,9 +225,8 @@ class _Projection(torch.autograd.Function):  # type: ignore[misc]
         ctx.save_for_backward(hidden, weight)
         ctx.origin = id(origin)  # the node outlives backward, and must not keep the operands
         logits = Logits(shaped(*shape, dtype=weight.dtype), weight.device, partial(origin.build, shape))
-        logits._recipe = _Recipe(
-            origin, torch.arange(len(origin.head.hidden), device=hidden.device).view(*shape[:-1], 1)
-        )
+        rows = torch.arange(len(origin.head.hidden), device=hidden.device).view(*shape[:-1], 1)
+        logits._source, logits._recipe = origin, _Recipe(rows)
         return logits
 
     @staticmethod
@@ -279,7 +306,7 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
         elif ctx.reduction == "mean":
             upstream = upstream / max(1, ctx.count)
 
-        if torch.is_grad_enabled():
+        if needs_formula(upstream):
 
             def formula(logits: Tensor) -> Tensor:
                 precise = logits[loss.counted].to(upstream.dtype)

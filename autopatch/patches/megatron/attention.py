@@ -16,8 +16,10 @@ from autopatch.kernels.attention import Options, Packing, attend, attend_packed
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.megatron import readings
+from autopatch.patches.stock_torch import Replaced
 
 _CAUSAL_TYPES = ("causal", "padding_causal", "causal_bottom_right")
+_REPLACED = Replaced("baddbmm", "bmm", "softmax", "dropout")
 _DATA_PARALLEL = "megatron.core.distributed.distributed_data_parallel"
 
 
@@ -76,7 +78,14 @@ class Call:
         if len(self.query) == 1 or not self.is_causal:
             return False
         builds_the_mask = self.attention_mask is None and self.module.attn_mask_type.name == "causal"
-        return not builds_the_mask or len(self.query) != len(self.key)
+        return not self._mask_hides_the_future() and (not builds_the_mask or len(self.query) != len(self.key))
+
+    def _mask_hides_the_future(self) -> bool:
+        """As the mask of Megatron's data loader does."""
+        mask, shape = self.attention_mask, (len(self.query), len(self.key))
+        if mask is None or mask.dtype != torch.bool or mask.shape[2:] != shape:
+            return False
+        return readings.once(mask, "hides the future", lambda: not (~mask).triu_(shape[1] - shape[0] + 1).any())
 
     def suits_the_kernel(self) -> bool:
         """Not if someone watches or changes the weights, which the kernel never builds."""
@@ -183,7 +192,10 @@ def beyond_stock(original: Function) -> Function:
 
 
 def flash(original: Function) -> Function:
-    return _routing(original, "kernels-megatron.attention", Call.suits_the_kernel)
+    def takes(call: Call) -> bool:
+        return call.suits_the_kernel() and not _REPLACED.why_changed()
+
+    return _routing(original, "kernels-megatron.attention", takes)
 
 
 def with_head_sizes(original: Function) -> Function:

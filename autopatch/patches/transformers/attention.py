@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from autopatch.engine import outcomes
 from autopatch.kernels import devices
-from autopatch.kernels.attention import Options, attend, attend_packed, sdpa
+from autopatch.kernels.attention import Options, attend, attend_packed, blocks, sdpa
 from autopatch.kernels.deferred import shaped
+from autopatch.kernels.gradients import with_second_derivatives
 from autopatch.kernels.stock import Stock
 from autopatch.patches.arguments import Function
+from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers import eager, layers, recognition, versions
 from autopatch.patches.transformers.masks import Mask
 from autopatch.patches.transformers.versions import inline, interface
@@ -23,6 +25,9 @@ from autopatch.patches.transformers.weights import Weights
 
 RULE = "kernels-transformers.attention"
 _BIAS = "its mask is a bias, which SDPA takes as it is"
+_READ_NO_WEIGHTS = ("transformers.", "accelerate.", "autopatch.")
+_IN_SDPA = Replaced("scaled_dot_product_attention")
+_IN_EAGER = Replaced("matmul", "__matmul__", "softmax", "dropout", "scaled_dot_product_attention")
 _SDPA_PARAMETERS = {
     "module", "query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal", "position_bias", "cache",
     "kwargs",
@@ -68,12 +73,12 @@ def _fused(function: Function, is_eager: bool) -> Function:
     return layers.guarded(function, lambda *_args, **_kwargs: Stock(f"it runs {function.__name__}"), RULE)
 
 
-def _why_not(tensors: tuple[Any, ...], keywords: dict[str, Any], cuts_mask: bool) -> str:
+def _why_not(tensors: tuple[Any, ...], keywords: dict[str, Any], cuts_mask: bool, replaces: Replaced) -> str:
     """``tensors`` are the query, key and value, and the mask unless that is a keyword."""
     if len(tensors) + ("attention_mask" in keywords) != 4 or len(tensors) < 3:
         return "it is called in another way"
     query, key, value = tensors[:3]
-    if reason := recognition.why_no_kernel(query, key, value):
+    if reason := recognition.why_no_kernel(query, key, value, replaces=replaces):
         return reason
     if not query.dim() == key.dim() == value.dim() == 4 or not (query.numel() and key.numel()):
         return "its inputs are empty, or have not 4 dimensions"
@@ -95,7 +100,7 @@ def _cut(mask: Any, key: Tensor) -> Any:
 
 
 def _sdpa(cuts_mask: bool, obeys_flag: bool, layer: nn.Module, /, *tensors: Any, **keywords: Any) -> Any:
-    if reason := _why_not(tensors, keywords, cuts_mask):
+    if reason := _why_not(tensors, keywords, cuts_mask, _IN_SDPA):
         return Stock(reason)
     query, key, value = tensors[:3]
     mask = _cut(tensors[3] if tensors[3:] else keywords["attention_mask"], key)
@@ -143,20 +148,23 @@ def _with_bias(query: Tensor, key: Tensor, value: Tensor, options: Options) -> A
 def _why_weights_are_needed(layer: nn.Module, keywords: dict[str, Any]) -> str:
     if keywords.get("output_attentions") or getattr(getattr(layer, "config", None), "output_attentions", False):
         return "its weights were asked for"
-    if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in layer._forward_hooks.values()):
-        return "a hook may read its weights"
-    return ""
+    hooks = [*layer._forward_hooks.values(), *layer._backward_hooks.values(), *layer._backward_pre_hooks.values()]
+    hooks += nn.modules.module._global_forward_hooks.values()
+    if "forward" in vars(layer):  # someone has wrapped it
+        hooks.append(layer.forward)
+    modules = (str(getattr(getattr(hook, "func", hook), "__module__", "")) for hook in hooks)
+    return "" if all(module.startswith(_READ_NO_WEIGHTS) for module in modules) else "a hook may read its weights"
 
 
 def _inline(layer: nn.Module, *tensors: Any, cuts_mask: bool, **keywords: Any) -> Any:
     """For attention that a layer has written out."""
     if (formula := keywords.get("formula")) is None:
         return _sdpa(cuts_mask, True, layer, *tensors, **keywords)
-    if reason := _why_not(tensors, keywords, cuts_mask) or _why_weights_are_needed(layer, keywords):
+    if reason := _why_not(tensors, keywords, cuts_mask, _IN_EAGER) or _why_weights_are_needed(layer, keywords):
         return Stock(reason)
     query, key, value, mask = tensors
     mask = _cut(mask, key)
-    output = _attend(layer, query, key, value, mask, Options(formula.scale, dropout=formula.dropout))
+    output = _attend_as_eager(layer, query, key, value, mask, Options(formula.scale, dropout=formula.dropout))
     if isinstance(output, Stock):
         return output
     form = shaped(*query.shape[:3], key.size(2), dtype=output.dtype)
@@ -165,7 +173,7 @@ def _inline(layer: nn.Module, *tensors: Any, cuts_mask: bool, **keywords: Any) -
 
 def _eager(function: Function, recogniser: eager.Recogniser, layer: nn.Module, *tensors: Any, **keywords: Any) -> Any:
     # A function that does not cut a longer mask fails its probe.
-    if reason := _why_not(tensors, keywords, cuts_mask=True) or _why_weights_are_needed(layer, keywords):
+    if reason := _why_not(tensors, keywords, True, _IN_EAGER) or _why_weights_are_needed(layer, keywords):
         return Stock(reason)
     query, key, value, mask = (*tensors, keywords.pop("attention_mask", None))[:4]
     if mask is not None and not mask.is_floating_point():
@@ -177,13 +185,28 @@ def _eager(function: Function, recogniser: eager.Recogniser, layer: nn.Module, *
     if sinks is not None and (reason := recognition.why_no_kernel(query, sinks)):
         return Stock(reason)
 
-    output = _attend(layer, query, key, value, _cut(mask, key), Options(plan.scale, sinks=sinks, dropout=plan.dropout))
+    options = Options(plan.scale, sinks=sinks, dropout=plan.dropout)
+    output = _attend_as_eager(layer, query, key, value, _cut(mask, key), options)
     if isinstance(output, Stock):
         return output
     if plan.weights_dtype is None:
         return output, None
     form = shaped(*query.shape[:3], key.size(2), dtype=plan.weights_dtype)
     return output, Weights.of(lambda: function(layer, query, key, value, mask, **keywords)[1], form, query, key)
+
+
+def _attend_as_eager(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Options) -> Any:
+    """Scripts choose eager attention for its second derivatives, which no fused operator has."""
+    query, key, value = devices.autocast_inputs(query, key, value)
+    output = _attend(layer, query, key, value, mask, options)
+    # The formula would drop other weights. An NPU's operator refuses second derivatives by itself.
+    if isinstance(output, Stock) or not output.requires_grad or options.dropout or devices.is_npu(output):
+        return output
+
+    def formula(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        return blocks.by_formula(query, key, value, replace(options, bias=mask, sinks=sinks)).transpose(1, 2)
+
+    return with_second_derivatives(output, formula, query, key, value, options.sinks)
 
 
 def _hidden(mask: Tensor) -> Tensor | Stock:

@@ -10,9 +10,11 @@ from torch import Tensor
 from autopatch.kernels.grouped import grouped_matmul_by_ends
 from autopatch.kernels.stock import Stock
 from autopatch.patches.arguments import Function
+from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers import layers, recognition
 
 RULE = "kernels-transformers.experts"
+_REPLACED = Replaced("grouped_mm", "_grouped_mm")
 
 
 def grouped(original: Function) -> Function:
@@ -20,7 +22,7 @@ def grouped(original: Function) -> Function:
 
 
 def _kernel(input: Tensor, weight: Tensor, offs: Tensor) -> Any:
-    if reason := recognition.why_no_kernel(input, weight):
+    if reason := recognition.why_no_kernel(input, weight, replaces=_REPLACED):
         return Stock(reason)
     with torch.autocast(input.device.type, enabled=False):  # as for torch's grouped product
         return grouped_matmul_by_ends(input.to(weight.dtype), weight, offs)

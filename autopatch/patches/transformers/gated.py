@@ -11,11 +11,13 @@ from torch import Tensor, fx, nn
 from autopatch.kernels.stock import Stock
 from autopatch.kernels.swiglu import swiglu, swiglu_of_halves
 from autopatch.patches.arguments import Function
+from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers import layers, recognition
 from autopatch.patches.transformers.tracing import Trace, Unlike, operation
 
 RULE = "kernels-transformers.swiglu"
 _OPERATIONS = recognition.COMMON_OPERATIONS | {"call_child", "silu", "chunk", "split", "dropout", "clamp"}
+_REPLACED = Replaced("silu", "__mul__")
 _ACTIVATIONS = ("transformers.activations", "torch.nn.modules.activation")
 
 
@@ -41,7 +43,7 @@ def _wrap(original: Function) -> Function:
     def kernel(layer: nn.Module, x: Any = None, *others: Any, **keywords: Any) -> Any:
         if others or keywords:
             return Stock("it takes more than one input")
-        if reason := recognition.why_no_kernel(x):
+        if reason := recognition.why_no_kernel(x, replaces=_REPLACED):
             return Stock(reason)
 
         def recognise(trace: Trace) -> Trace:

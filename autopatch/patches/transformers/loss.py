@@ -9,15 +9,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils import dlpack
 
 from autopatch.engine import outcomes
+from autopatch.engine.counting import is_checking
 from autopatch.kernels import devices, loss
+from autopatch.kernels.deferred import Deferred
 from autopatch.kernels.loss import chunks
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
+from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers import layers, recognition
 
 RULE = "kernels-transformers.loss"
+_REPLACED = Replaced("forward", "linear", "cross_entropy", "log_softmax", "nll_loss")
 
 
 def in_every_model(post_init: Function) -> Function:
@@ -33,6 +38,15 @@ def defer_logits(model: Any, rule: str, kind: type[Deferring]) -> None:
     takes_labels = "labels" in inspect.signature(type(model).forward).parameters
     if takes_labels and (model.base_model is not model or _head(model) is not None):  # not a body that passes them on
         layers.wrap_method(type(model), "forward", rule, partial(_wrap, rule, kind))
+        for module in (torch, dlpack):
+            if module.to_dlpack is torch._C._to_dlpack:
+                context.assign(module, "to_dlpack", _to_dlpack)
+
+
+@wraps(torch._C._to_dlpack)
+def _to_dlpack(tensor: Tensor) -> Any:
+    """torch's takes a tensor's memory without an operator."""
+    return torch._C._to_dlpack(tensor.plain() if isinstance(tensor, Deferred) else tensor)
 
 
 def _wrap(rule: str, kind: type[Deferring], original: Function) -> Function:
@@ -74,7 +88,7 @@ def _why_not(head: Any) -> str:
         return "it has no output layer over a vocabulary"
     if type(head).forward is not nn.Linear.forward or "forward" in vars(head):
         return "its output layer is not a plain Linear"
-    return ""
+    return _REPLACED.why_changed()
 
 
 class Deferring:
@@ -95,14 +109,17 @@ class Deferring:
             return F.linear(input, weight, bias)
         logits = loss.linear(input, weight, bias)
         logits.origin.compute = partial(_checked, self._rule)
+        logits.origin.approves = partial(_deferral_passes, self._rule) if is_checking() else None
         self.origins.append(logits.origin)
         return logits
 
     def why_no_kernel(self, *operands: Tensor) -> str:
-        return recognition.why_no_kernel(*operands)
+        return recognition.why_no_kernel(*operands, replaces=_REPLACED)
 
     def finish(self) -> str:
         """Why the loss ran stock code, if it did."""
+        for origin in self.origins:
+            origin.is_out = True
         if not self.origins:
             return self._refusal
         if any(origin.was_built for origin in self.origins):
@@ -110,8 +127,24 @@ class Deferring:
         return "" if any(origin.was_fused for origin in self.origins) else "its loss is not cross-entropy"
 
 
+def _deferral_passes(rule: str, origin: loss.Origin, to_loss: Function) -> bool:
+    """Repeats what the model did to its logits, on deferred ones and on plain ones."""
+    if isinstance(origin.hidden, Deferred):  # to build the logits of a split call would take every rank
+        return True
+
+    def side(linear: Function) -> Function:
+        def run(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
+            logits = linear(hidden, weight, bias)
+            return {"loss": to_loss(logits), "logits": logits.detach() * 1.0}
+
+        return run
+
+    given = zip((origin.hidden, *origin.head[1:]), origin.needs_gradient, strict=True)
+    operands = tuple(None if part is None else part.detach().requires_grad_(needed) for part, needed in given)
+    return context.passes_check(rule, side(loss.linear), side(F.linear), operands, {})
+
+
 def _checked(rule: str, *args: Any) -> Any:
-    """Only the chunks are compared: to build the logits of a split call would take every rank."""
     passes = context.passes_check(rule, *_SIDES, args, {})
     return (chunks.losses_and_gradients if passes else chunks.by_formula)(*args)
 

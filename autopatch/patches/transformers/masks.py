@@ -14,11 +14,9 @@ from autopatch.kernels import devices
 from autopatch.kernels.attention import Packing
 from autopatch.kernels.deferred import Deferred, shaped
 from autopatch.patches.arguments import Function
-from autopatch.patches.transformers import recognition
+from autopatch.patches.transformers import intervals, recognition
 from autopatch.patches.transformers.versions import mask_requests
 
-_NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-_SCANNED_AT_ONCE = 2**22
 _SHORTEST_MEAN_SEQUENCE = 64  # below this, a call for each sequence costs more than it saves
 
 
@@ -62,10 +60,13 @@ def deferred(original: Function) -> Function:
                 request[name] = request[name].clone()  # it may be read much later
         if not _is_needed({**request, "allow_is_causal_skip": False} if is_eager else request):
             return None
-        one_row = {**mask_requests.for_queries(request, 0, 1), **_NO_SKIPS, "use_vmap": False}
+        one_row = {**mask_requests.for_queries(request, 0, 1), **intervals.NO_SKIPS, "use_vmap": False}
         real_keys = masking_utils.sdpa_mask(**{**one_row, "mask_function": _any_key})
         function = request.get("mask_function", masking_utils.causal_mask_function)
-        pattern = Pattern(None, 0) if function is masking_utils.causal_mask_function else _scan(request)
+        pattern: Pattern | None = Pattern(None, 0)
+        if function is not masking_utils.causal_mask_function:
+            runs = intervals.of_mask(request)
+            pattern = runs and _pattern(*runs, is_one_call=devices.is_npu(real_keys))
         padding = None if request.get("attention_mask") is None or real_keys.all() else ~real_keys
         if pattern is None or (pattern.packing is not None and padding is not None):
             return original(**request)
@@ -122,23 +123,6 @@ def _mask(build: Callable[[], Tensor], like: Tensor, dtype: torch.dtype, pattern
         mask = Mask(form, like.device, lambda: build().contiguous())
     mask.pattern, mask.shared = pattern, {}
     return mask
-
-
-def _scan(request: dict[str, Any]) -> Pattern | None:
-    """Looks at every entry, a few rows at a time, so it needs to know nothing about the mask's function."""
-    from transformers import masking_utils
-
-    batch, tokens = request["batch_size"], request["kv_length"]
-    whole = {**request, "attention_mask": None, **_NO_SKIPS}
-    step, runs = max(1, _SCANNED_AT_ONCE // (batch * tokens)), []
-    for start in range(0, tokens, step):
-        shown = masking_utils.sdpa_mask(**mask_requests.for_queries(whole, start, min(step, tokens - start)))
-        shown = (shown[:1] if shown.stride(0) == 0 else shown)[:, 0].to(torch.uint8)
-        ends = [shown.argmax(-1), tokens - shown.flip(-1).argmax(-1), shown.sum(-1)]
-        runs.append(torch.stack(ends).expand(-1, batch, -1))
-    first, stop, count = torch.cat(runs, 2).cpu()  # the only wait for the device
-    # A query that sees no key, or not all between its first and its last, has fewer than that.
-    return _pattern(first, stop, is_one_call=devices.is_npu(shown)) if count.equal(stop - first) else None
 
 
 def _pattern(first: Tensor, stop: Tensor, is_one_call: bool) -> Pattern | None:

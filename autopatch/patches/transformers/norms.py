@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from autopatch.kernels.norm import rms_norm
 from autopatch.kernels.stock import Stock
 from autopatch.patches.arguments import Function
+from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers import layers, recognition
 from autopatch.patches.transformers.tracing import Trace, Unlike
 
 RULE = "kernels-transformers.rms-norm"
 _OPERATIONS = recognition.COMMON_OPERATIONS | {"mean", "square", "rsqrt", "sqrt", "rms_norm"}
+_REPLACED = Replaced("mean", "pow", "square", "rsqrt", "sqrt", "rms_norm")
 
 
 class _Plan(NamedTuple):
@@ -47,7 +49,7 @@ def _wrap(original: Function) -> Function:
         weight = getattr(layer, name, None)
         if weight is None:
             return Stock("it has no weight")
-        if reason := recognition.why_no_kernel(x, weight):
+        if reason := recognition.why_no_kernel(x, weight, replaces=_REPLACED):
             return Stock(reason)
         if x.shape[-1:] != weight.shape:
             return Stock("its weight is not as wide as its input")
@@ -62,7 +64,9 @@ def _wrap(original: Function) -> Function:
         if plan.offset:  # in half precision, the sum would lose most of a small weight
             return rms_norm(x.float(), weight.float() + plan.offset, plan.eps).to(plan.dtype)
         if x.dtype == weight.dtype:
-            return rms_norm(x, weight, plan.eps).to(plan.dtype)
+            # In half precision, stock keeps a float32 copy for backward, so a layer may go on to write to its input.
+            is_kept = x.dtype != torch.float32 and torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+            return rms_norm(x.clone() if is_kept else x, weight, plan.eps).to(plan.dtype)
         return rms_norm(x.float(), weight.float(), plan.eps).to(plan.dtype)
 
     return layers.guarded(original, kernel, RULE)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from autopatch.engine import outcomes
+from autopatch.patches import stock_torch
 from autopatch.patches.transformers.tracing import Trace, Unlike
 
 Plan = TypeVar("Plan")
@@ -64,8 +65,8 @@ def _in_clean_thread(recognise: Callable[[], Plan]) -> Plan | str:
     return verdicts[0]
 
 
-def why_no_kernel(*tensors: Any) -> str:
-    """Empty if a kernel may run now, on these."""
+def why_no_kernel(*tensors: Any, replaces: stock_torch.Replaced | None = None) -> str:
+    """Empty if a kernel may run now, on these, in place of those functions of torch."""
     for tensor in tensors:
         if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
             return f"it was given a {type(tensor).__name__}"
@@ -73,7 +74,7 @@ def why_no_kernel(*tensors: Any) -> str:
             return "it was given float64, meta or nested tensors, or tensors on two devices"
     if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "it ran under torch.jit.trace or torch.func"
-    return ""
+    return stock_torch.why_in_a_mode() if replaces is None else replaces.why_changed()
 
 
 def random_tensors(**shapes: Iterable[int]) -> dict[str, Tensor]:

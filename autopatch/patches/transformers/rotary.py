@@ -16,11 +16,13 @@ from autopatch.kernels import rotary
 from autopatch.kernels.stock import Stock
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
+from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers import layers, recognition
 from autopatch.patches.transformers.tracing import PLAIN, Opaque, Trace, Unlike
 
 RULE = "kernels-transformers.rotary"
 _OPERATIONS = recognition.COMMON_OPERATIONS | {"cat", "concat", "stack", "chunk", "unbind", "repeat_interleave"}
+_REPLACED = Replaced("cat", "stack", "__mul__", "__add__")
 
 
 class _Form(NamedTuple):
@@ -94,7 +96,7 @@ def _wrap(original: Function) -> Function:
         # Some models pass the positions too, which the function must then leave unused.
         unused = [name for name, value in given.items() if isinstance(value, Tensor) and value.dtype == torch.int64]
         tensors = {name: value for name, value in given.items() if not isinstance(value, PLAIN) and name not in unused}
-        if reason := recognition.why_no_kernel(*tensors.values()):
+        if reason := recognition.why_no_kernel(*tensors.values(), replaces=_REPLACED):
             return Stock(reason)
         if len(given) != len(args) + len(kwargs) or not {"cos", "sin"} < tensors.keys():
             return Stock("it was not given its tables")

@@ -51,6 +51,9 @@ class Weights(Deferred):
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(getattr(function, "__self__", function), "__name__", "")
+        if name in ("retain_grad", "register_hook"):
+            cause = "the loss does not pass through weights that were not asked for. Pass output_attentions=True."
+            raise context.refusal("kernels-transformers.attention", cause)
         if name not in ("shape", "size", "dim", "ndim", "device"):
             args, kwargs = tree_map_only(Weights, lambda weights: weights.stock(), (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():

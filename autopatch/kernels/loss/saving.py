@@ -1,0 +1,16 @@
+"""Who takes the tensors that autograd saves, as a checkpoint does."""
+
+from __future__ import annotations
+
+import torch
+
+
+def hooks() -> object:
+    """Equal in two places if the same hooks for saved tensors are active in both."""
+    if innermost := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
+        return id((innermost(True) or [None])[0])
+    try:  # before torch 2.8, one can only learn whether there are any
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True

@@ -1,0 +1,62 @@
+"""Whether the part of torch that a kernel replaces is still torch's own.
+
+A script may change what torch computes, to simulate quantisation for example. A kernel would skip that change.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
+from typing import Any
+
+import torch
+
+_OWNERS = {"torch": torch, "F": torch.nn.functional, "Tensor": torch.Tensor, "nn.Linear": torch.nn.Linear}
+_mode_in_forward = ""
+
+
+class Replaced:
+    """The functions of these names in ``torch``, ``torch.nn.functional``, ``Tensor`` and ``nn.Linear``."""
+
+    def __init__(self, *names: str) -> None:
+        places = [(title, name) for title, owner in _OWNERS.items() for name in names if hasattr(owner, name)]
+        self._titles = [f"{title}.{name}" for title, name in places]
+        self._owners, self._names = [_OWNERS[title] for title, _ in places], [name for _, name in places]
+        self._stock: list[Any] = []
+
+    def why_changed(self) -> str:
+        """Empty if all of them are stock, and no function mode is active."""
+        functions = list(map(getattr, self._owners, self._names))
+        if functions != self._stock:
+            for title, name, function in zip(self._titles, self._names, functions, strict=True):
+                if not _is_stock(function, name):
+                    return f"other code has replaced {title}"
+            self._stock = functions
+        return why_in_a_mode()
+
+
+def why_in_a_mode() -> str:
+    """torch leaves a mode for backward, where a checkpoint must still repeat what the forward pass chose."""
+    global _mode_in_forward
+    if torch._C._current_graph_task_id() == -1:
+        modes = torch.overrides._get_current_function_mode_stack()
+        foreign = [type(mode).__name__ for mode in modes if not _changes_no_value(type(mode))]
+        _mode_in_forward = f"it ran under {foreign[0]}, a function mode" if foreign else ""
+    return _mode_in_forward
+
+
+@lru_cache(maxsize=64)
+def _changes_no_value(mode: type) -> bool:
+    return mode.__module__.startswith(("autopatch.", "torch.utils._device"))
+
+
+def _is_stock(function: Any, name: str) -> bool:
+    if not isinstance(function, FunctionType):
+        is_native = isinstance(function, BuiltinFunctionType | MethodDescriptorType | WrapperDescriptorType)
+        return is_native and function.__name__ == name
+    package = function.__globals__.get("__name__", "").partition(".")[0]  # a wrap copies names, but not this
+    if package == "autopatch":
+        rule = getattr(function, "_autopatch_rule", None)
+        inner = getattr(function, "__wrapped__", None)
+        return getattr(rule, "built_in", True) and (inner is None or _is_stock(inner, name))
+    return package == "torch_npu" or (package == "torch" and function.__name__.strip("_") == name.strip("_"))
