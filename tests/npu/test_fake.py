@@ -26,6 +26,11 @@ def test_an_operator_with_no_values_is_an_error():
 
 
 @inside
+def test_one_hot_has_values():
+    assert F.one_hot(torch.tensor([2, 0]).cuda(), 3).tolist() == [[0, 0, 1], [1, 0, 0]]
+
+
+@inside
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("size", [1, 127, 1000])
 def test_dropouts_backward_uses_its_mask(dtype, size):

@@ -186,6 +186,8 @@ def _register() -> None:
         if namespace in _libraries and operator is not None and _needs_values(operator):
             vendors = _vendors_kernel(operator)
             _libraries[namespace].impl(operator, _Operator(operator, vendors), "PrivateUse1", with_keyset=True)
+    # torch_npu's autograd kernel for this one launches by itself, and would never reach the values above.
+    _libraries["aten"].impl("one_hot", torch.library.fallthrough_kernel, "AutogradPrivateUse1")
 
 
 with warnings.catch_warnings():
