@@ -1,24 +1,39 @@
-"""Whether the ranks of a group have all come to one call, with the same batch."""
+"""Whether the ranks of a group have all come to one call. A script may make a call on some ranks only.
+
+A collective cannot be taken back, so ranks meet in the store. Each adds its arrival, and perhaps its departure, to one
+log, and all read the same outcome from that log's order.
+"""
 
 from __future__ import annotations
 
-import hashlib
+import json
 import time
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
+from enum import IntEnum
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
-PATIENCE_SECONDS = 10
-_SAMPLED = 4096
+from autopatch.parallel import whereabouts
+
+_SURELY_ELSEWHERE_SECONDS = 3  # a peer's other threads may be ahead by a collective for a moment
+
+
+class Purpose(IntEnum):
+    """Of ranks that have come for different ones, the lower goes on alone and the higher waits."""
+
+    EVALUATION = 0
+    EVALUATION_WITH_GRADIENTS = 1
+    TRAINING = 2
+    BACKWARD = 3
 
 
 @dataclass
 class _History:
+    store: Any
+    timeout: float
     meetings: int = 0  # the same on all ranks of the group
     is_apart: bool = False
 
@@ -26,68 +41,67 @@ class _History:
 _histories: WeakKeyDictionary[Any, _History] = WeakKeyDictionary()
 
 
-def digests(named: Mapping[str, Sequence[Tensor]]) -> dict[str, str]:
-    """A hash of the tensors of each name, in any order. All of them together cost one host sync."""
-    samples = {name: [(tensor.shape, _sample(tensor)) for tensor in tensors] for name, tensors in named.items()}
-    for device in {tensor.device for tensors in named.values() for tensor in tensors if not tensor.is_cpu}:
-        torch.get_device_module(device).current_stream(device).synchronize()
-    return {
-        name: " ".join(sorted(_hashed(repr(shape).encode() + sample.numpy().tobytes()) for shape, sample in parts))
-        for name, parts in samples.items()
-    }
-
-
-def _sample(tensor: Tensor) -> Tensor:
-    """Starts to copy to the host every integer, but only some floats, which may be whole videos."""
-    values = tensor.detach().reshape(-1)
-    if values.is_floating_point():
-        values = values[:: len(values) // _SAMPLED | 1].float()
-    return values.contiguous().to("cpu", non_blocking=True)
-
-
-def _hashed(data: bytes) -> str:
-    return hashlib.blake2b(data, digest_size=7).hexdigest()
-
-
-def _summary(digests: Mapping[str, str]) -> str:
-    return _hashed(repr(sorted(digests.items())).encode())
-
-
-def differences(group: Any, digests: Mapping[str, str], device: torch.device) -> list[str]:
-    """The names whose digests are not the same on all ranks. It waits for them as any collective does."""
-    history = _histories.setdefault(group, _History())
-    history.meetings, history.is_apart = history.meetings + 1, False
-    own = torch.tensor([int(_summary(digests), 16)], device=device)
-    everyone = [torch.empty_like(own) for _ in range(group.size())]
-    dist.all_gather(everyone, own, group=group)
-    if len(set(torch.cat(everyone).tolist())) == 1:
-        return []
-    tables: list[Any] = [None] * group.size()
-    dist.all_gather_object(tables, dict(digests), group=group)
-    return sorted(name for name in set().union(*tables) if len({table.get(name) for table in tables}) > 1)
-
-
-def all_came(group: Any, digests: Mapping[str, str]) -> bool:
-    """For a call that a script may make on one rank alone, so it goes through the store and gives up in time.
-
-    All ranks that come get the same answer. After a no, so is every answer until ``differences`` is next called.
-    """
-    history = _histories.setdefault(group, _History())
-    if history.is_apart:
-        return False
+def prepare(group: Any, timeout: timedelta) -> None:
     store = dist.distributed_c10d._get_default_store()
-    key = f"autopatch/{dist.get_global_rank(group, 0)}/{group.size()}/{history.meetings}/{_summary(digests)}"
-    count, verdict = f"{key}/count", f"{key}/verdict"
-    if store.add(count, 1) == group.size():
-        store.compare_set(verdict, "", "yes")
-    started = time.monotonic()
-    while not store.check([verdict]) and (waited := time.monotonic() - started) < PATIENCE_SECONDS:
-        time.sleep(waited / 10)
-    if store.compare_set(verdict, "", "no") != b"yes":  # the first to write decides
-        history.is_apart = True
-        return False
+    visit = store.add(f"autopatch/visits/{dist.get_rank()}", 1)  # a launcher's store outlives a restart of the ranks
+    own = dist.PrefixStore(f"autopatch/{dist.get_global_rank(group, 0)}/{group.size()}/{visit}", store)
+    _histories[group] = _History(own, timeout.total_seconds())
+    whereabouts.publish(own, group.rank())
+
+
+def count(group: Any) -> int:
+    return _histories[group].meetings
+
+
+def part_ways(group: Any) -> None:
+    """No evaluation waits for the others again before all have next met."""
+    _histories[group].is_apart = True
+
+
+def meet(group: Any, purpose: Purpose, note: Any, patience: float) -> list[Any] | None:
+    """Every rank's note, in the order of the ranks, or None if this rank is on its own.
+
+    An evaluation waits for ``patience`` seconds. Anything else waits as long as a collective would. Neither waits
+    for a rank that is itself waiting somewhere else, or has ended.
+    """
+    history, may_give_up = _histories[group], purpose < Purpose.TRAINING
+    if history.is_apart and may_give_up:
+        return None
+    store, rank, key = history.store, group.rank(), f"meeting/{history.meetings}"
+    limit = patience if may_give_up else history.timeout
+
+    store.append(key, json.dumps([rank, purpose, note]) + "\n")
+    started = hopeful = time.monotonic()
+    while rank in (present := _replay(store.get(key), group.size())) and len(present) < group.size():
+        now = time.monotonic()
+        absent = set(range(group.size())) - present.keys()
+        if now - started < 0.5 or not any(whereabouts.is_elsewhere(store, peer) for peer in absent):
+            hopeful = now
+        if now - started > limit or now - hopeful > _SURELY_ELSEWHERE_SECONDS:
+            store.append(key, json.dumps([rank, None, None]) + "\n")
+        else:
+            time.sleep(min((now - started) / 20, 0.2))
+
+    history.is_apart = rank not in present
+    if history.is_apart:
+        return None
+    if rank == 0:
+        store.delete_key(f"meeting/{history.meetings - 1}")  # all have read it, as all have come to this one
     history.meetings += 1
-    if store.add(count, 1) == 2 * group.size():
-        store.delete_key(count)
-        store.delete_key(verdict)
-    return True
+    return [present[peer] for peer in range(group.size())]
+
+
+def _replay(log: bytes, size: int) -> dict[int, Any]:
+    """The notes of the ranks that are waiting, or of all ranks if there was a moment when they all were."""
+    present: dict[int, Any] = {}
+    highest = 0
+    for rank, purpose, note in map(json.loads, log.splitlines()):
+        if purpose is None:
+            present.pop(rank, None)
+        elif not present or purpose > highest:
+            present, highest = {rank: note}, purpose
+        elif purpose == highest:
+            present[rank] = note
+        if len(present) == size:
+            break
+    return present

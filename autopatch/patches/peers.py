@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -19,9 +20,9 @@ def world_size() -> int:
     return int(size)
 
 
-def group() -> Any:
+def group(timeout: timedelta | None = None) -> Any:
     world_size()
-    return groups.neighbours(context.cp_size())
+    return groups.neighbours(context.cp_size(), timeout)
 
 
 def as_data_parallel(count: int | None, rank: int | None) -> tuple[int, int]:

@@ -47,7 +47,7 @@ def why_in_a_mode() -> str:
 
 @lru_cache(maxsize=64)
 def _changes_no_value(mode: type) -> bool:
-    return mode.__module__.startswith(("autopatch.", "torch.utils._device"))
+    return mode.__module__.startswith(("autopatch.", "torch.utils._device")) and not hasattr(mode, "needs_stock")
 
 
 def _is_stock(function: Any, name: str) -> bool:

@@ -26,8 +26,9 @@ class Share(NamedTuple):
 
     hidden: Tensor  # [own tokens, width]
     rows: Tensor  # for each token, its row there, or -1
+    processes: int
     summed: Callable[[Tensor], Tensor]  # over the processes, with a gradient
-    padded: Callable[[Tensor], Tensor]  # from the gradient of own tokens to that of all
+    whole: Callable[[Tensor], Tensor]  # from the gradient of own tokens to that of all
 
 
 @dataclass
@@ -161,8 +162,8 @@ def _fused(
     if ((targets < 0) | (targets >= logits.size(1))).any():
         return None
 
-    origin.was_fused, share, count = True, origin.share, len(counted)
-    head, rows = origin.head, rows[counted, 0]
+    origin.was_fused, share = True, origin.share
+    head, rows, everyones = origin.head, rows[counted, 0], (counted, targets)
     if share is not None:
         own = (share.rows[rows] >= 0).nonzero()[:, 0]
         head, rows, counted, targets = (
@@ -175,7 +176,7 @@ def _fused(
     # Not in float16, where the gradient must be scaled before it is rounded.
     is_early = reduction != "none" and torch.float16 not in (logits.dtype, origin.head.weight.dtype)
     is_early = is_early and torch.is_grad_enabled() and logits.requires_grad
-    loss = _CrossEntropy.apply(logits.clone(), origin, task, counted, count, reduction, is_early)
+    loss = _CrossEntropy.apply(logits.clone(), origin, task, counted, everyones, reduction, is_early)
 
     def again(logits: Tensor) -> Tensor:
         for step in trail:
@@ -253,6 +254,7 @@ class _Loss:
     origin: Origin
     task: chunks.Task
     counted: Tensor
+    everyones: tuple[Tensor, Tensor]  # the counted rows and their targets, with those of other processes
     early: list[Tensor | None] | None
     share: Share | None
 
@@ -264,14 +266,17 @@ class _Loss:
             each = upstream.expand(len(self.counted))
             gradients = self.origin.compute(self.task, self.origin.needs_gradient, each)[1]
         if (of_hidden := gradients[0]) is not None:
-            gradients[0] = self.share.padded(of_hidden) if self.share else of_hidden.view(self.origin.hidden.shape)
+            gradients[0] = self.share.whole(of_hidden) if self.share else of_hidden.view(self.origin.hidden.shape)
         return gradients
 
     def of_logits(self, logits: Tensor, upstream: Tensor) -> Tensor:
-        log_odds = logits[self.counted].log_softmax(-1, dtype=upstream.dtype)
-        gradient = chunks.gradient_in_place(log_odds, self.task.targets[:, None], self.task.smoothing)
-        gradient = gradient.mul_(upstream.reshape(-1, 1)).to(logits.dtype)
-        return gradient.new_zeros(logits.shape).index_copy_(0, self.counted, gradient)
+        """For all tokens, as a script may read it."""
+        counted, targets = self.everyones
+        log_odds = logits[counted].log_softmax(-1, dtype=upstream.dtype)
+        gradient = chunks.gradient_in_place(log_odds, targets[:, None], self.task.smoothing)
+        each = (upstream[counted] if upstream.dim() else upstream) / (self.share.processes if self.share else 1)
+        gradient = gradient.mul_(each.reshape(-1, 1)).to(logits.dtype)
+        return gradient.new_zeros(logits.shape).index_copy_(0, counted, gradient)
 
 
 class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
@@ -284,14 +289,14 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
         origin: Origin,
         task: chunks.Task,
         counted: Tensor,
-        count: int,
+        everyones: tuple[Tensor, Tensor],
         reduction: str,
         is_early: bool,
     ) -> Tensor:
         losses, gradients = origin.compute(task, origin.needs_gradient if is_early else [False] * 3)
         ctx.save_for_backward(logits)
-        ctx.loss, ctx.reduction = _Loss(origin, task, counted, gradients if is_early else None, origin.share), reduction
-        ctx.count = count  # of the tokens in a mean, which other processes may share
+        ctx.loss = _Loss(origin, task, counted, everyones, gradients if is_early else None, origin.share)
+        ctx.reduction, count = reduction, len(everyones[0])
         if reduction == "none":
             return losses.new_zeros(len(logits)).index_copy_(0, counted, losses)
         return losses.sum() if reduction == "sum" else losses.sum() / (count or math.nan)
@@ -301,10 +306,8 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
         (logits,), loss = ctx.saved_tensors, ctx.loss
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             del ctx.loss  # a script may keep its losses for a whole epoch
-        if ctx.reduction == "none":
-            upstream = upstream[loss.counted]
-        elif ctx.reduction == "mean":
-            upstream = upstream / max(1, ctx.count)
+        of_all = upstream / max(1, len(loss.everyones[0])) if ctx.reduction == "mean" else upstream
+        upstream = of_all[loss.counted] if ctx.reduction == "none" else of_all
 
         if needs_formula(upstream):
 
@@ -317,7 +320,7 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
             (gradient,) = gradients_of(formula, [logits], [True], upstream.expand(len(loss.counted)))
         else:
             form = shaped(*logits.shape, dtype=logits.dtype)
-            gradient = _Gradient(form, logits.device, partial(loss.of_logits, logits, upstream))
+            gradient = _Gradient(form, logits.device, partial(loss.of_logits, logits, of_all))
             gradient.origin, gradient.of_head = loss.origin, partial(loss.of_head, upstream)
             gradient.steps_to_undo = len(loss.task.steps)
         return gradient, None, None, None, None, None, None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any, NamedTuple
@@ -13,15 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from autopatch.kernels import devices
+from autopatch.parallel.gradients import Region
 from autopatch.parallel.split import Split
 from autopatch.parallel.ulysses import Exchange, Heads
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import scope
 from autopatch.patches.transformers.context_parallel.positions import Places, Shifting
+from autopatch.patches.transformers.context_parallel.tokens import mapped, tensors_in
 from autopatch.patches.transformers.versions import interface
 
 _RULE = "context-parallel-transformers.attention"
+FLAT = -1  # in place of a dimension: a row for each token of the batch
 _were_split: WeakSet[nn.Module] = WeakSet()
 
 
@@ -30,6 +33,9 @@ class Findings(NamedTuple):
 
     counts: Places  # where it counts its tokens
     with_whole_keys: frozenset[int]  # the ids of its attention modules whose keys are not cut, as in cross-attention
+    dims: tuple[int | None, ...]  # of the tokens, in each tensor that it returns
+    attentions: int
+    branches: bool  # whether the ranks may run different code, as in a loop over the experts that have tokens
 
 
 class InLayer(scope.Scope):
@@ -40,6 +46,8 @@ class InLayer(scope.Scope):
 
 @dataclass
 class InShard(InLayer):
+    layer: nn.Module
+    region: Region
     split: Split
     batch: int
     findings: Findings
@@ -50,6 +58,27 @@ class InShard(InLayer):
         counts = self.findings.counts
         with super().entered(), Shifting(counts, self.split.own) if counts else nullcontext():
             yield
+
+    @contextmanager
+    def running(self, first: Any, shards: Sequence[Tensor] = ()) -> Iterator[tuple[Any, Callable[[Tensor], Tensor]]]:
+        """Gives what to use for the first argument, and what each result must pass through."""
+        with self.entered(), self.region.part(shards) as close, ExitStack() as stack:
+            if self.findings.branches and torch.is_grad_enabled() and isinstance(first, Tensor) and (places := self._trained_weights()):
+                first = stack.enter_context(self.region.with_stand_ins(places, first))
+            yield first, close
+
+    def _trained_weights(self) -> list[tuple[nn.Module, str]]:
+        return [
+            (module, name)
+            for module in self.layer.modules()
+            for name, weight in module._parameters.items()
+            if type(weight) in (Tensor, nn.Parameter) and weight.requires_grad and not hasattr(weight, "ds_id")
+        ]
+
+    def recompute(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """A reentrant checkpoint inside the layer makes its graph only now, from leaves that stand for shards."""
+        with self.running(args[0] if args else None, list(tensors_in(args))) as (first, close):
+            return mapped(close, function(*(first, *args[1:])[: len(args)], **kwargs))
 
     def whole_of(self, tensor: Tensor) -> Tensor:
         """For what attention needs of every token beside its keys, such as positions."""

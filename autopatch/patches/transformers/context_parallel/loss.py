@@ -35,9 +35,13 @@ class _Sharing(loss.Deferring):
         return super().why_no_kernel(hidden.shard if isinstance(hidden, whole.Whole) else hidden, *operands[1:])
 
     def __call__(self, input: Tensor) -> Tensor:
-        logits = super().__call__(input)
-        if isinstance(logits, Logits) and (group := model.group_of_split_call()) is not None:
-            logits.origin.share, self._was_shared = _own_tokens(logits.origin.hidden, group), True
+        if (call := model.split_call()) is None:
+            return super().__call__(input)
+        with call.region.part([input]) as close:
+            logits = super().__call__(input)
+            if isinstance(logits, Logits):
+                logits.origin.share, self._was_shared = _own_tokens(logits.origin.hidden, call.group), True
+                close(logits)
         return logits
 
     def finish(self) -> str:
@@ -59,6 +63,7 @@ def _own_tokens(hidden: Tensor, group: Any) -> Share:
     return Share(
         shard.flatten(0, -2),
         rows.flatten(),
+        group.size(),
         partial(summed, group=group),
-        lambda gradient: whole.Padded.of(gradient.view(shard.shape), split, dim),
+        lambda gradient: whole.WholeGradient.of(gradient.view(shard.shape), split, dim),
     )

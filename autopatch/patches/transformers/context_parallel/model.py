@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any
@@ -12,21 +13,20 @@ from torch import Tensor, nn
 
 from autopatch.engine import outcomes
 from autopatch.engine.counting import at_trace_time
-from autopatch.parallel import gradients
-from autopatch.patches import context, peers
+from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers import layers
 from autopatch.patches.transformers.context_parallel import RULE, caches, probe, scope, stack, whole
 from autopatch.patches.transformers.context_parallel.attention import InLayer
 from autopatch.patches.transformers.context_parallel.call import Call
-from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, mapped, tensors_in
+from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, mapped
 
 _call: ContextVar[Call | None] = ContextVar("autopatch_call", default=None)
 
 
-def group_of_split_call() -> Any:
+def split_call() -> Call | None:
     call = _call.get()
-    return None if call is None else call.split_over
+    return call if call is not None and call.was_split else None
 
 
 def in_every_model(post_init: Function) -> Function:
@@ -49,13 +49,14 @@ def _wrap(original: Function) -> Function:
         if (call := _call.get()) is not None:
             return _run(call, self, original, arguments)
         call = Call(self, arguments.values)
-        if any(part.requires_grad for part in tensors_in(arguments.values)) and not call.why_whole:
-            arguments = arguments.edited(lambda _name, value: mapped(_with_whole_gradient, value))
         token = _call.set(call)
         try:
-            return mapped(whole.gathered, _run(call, self, original, arguments))
+            with call.in_step() if _has_text(arguments) and stack.has_layers(self) else nullcontext():
+                output = mapped(whole.gathered, _run(call, self, original, arguments))
         finally:
             _call.reset(token)
+        call.finish(output)
+        return output
 
     uncompiled = torch.compiler.disable(run)
 
@@ -72,8 +73,12 @@ def _say_uncompiled(name: str) -> None:
     context.warn(f"under --cp, torch.compile leaves {name} uncompiled.")
 
 
-def _with_whole_gradient(tensor: Tensor) -> Tensor:
-    return gradients.with_mean_gradient(tensor, peers.group()) if tensor.requires_grad else tensor
+def _text(arguments: Arguments) -> Any:
+    return next((x for name in ("inputs_embeds", "input_ids") if (x := arguments.values.get(name)) is not None), None)
+
+
+def _has_text(arguments: Arguments) -> bool:
+    return isinstance(text := _text(arguments), Tensor) and text.dim() >= 2
 
 
 def _run(call: Call, model: Any, original: Function, arguments: Arguments) -> Any:
@@ -81,16 +86,18 @@ def _run(call: Call, model: Any, original: Function, arguments: Arguments) -> An
         return arguments.given_to(original.__get__(model))
 
     values, place = arguments.values, scope.current()
-    text = next((values[name] for name in ("inputs_embeds", "input_ids") if values.get(name) is not None), None)
     own_layers = stack.layers_of(model)
     is_under_way = isinstance(place, stack.InStack) and place.layers == own_layers  # this is a base class's forward
-    if is_under_way or not own_layers or not isinstance(text, Tensor) or text.dim() < 2:
+    if is_under_way or not own_layers or not _has_text(arguments):
         return stock()
 
     caches.refuse_unfilled(values)
-    tokens, reason = Tokens(*text.shape[:2]), call.why_whole
-    if not reason and tokens.length < stack.shortest(peers.group()):
+    tokens, reason = Tokens(*_text(arguments).shape[:2]), call.why_whole
+    if not reason and tokens.length < stack.shortest(call.group):
         reason = "its sequences were too short"
+    if not reason and tokens.length == tokens.batch:
+        reason = "its batch had as many sequences as each had tokens, so that no shape told which are the tokens"
+        context.warn(f"--cp did not split a call of {type(model).__name__}: {reason}.")
     if not reason and any(caches.is_filled(value) for value in values.values()):
         reason = "it was given a cache, or use_cache=True"
     if reason:
@@ -100,14 +107,8 @@ def _run(call: Call, model: Any, original: Function, arguments: Arguments) -> An
 
     if getattr(call.model, "_tp_size", None) not in (None, 1):
         raise stack.refusal(call.model, model, probe.SPLIT_ALREADY)
-    inside = stack.InStack(call.model, own_layers, stack.norms_of(model), peers.group(), tokens)
+    inside = stack.InStack(call, own_layers, stack.norms_of(model), tokens)
     with inside.entered():
         output = stock()
-    if not inside.was_split:
-        raise stack.refusal(call.model, own_layers[0], "its input does not have the batch first")
-    call.split_over = inside.group
-    if torch.is_grad_enabled() and not call.is_data_parallel:
-        for tensor in tensors_in(output):
-            if tensor.requires_grad:
-                gradients.average_after_backward(tensor, call.model, inside.group)
+    inside.finish()
     return output

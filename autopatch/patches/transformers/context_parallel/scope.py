@@ -24,6 +24,10 @@ class Scope:
         finally:
             _current.reset(token)
 
+    def recompute(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        with self.entered():
+            return function(*args, **kwargs)
+
 
 def current() -> Scope | None:
     return None if torch.compiler.is_compiling() else _current.get()
@@ -45,9 +49,6 @@ def _in_present_scope(function: Function) -> Function:
         return function
 
     def in_scope(*args: Any, **kwargs: Any) -> Any:
-        if current() is scope:
-            return function(*args, **kwargs)
-        with scope.entered():
-            return function(*args, **kwargs)
+        return function(*args, **kwargs) if current() is scope else scope.recompute(function, *args, **kwargs)
 
     return in_scope

@@ -20,10 +20,9 @@ class Tokens(NamedTuple):
     def dim_of(self, tensor: Tensor) -> int | None:
         """The dimension after the batch's: its size alone could be that of a head or a hidden state."""
         shape = tensor.shape
-        for batch in (self.batch, 1):
-            for dim in range(1, len(shape)):
-                if (shape[dim - 1], shape[dim]) == (batch, self.length):
-                    return dim
+        for dim in range(1, len(shape)):
+            if shape[dim] == self.length and shape[dim - 1] in (self.batch, 1):
+                return dim
         return 0 if 1 <= len(shape) <= 2 and shape[0] == self.length != self.batch else None
 
     def is_flat(self, tensor: Tensor) -> bool:
@@ -84,6 +83,9 @@ class Arguments(NamedTuple):
 
     def edited(self, edit: Callable[[str, Any], Any]) -> Arguments:
         return self._replace(values={name: edit(name, value) for name, value in self.values.items()})
+
+    def with_first(self, value: Any) -> Arguments:
+        return self._replace(values={**self.values, next(iter(self.values)): value})
 
     def given_to(self, function: Function) -> Any:
         items = list(self.values.items())

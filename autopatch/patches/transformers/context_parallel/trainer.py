@@ -5,8 +5,10 @@ from __future__ import annotations
 from functools import wraps
 from typing import Any
 
+from autopatch.engine import process
 from autopatch.patches import context, peers
 from autopatch.patches.arguments import Function, editing
+from autopatch.patches.torch import callers
 
 
 def batch_of_groups(original: Function) -> Function:
@@ -28,7 +30,7 @@ def flops_of_own_share(original: Function) -> Function:
 
 def seed_for_each_group(original: Function) -> Function:
     size = context.cp_size()
-    return editing(original, rank=lambda rank: rank // size)
+    return editing(original, rank=lambda rank: rank // size if rank == process.rank() else rank)
 
 
 def rebalance_among_groups(original: Function) -> Function:
@@ -40,3 +42,16 @@ def rebalance_among_groups(original: Function) -> Function:
         original(self, *args, **kwargs)
 
     return __init__
+
+
+def groups_for_other_code(original: Function) -> Function:
+    """transformers itself names files and picks its main process by these."""
+
+    @wraps(original)
+    def getter(self: Any) -> int:
+        value, caller = int(original(self)), callers.calling_module()
+        if caller.startswith("transformers.") and caller != "transformers.integrations.deepspeed":
+            return value
+        return value // context.cp_size() if getattr(self.distributed_state, "num_processes", 1) > 1 else value
+
+    return getter

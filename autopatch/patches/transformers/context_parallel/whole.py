@@ -58,14 +58,12 @@ class Whole(_AroundShard):
         return split.gathered(shard, dim)
 
 
-class Padded(_AroundShard):
-    """A gradient that is zero for the tokens of other ranks."""
+class WholeGradient(_AroundShard):
+    """The gradient of a layer's result. It too is whole to any code that reads it, which the layer does not."""
 
     @staticmethod
     def built(shard: Tensor, split: Split, dim: int) -> Tensor:
-        whole = shard.new_zeros(*shard.shape[:dim], split.total, *shard.shape[dim + 1 :])
-        whole.narrow(dim, split.own.start, len(split.own)).copy_(shard)
-        return whole
+        return split.gathered(shard, dim).div_(len(split.sizes))
 
 
 class _Join(torch.autograd.Function):  # type: ignore[misc]
@@ -78,7 +76,7 @@ class _Join(torch.autograd.Function):  # type: ignore[misc]
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:
         split, dim = ctx.place
-        return gradient.shard if Padded.holds(gradient, split, dim) else split.reduced(gradient, dim), None, None
+        return gradient.shard if WholeGradient.holds(gradient, split, dim) else split.reduced(gradient, dim), None, None
 
 
 class _Take(torch.autograd.Function):  # type: ignore[misc]
@@ -90,17 +88,27 @@ class _Take(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return Padded.of(gradient, *ctx.place)
+        return WholeGradient.of(gradient, *ctx.place)
 
 
 def joined(shard: Tensor, split: Split, dim: int) -> Tensor:
     return _Join.apply(shard, split, dim)
 
 
-def shard_of(whole: Tensor, split: Split, dim: int) -> Tensor:
+def differs(whole: Tensor, split: Split) -> bool:
+    """Whether the ranks hold different values."""
+    if isinstance(whole, Whole):
+        return False
+    sums = whole.detach().flatten(0, -2).sum(-1, dtype=torch.float32).abs().cumsum(0).sum()
+    of_each = Split(split.group, (1,) * len(split.sizes)).gathered(sums[None], 0)
+    return bool((of_each != of_each[0]).any())
+
+
+def shard_of(whole: Tensor, split: Split, dim: int, is_own: bool = False) -> Tensor:
+    """``is_own`` is for values that this rank alone has computed, so that other ranks' gradients do not fit them."""
     if Whole.holds(whole, split, dim):
         return _Take.apply(whole)
-    if whole.requires_grad and torch.is_grad_enabled():
+    if whole.requires_grad and torch.is_grad_enabled() and not is_own:
         return split.scatter(whole, dim)
     return whole.narrow(dim, split.own.start, len(split.own)).contiguous()
 

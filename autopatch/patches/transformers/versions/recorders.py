@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -17,25 +16,6 @@ def records(layer: nn.Module) -> list[dict[str, Any]]:
         return [collector] if (collector := _active_collector().get()) else []
     found = {id(record): record for part in layer.modules() for record in _held_by(vars(part).get("forward"))}
     return list(found.values())
-
-
-@contextmanager
-def paused(layer: nn.Module) -> Iterator[None]:
-    """Calls of the layer in this block leave no record."""
-    if versions.is_before(5, 2):
-        before = [(record, dict(record)) for record in records(layer)]
-        try:
-            yield
-        finally:
-            for record, entries in before:
-                record.clear()
-                record.update(entries)
-    else:
-        token = _active_collector().set(None)
-        try:
-            yield
-        finally:
-            _active_collector().reset(token)
 
 
 def _active_collector() -> Any:

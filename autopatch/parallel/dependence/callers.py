@@ -1,0 +1,116 @@
+"""Whose code has called an operator, and what that code does without one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from autopatch.parallel.dependence.shadows import TOKENS, Doubt, union
+
+if TYPE_CHECKING:
+    from autopatch.parallel.dependence.tracker import Tracker
+
+Place = tuple[CodeType, int]  # a line of code
+PLUMBING = ("torch", "torch_npu", "autopatch", "wrapt", "einops", "contextlib")
+_HOST_READS = ("tolist", "numpy", "__array__", "__repr__", "__format__", "__dlpack__", "__reduce_ex__")
+LENGTH = "what it does depends on the length of its input"
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def nearest() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_back and package_of(frame) in PLUMBING:
+        frame = frame.f_back
+    return frame
+
+
+def place() -> Place:
+    frame = nearest()
+    return frame.f_code, frame.f_lineno
+
+
+class _Length(int):
+    """The number of tokens, or one that comes from it. A shard has another, so it is good for shapes alone."""
+
+    __hash__ = int.__hash__
+
+
+def _compared(name: str) -> Callable[[int, Any], Any]:
+    def compare(self: int, other: Any) -> Any:
+        is_ours = package_of(sys._getframe(1)) in PLUMBING
+        if not is_ours and isinstance(other, int | float) and not isinstance(other, _Length) and other > 1:
+            raise Doubt(LENGTH)
+        return getattr(int, name)(self, other)
+
+    return compare
+
+
+def _derived(name: str) -> Callable[[int, Any], Any]:
+    def derive(self: int, other: Any) -> Any:
+        if name == "__mod__" or (name == "__floordiv__" and isinstance(other, int) and int(self) % other):
+            raise Doubt(LENGTH)
+        result = getattr(int, name)(self, other)
+        return _Length(result) if type(result) is int else result
+
+    return derive
+
+
+for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+    setattr(_Length, f"__{_name}__", _compared(f"__{_name}__"))
+for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "floordiv", "mod"):
+    setattr(_Length, f"__{_name}__", _derived(f"__{_name}__"))
+
+
+class BesideOperators(TorchFunctionMode):  # type: ignore[misc]
+    """Sees what reaches the host without an operator: values, and sizes."""
+
+    needs_stock = True  # a kernel hides the operators that it stands for
+
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__()
+        self._tracker = tracker
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tracker, name = self._tracker, getattr(function, "__name__", "")
+        name = getattr(getattr(function, "__self__", None), "__name__", "") if name == "__get__" else name
+        if tracker.is_paused:
+            return function(*args, **kwargs or {})
+        if name in _HOST_READS:
+            with tracker.paused():
+                if union(tracker.shadows.of(args[0])) & TOKENS:
+                    tracker.reads_on_host(tracker.is_library())
+                return function(*args, **kwargs or {})
+        if name == "__getitem__" or name == "__setitem__":
+            self._check_slices(args[0], args[1])
+        output = function(*args, **kwargs or {})
+        if name not in ("size", "shape", "numel") or nearest() is not _above_modes() or tracker.is_library():
+            return output
+        return torch.Size(map(self._spied, output)) if isinstance(output, torch.Size) else self._spied(output)
+
+    def _spied(self, size: int) -> int:
+        return _Length(size) if self._tracker.shadows.is_long(size) else size
+
+    def _check_slices(self, tensor: Tensor, key: Any) -> None:
+        """torch leaves out a slice that covers a whole dimension, as ``[:, :4096]`` does on a few tokens."""
+        parts = [part for part in (key if isinstance(key, tuple) else (key,)) if part is not None]
+        for index, part in enumerate(parts):
+            if isinstance(part, slice) and {type(part.start), type(part.stop)} & {int} and part != slice(0, None):
+                dim = index - len(parts) if any(earlier is ... for earlier in parts[:index]) else index
+                if dim < tensor.dim() and self._tracker.shadows.is_long(tensor.size(dim)):
+                    self._tracker.takes_some_tokens(is_all=len(range(tensor.size(dim))[part]) == tensor.size(dim))
+
+
+def _above_modes() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_back and (frame.f_code.co_name == "__torch_function__" or package_of(frame) == "autopatch"):
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,35 @@
+"""Takes back what a trial run has left in the attributes of modules."""
+
+from __future__ import annotations
+
+from copy import copy
+from typing import Any
+
+from torch import nn
+
+
+def _items(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+class Attributes:
+    def __init__(self, root: nn.Module) -> None:
+        self._saved = [
+            (module, container, copy(container))
+            for module in root.modules()
+            for container in (vars(module), *vars(module).values())
+            if isinstance(container, dict | list)
+        ]
+
+    def take_back(self, is_unwanted: Any) -> bool:
+        """Restores each container for which ``is_unwanted(module, new items)``. Whether there was one."""
+        was_any = False
+        for module, container, before in self._saved:
+            old, now = _items(before), _items(container)
+            if len(old) == len(now) and all(one is other for one, other in zip(old, now, strict=True)):
+                continue
+            if is_unwanted(module, [item for item in now if not any(item is other for other in old)]):
+                was_any = True
+                container.clear()
+                container.update(before) if isinstance(container, dict) else container.extend(before)
+        return was_any

@@ -1,0 +1,55 @@
+"""Tells a rank that is only slow from one that will never come, because it waits in a collective or has ended.
+
+A rank that waits cannot say so, so a thread writes to the store how many collectives it has started in each group.
+"""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import threading
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+
+_INTERVAL_SECONDS = 1
+
+
+def _started() -> dict[str, int]:
+    counts = {}
+    for group, name in list(dist.distributed_c10d._world.pg_names.items()):
+        with suppress(RuntimeError, ValueError):  # a back end need not count, and a group may just have been destroyed
+            counts[f"{name} {dist.get_global_rank(group, 0)}"] = group._get_sequence_number_for_group()
+    return counts
+
+
+def publish(store: Any, rank: int) -> None:
+    """From now on, until the default group or the process ends."""
+    stop, process, world = threading.Event(), os.getpid(), weakref.ref(dist.group.WORLD)
+
+    def watch() -> None:
+        written = None
+        with suppress(RuntimeError):  # the process that holds the store may end first
+            while not stop.wait(_INTERVAL_SECONDS) and dist.is_initialized() and dist.group.WORLD is world():
+                if (counts := _started()) != written:
+                    store.set(f"rank/{rank}", json.dumps(written := counts))
+            store.set(f"rank/{rank}", "null")
+
+    def finish() -> None:
+        if os.getpid() == process:
+            stop.set()
+            thread.join(_INTERVAL_SECONDS)
+
+    thread = threading.Thread(target=watch, name="autopatch whereabouts", daemon=True)
+    thread.start()
+    atexit.register(finish)
+
+
+def is_elsewhere(store: Any, rank: int) -> bool:
+    if not store.check([f"rank/{rank}"]):
+        return False
+    theirs = json.loads(store.get(f"rank/{rank}"))
+    return theirs is None or any(theirs.get(name, 0) > count for name, count in _started().items())

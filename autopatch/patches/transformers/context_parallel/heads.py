@@ -1,0 +1,37 @@
+"""Whether an attention function gives the same for some of the heads as it does among all of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopatch.parallel.dependence import Doubt
+from autopatch.parallel.ulysses import Heads
+from autopatch.patches.arguments import Function
+from autopatch.patches.transformers.context_parallel import attention
+
+
+def check(function: Function, module: nn.Module, ranks: int, /, *tensors: Tensor, **keywords: Any) -> None:
+    query, key, value, mask = tensors
+    if mask is not None:  # one that hides nothing, as some functions need one
+        shape = (1, 1, query.size(2), key.size(2))
+        mask = torch.full(shape, not mask.is_floating_point(), dtype=mask.dtype, device=mask.device)
+    noise = torch.Generator().manual_seed(0)  # the layer's own may be zeros, from weights that start as zeros
+    query, key, value = (torch.randn(x.shape, generator=noise, device="cpu").to(x) for x in (query, key, value))
+    without_dropout = object.__new__(type(module))
+    vars(without_dropout).update(vars(module), training=False)
+    keywords = {name: 0.0 if name == "dropout" else item for name, item in keywords.items()}
+
+    parts = []
+    for heads in Heads.of_each_rank(query.size(1), key.size(1), ranks):
+        inputs = heads.of_queries(query, 1), heads.of_keys(key, 1), heads.of_keys(value, 1), mask
+        output = attention.on_some_heads(function, without_dropout, heads, query.size(1), *inputs, **keywords)
+        parts.append(output[:, :, : len(heads.kept)])
+    expected = function(without_dropout, query, key, value, mask, **keywords)[0]
+    is_half = torch.is_autocast_enabled(query.device.type) or query.element_size() < 4
+    errors = (torch.cat(parts, 2) - expected).float().flatten(2).norm(dim=-1)
+    limits = (3e-2 if is_half else 3e-3) * expected.float().flatten(2).norm(dim=-1)  # float32 may run in TF32
+    if not (errors <= limits).all():
+        raise Doubt("its attention mixes heads")
