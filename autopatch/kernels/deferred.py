@@ -5,9 +5,10 @@ A kernel that knows what such a tensor stands for never builds it. Any other cod
 
 from __future__ import annotations
 
+import os
 import weakref
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -34,6 +35,7 @@ class Deferred(Tensor):  # type: ignore[misc]
     _build: Callable[[], Tensor] | None
     _values: Tensor | None
     _family: list[weakref.ref[Deferred]]
+    _process: int
 
     def __new__(cls: type[_Kind], form: Tensor, device: torch.device, build: Callable[[], Tensor]) -> _Kind:
         """``form`` is a meta tensor with the shape, strides and dtype of what ``build`` gives."""
@@ -42,6 +44,7 @@ class Deferred(Tensor):  # type: ignore[misc]
         )
         torch._C._set_throw_on_mutable_data_ptr(self)  # an error, not a crash, in C++ code that goes past operators
         self._form, self._build, self._values, self._family = form, build, None, [weakref.ref(self)]
+        self._process = os.getpid()
         return self
 
     @property
@@ -82,6 +85,7 @@ class Deferred(Tensor):  # type: ignore[misc]
             torch.inference_mode(self.is_inference()),
             torch.no_grad(),
             torch.autocast(self.device.type, enabled=False),
+            nullcontext() if self._process == os.getpid() else _on_one_thread(),
         ):
             self._values, self._build = build(), None
 
@@ -89,7 +93,7 @@ class Deferred(Tensor):  # type: ignore[misc]
         """The result of an operator on this tensor, deferred as well."""
         with self._mode_for(operator):
             result = type(self)(form, self.device, partial(_on_values, operator, args, kwargs))
-        result._family = self._family
+        result._family, result._process = self._family, self._process
         self._family.append(weakref.ref(result))
         return result
 
@@ -147,6 +151,17 @@ class Deferred(Tensor):  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.resolved().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """In a forked child, OpenMP would wait for ever for the threads of the parent."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 def needs_formula(upstream: Tensor) -> bool:
     """Whether this backward pass is differentiated in turn, or is vectorised, as for a Jacobian."""
     functorch = torch._C._functorch
-    return (
+    return bool(
         torch.is_grad_enabled() or functorch.is_legacy_batchedtensor(upstream) or functorch.is_batchedtensor(upstream)
     )
 

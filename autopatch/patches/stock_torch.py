@@ -5,7 +5,6 @@ A script may change what torch computes, to simulate quantisation for example. A
 
 from __future__ import annotations
 
-from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
@@ -45,7 +44,6 @@ def why_in_a_mode() -> str:
     return _mode_in_forward
 
 
-@lru_cache(maxsize=64)
 def _changes_no_value(mode: type) -> bool:
     return mode.__module__.startswith(("autopatch.", "torch.utils._device"))
 

@@ -1,6 +1,7 @@
 """Generated programs give the same on deferred logits as on plain ones: values, gradients and errors."""
 
 import itertools
+import multiprocessing
 import warnings
 from contextlib import nullcontext
 from functools import cache
@@ -116,8 +117,8 @@ def run(linear, program, mode="training", order=1):
             for later in reversed(range(order if terms else 0)):
                 sum(term.square().sum() for term in terms).backward(create_graph=bool(later))
                 terms = [leaf.grad for leaf in leaves if leaf.grad is not None and leaf.grad.requires_grad]
-            tensors = [logits, *results, *(leaf.grad for leaf in leaves)]
-            return [(x.detach().clone(), x.requires_grad) if torch.is_tensor(x) else x for x in tensors]
+            values = [(x.detach().clone(), x.requires_grad) if torch.is_tensor(x) else x for x in [logits, *results]]
+            return [*values, *(None if leaf.grad is None else leaf.grad.detach() for leaf in leaves)]
     except Exception as error:
         return type(error)
 
@@ -165,3 +166,18 @@ def test_a_planted_fault_is_found(fault, monkeypatch):
     monkeypatch.setattr(loss, "linear", lambda *operands: linear(*operands) * fault)
     with pytest.raises(AssertionError):
         assert_same([cross_entropy])
+
+
+def test_a_forked_child_reads_them():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    hidden, weight = torch.randn(256, 256), torch.randn(256, 256)
+    expected, logits = F.linear(hidden, weight)[0, 0].item(), loss.linear(hidden, weight)
+    context = multiprocessing.get_context("fork")
+    found = context.Value("d")
+    child = context.Process(target=lambda: setattr(found, "value", logits[0, 0].item()))
+    child.start()
+    child.join(30)
+    child.kill()
+    torch.set_num_threads(threads)
+    assert found.value == pytest.approx(expected, abs=1e-3)

@@ -130,7 +130,8 @@ def _sdpa(cuts_mask: bool, obeys_flag: bool, layer: nn.Module, /, *tensors: Any,
             return Stock(_BIAS)
         if isinstance(_hidden(mask), Stock):  # on an NPU, stock would take every nonzero entry for a hidden key
             hidden = mask == -torch.inf
-            mask, options = None, replace(options, hidden=hidden, bias=mask.masked_fill(hidden, 0))
+            options = replace(options, hidden=hidden, bias=mask.masked_fill(hidden, 0))
+            mask = None
     output = _attend(layer, query, key, value, mask, options)
     return output if isinstance(output, Stock) else (output, None)
 
