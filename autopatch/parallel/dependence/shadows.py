@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -50,7 +51,7 @@ def is_mixed(shadow: Tensor) -> bool:
 def varies(shadow: Tensor, dim: int) -> bool:
     """Whether different tokens lie along this dimension."""
     tokens = shadow & TOKENS
-    return bool((tokens != along(tokens, [dim])).any())
+    return bool(((tokens != 0) & (tokens != along(tokens, [dim]))).any())
 
 
 class Shadows:
@@ -66,12 +67,13 @@ class Shadows:
         return tensor.layout == torch.strided and tensor.untyped_storage() in self._of_storage
 
     def known(self, tensor: Tensor) -> Tensor | None:
-        """A view, to read or to write."""
+        """None for a tensor that comes from weights alone."""
         flat = self._of_storage.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
         if flat is None:
             return None
-        if len(flat) * tensor.itemsize != tensor.untyped_storage().nbytes():
-            return along(flat).view(()).expand(tensor.shape)  # its bytes are read as another type
+        if (count := tensor.untyped_storage().nbytes() // tensor.itemsize) != len(flat):  # read as another type
+            units = math.gcd(count, len(flat))
+            flat = along(flat.view(units, -1), [1]).expand(units, count // units).flatten()
         return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def of(self, tensor: Tensor) -> Tensor:
@@ -88,6 +90,8 @@ class Shadows:
             return
         if self._of_storage.get(storage) is None:
             self._of_storage[storage] = scalar().repeat(storage.nbytes() // tensor.itemsize)
+        if len(self._of_storage[storage]) != storage.nbytes() // tensor.itemsize:
+            raise Doubt("it writes to a tensor's bytes as another type")
         own = self.known(tensor)
         assert own is not None
         own.copy_(shadow.expand(tensor.shape).clone())

@@ -124,7 +124,8 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         step = Step(operator, args, kwargs or {}, self.shadows)
         is_library, fetches_weights = self._look_up_the_stack()
         has_shadows = any(self.shadows.known(operand) is not None for operand in step.operands)
-        if fetches_weights and not has_shadows:
+        # To clamp a weight twice is to clamp it once.
+        if not has_shadows and (fetches_weights or (is_library and operator.overloadpacket is torch.ops.aten.clamp_)):
             return operator(*args, **step.kwargs)
         if has_shadows and operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
             with self:
