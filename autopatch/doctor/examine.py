@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from autopatch import devices
 from autopatch._gate import GATE
-from autopatch.doctor import fingerprints, helpers, patchers, signatures
+from autopatch.doctor import helpers, patchers, signatures
 from autopatch.doctor.findings import Finding, Level
-from autopatch.engine import descriptors, rule_code, versions
+from autopatch.engine import descriptors, reliance, rule_code, versions
 from autopatch.engine.errors import Missing, RuleProblem, Skipped, Wait, nearest
 from autopatch.engine.resolve import Resolver
 from autopatch.engine.rules import Rule, Target
@@ -105,8 +105,8 @@ class Examination:
             self._compare_signatures(original, code)
             self.strangers = patchers.strangers(rule, original, descriptors.inner(slot.read()))
             self._find_move(slot.owner if slot.in_class else original, before)
-        for text, known in rule.relies_on.items():
-            self._compare_source(text, known)
+        for text in rule.relies_on:
+            self._compare_source(text)
 
     def _locate(self) -> Slot | None:
         rule, target = self._rule, self._rule.target
@@ -149,27 +149,19 @@ class Examination:
             problem = f"Its function {', and '.join(text for _, text in found)}. The target takes ({takes})."
             self._find("fault" if any(level == "fault" for level, _ in found) else "warning", problem, _FORWARD_ALL)
 
-    def _compare_source(self, text: str, known: tuple[str, ...]) -> None:
-        target = Target.parse(text)
-        try:
-            slot = self._importing(lambda: self._resolver.slot(target))
-            present = fingerprints.of_object(descriptors.inner(self._session.ledger.original_at(slot)))
-        except (Missing, Unloadable):
-            present = fingerprints.ABSENT
-        except (OSError, TypeError, SyntaxError):
-            advice = '"relies_on" takes a function or a class that is installed with its Python source.'
-            self._find("warning", f"It relies on {text}, whose source cannot be read.", advice)
-            return
-        self.fingerprints[text] = present
-        if present in known:
-            return
-        change = "is gone" if present == fingerprints.ABSENT else "has changed since the rule was tested"
-        change = change if known else "has no fingerprint on record"
-        found = f" (Found {version}.)" if (version := versions.of_module(target.parts)) else ""
-        advice = 'Run "autopatch verify" and --check on your script, or install a tested version.'
-        if not self._rule.built_in:
-            advice = f'If the rule is right for the code as it is now, add "{present}" to that list in "relies_on".'
-        self._find("warning", f"It relies on {text}, which {change}.{found}", advice)
+    def _compare_source(self, text: str) -> None:
+        def locate(target: Target) -> Slot:
+            try:
+                return self._importing(lambda: self._resolver.slot(target))
+            except Unloadable as crash:
+                raise Missing(f"{crash.module} does not import.") from None
+
+        found = reliance.compare(self._rule, text, locate, self._session.ledger)
+        if found.fingerprint:
+            self.fingerprints[text] = found.fingerprint
+        if found.problem:
+            effect = " So the stock code runs instead." * self._session.table.steps_aside(self._rule)
+            self._find("warning", found.problem + effect, found.advice)
 
     def _find(self, level: Level, problem: str, advice: str = "") -> None:
         rule = self._rule

@@ -52,7 +52,7 @@ class Survey:
         self._job = job
         self._unloadable: dict[str, BaseException] = {name: ImportError() for name in job["crashed"]}
         self._session = session = Session(Table(Options.from_environment()))
-        session.messages = _Silent(session.table)
+        session.messages, session.checks_reliance = _Silent(session.table), False
         session.device = self._choice = _OrElseTheCpu(session.device.requested)
         session.watch(rule for rule in session.table.rules.values() if rule.name not in job["crashed"])
         GATE.session = session

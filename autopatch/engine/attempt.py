@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from autopatch import devices
-from autopatch.engine import rule_code, versions
+from autopatch.engine import reliance, rule_code, versions
 from autopatch.engine.errors import (
     AutopatchError,
     Missing,
@@ -45,7 +45,7 @@ class Attempt:
         for state in states:
             if state.rule.action in ("wrap", "replace"):
                 with self._outcome_of(state):
-                    slot = self._locate(state.rule, self._resolver.slot)
+                    slot = self._locate(state, self._resolver.slot)
                     patches[state] = Patch(state.rule, state.order, slot, self._code(state.rule), state.tally)
         if patches:
             self._install(patches)
@@ -84,7 +84,7 @@ class Attempt:
             if rule.target.path in sys.modules and sys.modules[rule.target.path] is not state.added:
                 raise Skipped(f"{rule.target.text} exists already")
             return
-        slot = self._locate(rule, lambda target: self._resolver.slot(target, must_exist=False))
+        slot = self._locate(state, lambda target: self._resolver.slot(target, must_exist=False))
         is_attribute = isinstance(slot, AttributeSlot)
         present = self._resolver.peek(slot.owner, slot.key) if is_attribute else slot.read()
         if state.status == "applied" and (present is not ABSENT or sys.modules.get(rule.target.path) is state.added):
@@ -101,7 +101,7 @@ class Attempt:
         self._applied(state)
 
     def _after_import(self, state: RuleState) -> None:
-        module = self._locate(state.rule, self._resolver.module)
+        module = self._locate(state, self._resolver.module)
         function, claim = self._code(state.rule), object()
         load = (id(module), self._session.loads[state.rule.target.path])
         if state.loads_seen.setdefault(load, claim) is claim:
@@ -110,8 +110,9 @@ class Attempt:
             state.tally.calls = (state.tally.calls or 0) + 1
             self._applied(state)
 
-    def _locate(self, rule: Rule, resolve: Any) -> Any:
+    def _locate(self, state: RuleState, resolve: Any) -> Any:
         """Finds the target. A false condition comes first: it is often why the target is absent."""
+        rule = state.rule
         # Under an adapter, merely to look for a name in "torch" imports things, and may raise.
         if devices.adapter() and (reason := self._session.table.why_not_on("mindspore", rule)):
             raise Skipped(reason)
@@ -122,7 +123,27 @@ class Attempt:
             self._wait_for_packages(rule)
             raise
         self._check_conditions(rule)
+        self._check_reliance(state)
         return found
+
+    def _check_reliance(self, state: RuleState) -> None:
+        """Code in a module that has not loaded yet cannot have run, and is checked when it loads."""
+        rule, session = state.rule, self._session
+        for text in rule.relies_on if session.checks_reliance else ():
+            try:
+                found = state.reliance.get(text) or reliance.compare(rule, text, self._resolver.slot, session.ledger)
+            except Wait as wait:
+                session.wait_for(wait.module, state)
+                continue
+            state.reliance[text] = found
+            if found.problem and not session.table.steps_aside(rule):
+                session.messages.warn(f"{rule} may give wrong results.\n  {found.problem}\n  {found.advice}")
+            elif found.problem:
+                if state.status == "applied":
+                    self.retract([rule])
+                cure = f"The stock code runs instead. To try the rule: --enable {rule.name} --check"
+                session.messages.warn(f"{rule} is off.\n  {found.problem}\n  {cure}")
+                raise Skipped(found.problem)
 
     def _check_conditions(self, rule: Rule) -> None:
         # An enabled built-in rule holds on any device, but its code still asks which one it is.

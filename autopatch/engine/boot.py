@@ -72,6 +72,11 @@ def checked_environment(table: Table) -> dict[str, str]:
 
 def python_path() -> str:
     """PYTHONPATH with our sitecustomize first."""
+    if os.pathsep in layout.SITE:
+        raise UsageError(
+            f'autopatch lies under a path with "{os.pathsep}", which PYTHONPATH cannot hold: {layout.SITE}\n'
+            "  Move it, or install it with pip."
+        )
     others = os.environ.get("PYTHONPATH", "")
     entries = [entry for entry in others.split(os.pathsep) if entry != layout.SITE] if others else []
     return os.pathsep.join([layout.SITE, *entries])

@@ -15,7 +15,7 @@ from autopatch.engine.table import Table
 class Messages:
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._warned: set[str] = set()
+        self.warnings: dict[str, None] = {}
 
     def announce(self, device: str) -> None:
         """The start-up line: once for a whole job, from rank 0."""
@@ -38,11 +38,12 @@ class Messages:
             process.say(message)
 
     def warn(self, message: str) -> None:
+        is_new = message not in self.warnings
+        self.warnings[message] = None
         if self._table.options.strict:
             raise StrictError(f"{message}\n  --strict makes this warning an error.")
-        if message not in self._warned and not process.rank():
-            self._warned.add(message)
-            process.say(f"warning: {message}")
+        if is_new and process.is_first_to_say(message):
+            process.say(f"warning: {message}" + f" (rank {process.rank()})" * bool(process.rank()))
 
     def stops_the_run(self, rule: Rule) -> bool:
         """Whether its failure is an error, and not a warning."""

@@ -60,6 +60,21 @@ def _seat() -> str:
     return f"{rank()}/{os.environ.get('LOCAL_RANK')}"
 
 
+def is_first_to_say(message: str) -> bool:
+    """Among the ranks of this node, where torchrun gives them a folder. Under another launcher, each rank speaks."""
+    import hashlib
+
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    if error_file.endswith("error.json"):  # in attempt_N/LOCAL_RANK/, or else it is /dev/null
+        rank_folder = os.path.dirname(error_file)
+        digest = hashlib.sha256(ascii(message).encode()).hexdigest()[:16]
+        try:
+            open(os.path.join(os.path.dirname(rank_folder), f".autopatch-said-{digest}"), "x").close()
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+    return True
+
+
 def say(message: str) -> None:
     """Writes one message to stderr. A closed or missing stream must not end the script."""
     with suppress(OSError, ValueError, AttributeError):

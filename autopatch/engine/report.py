@@ -53,11 +53,12 @@ def build(session: Session) -> dict[str, Any]:
         "layers": outcomes.layers(),
         "fallbacks": outcomes.fallbacks(),
         "checks": session.checks.entries(),
+        "warnings": list(session.messages.warnings),
     }
 
 
 def while_inactive() -> dict[str, Any]:
-    lists: dict[str, list[object]] = {name: [] for name in ("rules", "layers", "fallbacks", "checks")}
+    lists: dict[str, list[object]] = {name: [] for name in ("rules", "layers", "fallbacks", "checks", "warnings")}
     return {"format": FORMAT, "device": None, "rank": process.rank(), "versions": {}, "cp": 1, "settings": {}, **lists}
 
 

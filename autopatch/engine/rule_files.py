@@ -20,6 +20,9 @@ else:
 
 FORMAT = 1
 MAX_BYTES = 4_000_000
+_MOST_KEY_PARTS = 100
+_KEY_PART = r"""(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
+_LONG_KEY = re.compile(rf"(?m)(?:^|[{{,\[])(?:[ \t]*{_KEY_PART}[ \t]*\.){{{_MOST_KEY_PARTS}}}")
 
 _Types = Mapping[str, tuple[type, ...]]
 _SCALARS = (bool, int, float, str)
@@ -125,6 +128,9 @@ def _decode(data: bytes) -> str:
 
 
 def _parse(text: str) -> dict[str, Any]:
+    if long_key := _LONG_KEY.search(text):  # tomllib's time grows with the square of its parts
+        line = text.count("\n", 0, long_key.start()) + 1
+        raise ValueError(f"line {line} has a key with more than {_MOST_KEY_PARTS} dotted parts.")
     try:
         document: dict[str, Any] = tomllib.loads(text)
     except ValueError as error:

@@ -38,6 +38,7 @@ class Session:
         self.device = devices.Choice(table.options.device or "auto")
         self.loads: Counter[str] = Counter()
         self.saw_a_module = False
+        self.checks_reliance = True  # doctor does that itself, and examines the rule either way
         self._report = report.ReportFile(table.options.report) if table.options.report else None
         self._watchers: defaultdict[str, dict[RuleState, None]] = defaultdict(dict)
         # Their bodies have run, though the import system will call them unfinished until we return.

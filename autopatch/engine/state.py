@@ -5,6 +5,7 @@ from __future__ import annotations
 from _thread import get_ident
 
 from autopatch.engine.counting import Tally
+from autopatch.engine.reliance import Comparison
 from autopatch.engine.rules import Rule
 
 
@@ -15,6 +16,7 @@ class RuleState:
         self.reason = ""
         self.awaited = rule.target.parts[0]
         self.tally = Tally()
+        self.reliance: dict[str, Comparison] = {}
         self.added: object = None  # what an ``add`` rule gave
         self.loads_seen: dict[object, object] = {}  # the loads of its module that ``after_import`` has run for
         # The threads that are deciding this rule now, each with whether it must look again afterwards.

@@ -71,6 +71,10 @@ class Table:
                 return f"needs the setting {name} = {show(wanted)}, and it is {show(value)}"
         return ""
 
+    def steps_aside(self, rule: Rule) -> bool:
+        """Whether it is left off where the code that it relies on is not the code that it was tested on."""
+        return rule.speed_only and not _closest(rule, self.options.enable)[1]
+
     def needs_device(self, rule: Rule) -> bool:
         return rule.device is not None and not _closest(rule, self.options.enable)[1]
 

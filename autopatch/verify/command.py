@@ -63,10 +63,8 @@ class _Inquiry:
         gaps = results.gaps(base, full)
         if gaps:
             print(side_by_side(base, full, gaps), end="\n\n", flush=True)
-        for remark in self._remarks(full, gaps):
-            print(remark, flush=True)
         if not self._difference(full):
-            print(self._agreement(full, "."))
+            print(self._agreement(full))
             return AGREE
         if not full.failure:
             again = self._trials.run("the first again, to see whether the script repeats itself", (), self._steps)
@@ -78,7 +76,7 @@ class _Inquiry:
                 )
                 return NO_VERDICT
             if self._is_within_rounding(full):
-                print(self._agreement(full, f", or {_MARGIN} times what rounding the weights does to this script."))
+                print(self._agreement(full))
                 return AGREE
         print(f"DIFFERENT: the run with all rules {self._difference(full)}.", flush=True)
         if full.failure:
@@ -94,31 +92,39 @@ class _Inquiry:
         cause = f"It was stopped, as {base.cut_short}." if base.cut_short else "It called no model, either."
         return f"No verdict: the script took no optimizer step. {cause}"
 
-    def _remarks(self, full: Result, gaps: list[results.Gap]) -> list[str]:
-        base, remarks = self._base, []
-        if not base.steps:
-            remarks.append(f"The script takes no optimizer step, so {len(gaps)} calls of its model were compared.")
-        if base.cut_short:
-            remarks.append(f"The script was stopped after {self._unit} {len(base.series)}, as {base.cut_short}.")
+    def _left_out(self, full: Result) -> list[str]:
+        base, things = self._base, []
         if base.has_dropout:
-            remarks.append("Dropout was off in both runs: a kernel or a shard draws other masks.")
-        if unmatched := max((gap.unmatched for gap in gaps), default=0):
-            remarks.append(f"{unmatched} tensors are in one run only, or have other sizes, and were not compared.")
-        if not full.failure and (idle := [name for name in self._own if name not in self._active(full)]):
-            remarks.append(f"These rules of yours never ran, so nothing is known of them: {', '.join(idle)}.")
-        return remarks
+            things.append("dropout, which was off in both runs: a kernel or a shard draws other masks")
+        if not base.steps:
+            things.append(f"gradients: the script takes no optimizer step, so {len(base.series)} calls were compared")
+        if base.cut_short:
+            things.append(f"all after {self._unit} {len(base.series)}: the script was stopped, as {base.cut_short}")
+        elif len(base.steps) >= self._steps:
+            things.append(f"all after step {len(base.series)}, such as evaluation and saving (see --steps)")
+        if base.steps and all(step.loss is None for step in base.series):
+            things.append("the loss, which was not seen")
+        if unmatched := max((gap.unmatched for gap in results.gaps(base, full)), default=0):
+            things.append(f"{unmatched} tensors that are in one run only, or have other sizes")
+        if idle := [name for name in self._own if name not in self._active(full)]:
+            things.append(f"rules of yours that never ran: {', '.join(idle)}")
+        return [*things, "the rules that the script needs, which both runs had"]
 
     def _active(self, full: Result) -> list[str]:
         ran = None if full.failure else full.rules_that_ran
         return [name for name, rules in self._suspects.items() if ran is None or not rules or ran.intersection(rules)]
 
-    def _agreement(self, full: Result, ending: str) -> str:
+    def _agreement(self, full: Result) -> str:
         names = [f"--cp {self._table.cp}" if name == SPLITTING else name for name in self._active(full)]
-        precision = PRECISIONS[self._base.precision]
-        limits = f"{precision.loss:.0e} in the loss and {precision.tensors:.0e} in each gradient"
-        limits = limits if self._base.steps else f"{precision.tensors:.0e}"
+        usual = PRECISIONS[self._base.precision]
+        loss, tensors = map(max, zip(*self._tolerances, strict=True))
+        limits = f"{loss:.1e} in the loss and {tensors:.1e} in each gradient" if self._base.steps else f"{tensors:.1e}"
+        origin = f"the tolerance for {self._base.precision}"
+        if (loss, tensors) != (usual.loss, usual.tensors):
+            origin = f"wider than {origin}: {_MARGIN} times what rounding the weights does to this script"
         tested = f"The second run added {', '.join(names)}." if names else "The second run added no rule that ran."
-        return f"{tested}\nThe numbers agree, within {limits} ({self._base.precision}){ending}"
+        verdict = f"The numbers agree, within {limits} ({origin}). That leaves out:"
+        return "\n".join([tested, verdict, *(f"  - {thing}" for thing in self._left_out(full))])
 
     def _first_bad_step(self, result: Result) -> int | None:
         pairs = enumerate(zip(results.gaps(self._base, result), self._tolerances, strict=False), 1)

@@ -41,8 +41,7 @@ def tests(python, has_npu):
         results = Path(folder, "results.xml")
         options = ["--numprocesses=2", "--dist=loadgroup", "-q", f"--junitxml={results}"]
         options += ["--device=cpu"] * (not has_npu)
-        # That test would fail for the very fingerprints that are to be recorded; doctor is run here anyway.
-        subprocess.run([python, "-m", "pytest", *options, "-k", "not built_in_rules_fit"], cwd=ROOT)
+        subprocess.run([python, "-m", "pytest", *options], cwd=ROOT)
         counts = {
             name: int(value)
             for name, value in ElementTree.parse(results).find("testsuite").items()
@@ -54,9 +53,15 @@ def tests(python, has_npu):
 
 def run(cell, records):
     python = sys.executable if cell == "tested" else environments.python(cell)
-    passed, failed, skipped = tests(python, cell in WITH_NPU)
-    if records and passed and not failed:
-        record(doctor(python))
+    before = {path: path.read_text() for path in ROOT.glob("rules/*.toml")} if records else {}
+    passed = failed = 0
+    try:
+        if records:  # first, or the rules under test would step aside
+            record(doctor(python))
+        passed, failed, skipped = tests(python, cell in WITH_NPU)
+    finally:
+        for path, text in before.items() if failed or not passed else ():
+            path.write_text(text)
     report = doctor(python)
     for finding in report["findings"]:
         print(*finding.values(), sep="\n  ")

@@ -8,7 +8,8 @@ from inspect import Parameter, Signature
 
 import pytest
 
-from autopatch.doctor import fingerprints, signatures
+from autopatch.doctor import signatures
+from autopatch.engine import fingerprints
 from fake_cann import build
 from support import rule
 

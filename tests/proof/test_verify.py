@@ -62,7 +62,7 @@ def test_kernels_and_splitting_agree_with_dropout_off(project):
         float(one) == pytest.approx(float(other), 1e-5) and 0 < float(error) < 1e-4 for _, one, other, _, error in rows
     )
     assert re.search(r"step time +\S+ m?s +\S+ m?s", result.out) and re.search(r"memory +\S+ MiB +\S+ MiB", result.out)
-    assert all(words in result.out for words in ("Dropout was off", "kernels-transformers.attention", "--cp 2"))
+    assert all(words in result.out for words in ("That leaves out:\n  - dropout", "kernels-transformers.attention", "--cp 2"))
     assert "run 2: all rules, on 2 ranks" in result.err and "run 2: step 3 of 3" in result.err
 
 
@@ -72,7 +72,9 @@ def test_a_gradient_that_clipping_hides_is_traced_to_its_rule(toy):
     result = verify(toy, "--steps", 1, "train.py")
     assert result.status == 1 and "1.0e+00 in the gradient (the norm before clipping)" in result.out
     assert result.out.endswith('At fault: rule "toy.r2". The numbers agree with:\n  --disable toy.r2\n')
-    assert "never ran, so nothing is known of them: toy.r3." in result.out
+    agreed = verify(toy, "--steps", 1, "--disable", "toy.r2", "train.py").ok().out
+    assert "within 1.0e-04 in the loss and 1.0e-03 in each gradient (the tolerance for float32)" in agreed
+    assert "  - rules of yours that never ran: toy.r3\n" in agreed and "  - all after step 1" in agreed
 
 
 @pytest.mark.slow

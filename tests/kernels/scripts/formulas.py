@@ -74,7 +74,10 @@ def compare(kernel, plain, inputs, label, *, dtype=None, twice=False):
         pairs += zip(*sides, strict=True)
     for index, (one, other) in enumerate(pairs):
         if other.numel():
-            error = (one.cpu() - other).abs().max() / other.abs().max().clamp(min=1)
+            largest = other.abs().max().item()
+            # A small value may be what is left of larger terms, and has their rounding. Zeros must fail all the same.
+            size = max(largest, min(1, 5 * largest)) if largest > 1e-9 else 1
+            error = (one.cpu() - other).abs().max() / size
             assert error < TOLERANCE[inputs[0].dtype], f"{label}, tensor {index}: {error}"
 
 

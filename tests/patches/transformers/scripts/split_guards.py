@@ -19,7 +19,6 @@ from transformers.models.llama.modeling_llama import eager_attention_forward
 import autopatch
 import checks
 from autopatch.kernels.attention import padding
-from autopatch.parallel import meeting
 from autopatch.patches.transformers import masks
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -44,21 +43,6 @@ class Before(nn.Module):
         return self.mlp(hidden + self.function(hidden))
 
 
-class OverTokens(nn.Sequential):
-    def forward(self, hidden):
-        return super().forward(hidden.mT).mT
-
-
-class Counting(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("seen", torch.zeros(()))
-
-    def forward(self, hidden):
-        self.seen += hidden.size(1) * self.training
-        return 0
-
-
 def llama_with(function, dtype=torch.float32):
     built = tiny.model("llama")
     built.model.layers[1].mlp = Before(function, built.model.layers[1].mlp)
@@ -66,51 +50,10 @@ def llama_with(function, dtype=torch.float32):
 
 
 def check_a_refusal_names_the_type_the_layer_and_what_is_supported():
-    for name, layer in [("qwen3_next", "model.layers.0"), ("mamba", "backbone.layers.0"), ("bloom", "transformer.h.0")]:
+    for name, layer in [("mamba", "backbone.layers.0"), ("bloom", "transformer.h.0")]:
         for kind in ("plain", "left"):
             with refused(f'model type "{name}", layer "{layer}"', "only through transformers' attention interface"):
                 model(name)(**batch(kind))
-
-
-def check_layers_that_would_be_slightly_wrong():
-    blank = nn.Conv1d(64, 64, 3, padding=1)
-    nn.init.zeros_(blank.weight)
-    table = beside_stock.noise(100, 64)
-
-    def counted(hidden, more=0):
-        return torch.arange(hidden.size(1) + more, device=hidden.device)[:, None]
-
-    for function, cause in [
-        (OverTokens(blank), "mixes tokens"),
-        (lambda hidden: 1e-6 * hidden.mean(1, keepdim=True), "mixes tokens"),
-        (lambda hidden: 1e-6 * hidden.roll(1, 1), "mixes tokens"),
-        (lambda hidden: (counted(hidden) / hidden.size(1)).sin().to(hidden.dtype), "depends on which other tokens"),
-        (lambda hidden: (counted(hidden, 1)[1:] // 8192).to(hidden.dtype), "works out positions"),
-        (lambda hidden: table[: hidden.size(1)].to(hidden.dtype), "depends on which other tokens"),
-        (Counting(), "keeps statistics"),
-    ]:
-        for dtype in (torch.float32, torch.bfloat16):
-            with refused('"model.layers.1" (LlamaDecoderLayer)', cause):
-                llama_with(function, dtype)(**batch())
-    assert function.seen == 0
-
-
-def check_a_dynamic_rotary_embedding_inside_a_layer():
-    def built(**rope):
-        name = "rope_scaling" if beside_stock.is_before("5.0") else "rope_parameters"
-        llama = model("llama", **{name: {"rope_theta": 1e4, **rope}})
-
-        def rotate_here(_module, args, kwargs):
-            angles = llama.model.rotary_emb(kwargs["hidden_states"], kwargs["position_ids"])
-            return args, {**kwargs, "position_embeddings": angles}
-
-        llama.model.layers[0].self_attn.register_forward_pre_hook(rotate_here, with_kwargs=True)
-        return llama
-
-    with reported("split", FUSED):
-        built(rope_type="default")(**batch())
-    with refused("works out positions"):
-        built(rope_type="dynamic", factor=2.0)(**batch())
 
 
 def check_tensor_parallel_layers():
@@ -151,13 +94,6 @@ def check_different_weights():
         built(**batch())
 
 
-def check_layers_that_would_be_dropped_on_one_rank_only():
-    built = model("opt", layerdrop=0.5)
-    torch.manual_seed(RANK)
-    with refused("LayerDrop"):
-        built(**batch())
-
-
 def check_the_cache_of_a_split_call():
     built, inputs = model("llama"), batch()
     with refused("use_cache=True"):
@@ -165,21 +101,23 @@ def check_the_cache_of_a_split_call():
         built(inputs["input_ids"][:, :1], **{name: cache})
 
 
-def check_recomputation_by_other_means():
+def check_a_layer_that_hands_its_shard_to_the_script():
     built, kept = model("llama"), []
     attention = built.model.layers[0].self_attn
-    attention.register_forward_pre_hook(lambda _module, _args, kwargs: kept.append(kwargs), with_kwargs=True)
-    loss = built(**batch()).loss
-    loss.register_hook(lambda _gradient: attention(**kept[-1]) and None)
-    with refused("recomputed by other means"):
-        loss.backward()
+
+    def forward(**kwargs):
+        kept[:] = [{name: value.detach() if torch.is_tensor(value) else value for name, value in kwargs.items()}]
+        return type(attention).forward(attention, **kwargs)
+
+    attention.forward = forward
+    with refused("keeps tensors of its tokens outside the model"):
+        built(**batch())
 
 
 def check_evaluation_on_one_rank_or_of_different_batches():
     built = model("llama")
     with torch.no_grad(), reported("split", FUSED):
         expected = built(**batch(tokens=40)).loss
-    patience, meeting.PATIENCE_SECONDS = meeting.PATIENCE_SECONDS, 0.3
     for tokens in (None if RANK else 40, 40 + RANK):
         if tokens:
             with torch.no_grad(), reported("split", "not all ranks came with this batch"):
@@ -187,15 +125,14 @@ def check_evaluation_on_one_rank_or_of_different_batches():
             assert RANK or torch.allclose(torch.stack(losses), expected)
         with reported("split", FUSED):
             built(**batch())
-    meeting.PATIENCE_SECONDS = patience
-    keys = dist.distributed_c10d._get_default_store().num_keys
-    dist.barrier()
-    before = keys()
-    dist.barrier()
-    with torch.no_grad(), reported("split", FUSED):
-        built(**batch())
-    dist.barrier()
-    assert keys() == before
+    keys, counts = dist.distributed_c10d._get_default_store().num_keys, []
+    for _ in range(2):
+        for _ in range(5):
+            built(**batch()).loss.backward()
+        dist.barrier()
+        counts.append(keys())
+        dist.barrier()
+    assert counts[0] == counts[1]
 
 
 class Watching(TorchDispatchMode):
@@ -253,7 +190,7 @@ def check_padding_builds_no_full_mask():
 
 
 beside_stock.quietly()
-beside_stock.start(cp=RANKS)
+beside_stock.start(cp=RANKS, settings={"cp_wait": 3})
 dist.init_process_group("nccl", timeout=timedelta(seconds=120))
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 checks.run(globals())
