@@ -62,7 +62,9 @@ def test_kernels_and_splitting_agree_with_dropout_off(project):
         float(one) == pytest.approx(float(other), 1e-5) and 0 < float(error) < 1e-4 for _, one, other, _, error in rows
     )
     assert re.search(r"step time +\S+ m?s +\S+ m?s", result.out) and re.search(r"memory +\S+ MiB +\S+ MiB", result.out)
-    assert all(words in result.out for words in ("That leaves out:\n  - dropout", "kernels-transformers.attention", "--cp 2"))
+    assert all(
+        words in result.out for words in ("That leaves out:\n  - dropout", "kernels-transformers.attention", "--cp 2")
+    )
     assert "run 2: all rules, on 2 ranks" in result.err and "run 2: step 3 of 3" in result.err
 
 

@@ -145,7 +145,9 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         while frame is not None and frame is not self._top:
             module, code = str(frame.f_globals.get("__name__")), frame.f_code
             fetches_weights |= module.startswith(_FETCHES_WEIGHTS) and "checkpoint" not in module
-            if code not in self.code and not module.startswith(("autopatch.", "torch._", "torch.autograd", "torch.utils")):
+            if code not in self.code and not module.startswith(
+                ("autopatch.", "torch._", "torch.autograd", "torch.utils")
+            ):
                 self.code[code] = frame.f_globals
                 if callers.package_of(frame) not in (*self._libraries, *callers.PLUMBING):
                     self.has_foreign_code = True
@@ -190,7 +192,9 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         self._note_numbers(step, rule, is_library)
 
         is_random = torch.Tag.nondeterministic_seeded in step.operator.tags
-        is_plain = not any(self.shadows.known(x) is not None or union(step.of(x)[(slice(1),) * x.dim()]) for x in step.operands)
+        is_plain = not any(
+            self.shadows.known(x) is not None or union(step.of(x)[(slice(1),) * x.dim()]) for x in step.operands
+        )
         if is_plain and not is_random and not self._is_worth_a_shadow(rule, results):
             for result in results:
                 self.shadows.put(result, None)
@@ -219,7 +223,11 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
 
     def _note_numbers(self, step: Step, rule: operators.Rule, is_library: bool) -> None:
         if not (is_library and (self.routes or self.branches)):
-            values = step.given.values() if rule is operators.pointwise else map(step.given.get, ("fill_value", "s", "value"))
+            values = (
+                step.given.values()
+                if rule is operators.pointwise
+                else map(step.given.get, ("fill_value", "s", "value"))
+            )
             if numbers := [value for value in values if isinstance(value, int | float)]:
                 self.numbers[callers.place()].add(repr(numbers))
 

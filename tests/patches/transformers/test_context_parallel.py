@@ -16,7 +16,8 @@ CHECKS = [
 ]
 # One of each way to pass state between layers or to place tokens. The full sweep is a command of its own.
 MATCHING = "gemma3n_text gemma4_assistant gemma2 opt gpt2 gptj bert deepseek_v32 modernbert-decoder llama4"
-REFUSED = "lfm2_moe rwkv doge xlnet"
+VERDICTS = {**dict.fromkeys(MATCHING.split(), "matches"), "lfm2": "partly", "lfm2_moe": "partly"}
+VERDICTS.update(dict.fromkeys(["rwkv", "doge", "xlnet"], "refused"))
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +41,6 @@ def test_on_each_rank(results, target, script, check):
 
 @pytest.mark.slow
 def test_model_types_match_or_are_refused(project):
-    project.python(*torchrun(2), SCRIPTS / "split_sweep.py", *MATCHING.split(), *REFUSED.split(), timeout=600).ok()
+    project.python(*torchrun(2), SCRIPTS / "split_sweep.py", *VERDICTS, timeout=600).ok()
     verdicts = {name: row["verdict"] for name, row in project.report("split_sweep.json").items()}
-    assert verdicts == {**dict.fromkeys(MATCHING.split(), "matches"), **dict.fromkeys(REFUSED.split(), "refused")}
+    assert verdicts == VERDICTS

@@ -6,10 +6,10 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from stock import tiny_model, token_ids, unpatched
 from torch.testing import assert_close
 
 import autopatch
+from stock import tiny_model, token_ids, unpatched
 
 pytestmark = [pytest.mark.needs("transformers>=4.57"), pytest.mark.patched(ranks=2, options=["--cp=2"])]
 RATE, STEPS = 0.3, 3
@@ -22,12 +22,10 @@ def group():
 
 @pytest.fixture(autouse=True)
 def _something_is_split():
-    def calls():
-        return sum(entry["fused"] for entry in autopatch.status()["layers"] if entry["rule"].endswith(".split"))
-
-    before = calls()
+    with unpatched():  # the counts start again
+        pass
     yield
-    assert calls() > before
+    assert any(entry["fused"] for entry in autopatch.status()["layers"] if entry["rule"].endswith(".split"))
 
 
 def batches():

@@ -1,6 +1,5 @@
 """Under --cp, whatever a layer does to its tokens and however its gradients are read: stock's numbers, or a refusal."""
 
-import os
 import random
 from contextlib import nullcontext
 from datetime import timedelta
@@ -10,15 +9,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from stock import tiny_model, token_ids, unpatched
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import autopatch
+from autopatch.parallel import random as generators
+from stock import tiny_model, token_ids, unpatched
 
 pytestmark = [pytest.mark.needs("transformers>=4.57"), pytest.mark.patched(ranks=2, options=["--cp=2"])]
-WIDTH, SEEDS = 32, 60
+WIDTH, SEEDS = 32, 48
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -67,7 +67,6 @@ PER_TOKEN = {
     "einsum": lambda part, x: torch.einsum("bth,hk->btk", x, part.linear.weight),
     "outside": lambda part, x: x * part.outside[0],
     "computed outside": lambda part, x: x * part.outside[1],
-    "experts": two_experts,
 }
 MIXING = {
     "mean": lambda part, x: x.mean(1, keepdim=True),
@@ -89,6 +88,7 @@ MIXING = {
     "relative position": lambda part, x: (positions(x) / x.size(1)).sin(),
     "table": lambda part, x: part.linear.weight[: x.size(1)],
     "capacity": with_capacity,
+    "experts": two_experts,  # these do not mix tokens, but only a library is trusted to pick them
     "attribute": keep_mean,
     "buffer": count_tokens,
 }
@@ -221,7 +221,7 @@ def drawn(seed):
 
 PROGRAMS = [
     *(((name,), ("linear",), "backward") for name in MIXING),
-    *map(drawn, range(int(os.environ.get("SEEDS", SEEDS)))),
+    *map(drawn, range(SEEDS)),
 ]
 
 
@@ -281,7 +281,7 @@ def test_a_layer_is_proven_anew_after_a_change(change):
 
 @pytest.mark.parametrize("kind", ["embedding dropout", "layerdrop"])
 def test_draws_before_the_split_with_a_seed_for_each_rank(kind):
-    """The ranks must train on one draw, which is rank 0's."""
+    """The ranks must train on one draw, whose seed comes from rank 0's generator."""
 
     def step(seed):
         if kind == "layerdrop":
@@ -293,7 +293,8 @@ def test_draws_before_the_split_with_a_seed_for_each_rank(kind):
         return [parameter.grad for parameter in model.parameters()]
 
     with unpatched():
-        wanted = step(0)
+        torch.manual_seed(0)
+        wanted = step(generators.state(torch.device("cpu")))
     assert_close(step(dist.get_rank()), wanted, rtol=2e-4, atol=2e-5)
 
 

@@ -63,7 +63,12 @@ class InShard(InLayer):
     def running(self, first: Any, shards: Sequence[Tensor] = ()) -> Iterator[tuple[Any, Callable[[Tensor], Tensor]]]:
         """Gives what to use for the first argument, and what each result must pass through."""
         with self.entered(), self.region.part(shards) as close, ExitStack() as stack:
-            if self.findings.branches and torch.is_grad_enabled() and isinstance(first, Tensor) and (places := self._trained_weights()):
+            if (
+                self.findings.branches
+                and torch.is_grad_enabled()
+                and isinstance(first, Tensor)
+                and (places := self._trained_weights())
+            ):
                 first = stack.enter_context(self.region.with_stand_ins(places, first))
             yield first, close
 

@@ -117,7 +117,9 @@ class Call:
     def hooked(self) -> set[nn.Module]:
         """The modules on which the script has a hook, on any rank."""
         names = {name for note in self._notes for name in note.hooked}
-        return {part for name, part in self.model.named_modules() if names & {name, hooks.EVERYWHERE}} if names else set()
+        return (
+            {part for name, part in self.model.named_modules() if names & {name, hooks.EVERYWHERE}} if names else set()
+        )
 
     @property
     def wants_hidden_states(self) -> bool:
@@ -131,14 +133,16 @@ class Call:
         has_ids = any(isinstance(self.values.get(name), Tensor) for name in ("input_ids", "labels"))
         given = {name: tensors for name, value in self.values.items() if (tensors := list(tensors_in(value)))}
         # What the script has computed may have passed through dropout.
-        named = {name: [part for part in parts if not (has_ids and part.requires_grad)] for name, parts in given.items()}
+        named = {
+            name: [part for part in parts if not (has_ids and part.requires_grad)] for name, parts in given.items()
+        }
         named[""] = [part for parts in given.values() for part in parts if part.requires_grad]
         if self.trains and not self._is_data_parallel:
             weights = [x for x in self.model.parameters() if x.requires_grad and type(x) is nn.Parameter]
             named["weights"] = weights[:2] + weights[-2:]
         shared = digests.of_tensors(named)
         shared["modules"] = digests.of_bytes(" ".join(type(part).__name__ for part in self.model.modules()).encode())
-        _, words, place, *_ = np.random.get_state()  # noqa: NPY002
+        _, words, place, *_ = np.random.get_state()
         drawn = f"{shared.pop('')} {hash(random.getstate()[1])} {digests.of_bytes(np.asarray(words).tobytes())} {place}"
         hooked, wants = hooks.places(self.model), self._asks_for("output_hidden_states")
         return _Note(shared, drawn, generators.states(self._device), why_whole, hooked, wants)

@@ -34,7 +34,7 @@ from autopatch.patches.transformers.context_parallel.tokens import (
 
 SHORTEST = 4
 SPLIT_ALREADY = "its weights are split already, by tensor or expert parallelism"
-LIBRARIES = ("transformers", "peft", "accelerate", "deepspeed", "bitsandbytes", "torchao")
+LIBRARIES = ("transformers", "kernels", "peft", "accelerate", "deepspeed", "bitsandbytes", "torchao")
 
 
 class Unsplittable(Exception):
@@ -114,7 +114,9 @@ class Probe:
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         try:  # the whole mask does not fit a few tokens, which may hide the real cause
-            verdict = self._verdict(layer, forward, call.edited(lambda x, y: None if is_for_attention(x) else y), tokens)
+            verdict = self._verdict(
+                layer, forward, call.edited(lambda x, y: None if is_for_attention(x) else y), tokens
+            )
         except Unsplittable:
             raise
         except Exception:
@@ -188,7 +190,9 @@ def _compared(short: tuple[Tracker, Findings], long: tuple[Tracker, Findings]) -
     if not all(place in run.plain_counts for run in (one, other) for place in counts):
         return tracker.POSITIONS
     # Which lines run may differ where experts are picked.
-    places = one.numbers.keys() & other.numbers.keys() if findings.branches else one.numbers.keys() | other.numbers.keys()
+    places = (
+        one.numbers.keys() & other.numbers.keys() if findings.branches else one.numbers.keys() | other.numbers.keys()
+    )
     if findings != others or any(one.numbers[place] != other.numbers[place] for place in places):
         return callers.LENGTH
     return findings._replace(counts=counts)

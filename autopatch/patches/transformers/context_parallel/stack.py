@@ -148,13 +148,17 @@ class InStack(scope.Scope):
             return call.edited(lambda _name, value: mapped(whole.gathered, value)).given_to(forward)
 
     def _verdict(self, layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens) -> Findings | str:
-        hooked = self.call.hooked and [part for part in layer.modules() if part in self.call.hooked and part is not layer]
+        hooked = self.call.hooked and [
+            part for part in layer.modules() if part in self.call.hooked and part is not layer
+        ]
         try:
             verdict = f"a hook on its {type(hooked[0]).__name__} would see one rank's tokens" if hooked else None
             found = verdict or self._verdicts.on(layer, forward, call, tokens)
         except probe.Unsplittable as cause:
             raise refusal(self.call.model, layer, str(cause)) from None
-        shares_a_dict = any(isinstance(x, MutableMapping) and not is_for_attention(name) for name, x in call.values.items())
+        shares_a_dict = any(
+            isinstance(x, MutableMapping) and not is_for_attention(name) for name, x in call.values.items()
+        )
         if isinstance(found, str) and shares_a_dict:  # in which the other layers leave shards
             raise refusal(self.call.model, layer, found)
         return found
@@ -189,9 +193,12 @@ class InStack(scope.Scope):
 
         shards = call.edited(lambda name, value: mapped(self._shared if is_for_attention(name) else cut, value))
         generator = random.of_own_shard(split.rank, call.first.device) if layer.training else nullcontext()
-        with generator, place.running(shards.first) as (first, close):
-            with recorded.passed_through(layer, lambda tensor: join_record(close(tensor))):
-                output = mapped(close, shards.with_first(first).given_to(forward))
+        with (
+            generator,
+            place.running(shards.first) as (first, close),
+            recorded.passed_through(layer, lambda tensor: join_record(close(tensor))),
+        ):
+            output = mapped(close, shards.with_first(first).given_to(forward))
         outcomes.count_layer(RULE, type(layer).__name__)
         if len(list(tensors_in(output))) != len(findings.dims):
             raise refusal(self.call.model, layer, "it gave other results than it did when it was proven")

@@ -19,7 +19,7 @@ from transformers.models.llama.modeling_llama import eager_attention_forward
 import autopatch
 import checks
 from autopatch.kernels.attention import padding
-from autopatch.patches.transformers import masks
+from autopatch.patches.transformers import intervals
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
@@ -145,7 +145,7 @@ class Watching(TorchDispatchMode):
         if operator.namespace == "c10d":
             self.calls[operator.overloadpacket.__name__] += 1
         if operator.overloadpacket is torch.ops.c10d.broadcast_:
-            self.bytes_broadcast += sum(part.nbytes for part in args[0])
+            self.bytes_broadcast += sum(part.nbytes for part in args[0] if part.numel() > 1)
         if operator.overloadpacket is torch.ops.c10d.alltoall_base_:
             _, sent, _, _, sizes = args[:5]
             self.bytes_sent += (sum(sizes) - sizes[RANK]) * sent.shape[1:].numel() * sent.element_size()
@@ -183,7 +183,7 @@ def check_bytes_sent_follow_the_documented_formula():
 
 def check_padding_builds_no_full_mask():
     tokens = 900
-    padding.SHORTEST, masks._SCANNED_AT_ONCE = 0, 2**16  # so that this length counts as long
+    padding.SHORTEST, intervals._SCANNED_AT_ONCE = 0, 2**16  # so that this length counts as long
     for name, kind in [("llama", "left"), ("llama", "right"), ("gpt_oss", "left")]:
         watching = watched_step(model(name, num_hidden_layers=2), batch(kind, tokens=tokens))
         assert watching.largest < tokens**2, (name, kind, watching.largest)

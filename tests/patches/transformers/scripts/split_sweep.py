@@ -32,6 +32,7 @@ CASES = [
     ("eager", "packed", 133),
     (None, "recomputed", 64),
 ]
+FINE = ("matches", "partly", "refused")  # "partly" matches too, with some layers run whole
 TABLE = published.DOCS / "context-parallel-models.md"
 
 
@@ -62,7 +63,9 @@ def compare(model_type, cases, expected, device):
             errors.append(float("inf"))
     outcomes = {reason for rule, reason in beside_stock.outcomes() - before if rule == "split"}
     error = max(errors, default=0.0 if refusals else float("inf"))
-    verdict = "refused" if refusals else "matches" if outcomes == {""} else "whole"
+    verdict = "refused" if refusals else "matches" if outcomes == {""} else "partly" if "" in outcomes else "whole"
+    if "" in outcomes and expected and (lacking := tiny.lacking_kinds(tiny.model(model_type))):
+        verdict, refusals = "untested", {f"its tiny configuration has no {' or '.join(lacking)}"}
     return {
         "verdict": "WRONG" if error > sweep.TOLERANCE else verdict,
         "cases": len(errors),
@@ -72,11 +75,12 @@ def compare(model_type, cases, expected, device):
 
 
 def summary(rows):
-    of = {verdict: [row for row in rows.values() if row["verdict"] == verdict] for verdict in ("matches", "refused")}
+    of = {verdict: [row for row in rows.values() if row["verdict"] == verdict] for verdict in FINE}
     return (
         f"{len(rows)} types: **{len(of['matches'])} match**, in {sum(row['cases'] for row in of['matches'])} cases "
         f"with a largest error of {max((row['error'] for row in of['matches']), default=0):.1e}; "
-        f"{len(of['refused'])} are refused; {len(rows) - sum(map(len, of.values()))} do neither."
+        f"{len(of['partly'])} match with some layers run whole on every rank; "
+        f"{len(of['refused'])} are refused; {len(rows) - sum(map(len, of.values()))} do none of these."
     )
 
 
@@ -129,7 +133,7 @@ def main():
     dist.destroy_process_group()
 
     ran = published.runnable(rows, TABLE)
-    failed = {name: row for name, row in ran.items() if row["verdict"] not in ("matches", "refused")}
+    failed = {name: row for name, row in ran.items() if row["verdict"] not in FINE}
     if rank == 0:
         Path("split_sweep.json").write_text(json.dumps(rows, indent=1))
         if arguments.table:

@@ -52,6 +52,7 @@ _INDEXER = {
 }
 _DOTS = {"per_layer_config": {}, "qk_rope_head_dim": 8, "head_dim": 24}
 _GEMMA3N = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA4 = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 _ASSISTANT = {"backbone_hidden_size": 32, "num_centroids": 8, "centroid_intermediate_top_k": 2}
 _BLT_PART = {"num_key_value_heads": 4, "hidden_size_global": 64}
 SPECIAL = {
@@ -62,6 +63,7 @@ SPECIAL = {
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}}
     },
+    "cohere2_moe": {"mlp_layer_types": ["dense", "sparse"] * 2},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 64}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dory": {"num_hidden_layers": 6},
@@ -70,6 +72,8 @@ SPECIAL = {
     "dots3_note_text": _DOTS,
     "gemma3n": {"text_config": _GEMMA3N},
     "gemma3n_text": _GEMMA3N,
+    "gemma4": {"text_config": _GEMMA4},
+    "gemma4_text": _GEMMA4,
     "gemma4_assistant": _ASSISTANT,
     "gemma4_unified_assistant": _ASSISTANT,
     "git": {"vision_config": {"image_size": 32}},
@@ -77,13 +81,30 @@ SPECIAL = {
     "granitemoehybrid": {"layer_types": _HYBRID, "mamba_n_heads": 8},
     "hrm_text": {"num_layers_per_stack": None, "num_hidden_layers": 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": {"index_num_heads": 2},
+    "kolibri1_1": {
+        "index_num_heads": 2,
+        "layer_types": ["sliding_attention", "indexed_attention"] * 2,
+        "index_pool_size": 16,
+        "index_compression": 4,
+        "index_num_local_tokens": 2,
+        "index_num_sink_tokens": 1,
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8, "n_groups": 2},
+    "mellum": {"mlp_layer_types": ["dense", "sparse"] * 2},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "minimax_m3_sparse"] * 2,
+        "index_n_heads": 2,
+        "index_block_size": 4,
+        "index_topk_blocks": 3,
+    },
     "nemotron": {"num_key_value_heads": 2},
+    "qwen3_moe": {"mlp_only_layers": [0]},
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": 8},
+    "stablelm": {"qk_layernorm": True},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 4, "use_cache": False},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_hidden_size": 128},
@@ -112,6 +133,12 @@ OLDER = {
     },
     "zamba": _MAMBA,
     "zamba2": {**_MAMBA, "use_mem_rope": True},
+}
+_FOR_OTHER_USES = ("CrossAttention", "FlashAttention2", "FlexAttention")
+_NOT_BUILT = {
+    "cohere2_moe": ["Cohere2MoeRMSNorm"],  # a layer has this norm or the other
+    "gemma4_assistant": ["Gemma4TextExperts", "Gemma4TextRouter"],  # its config refuses them
+    "moshi": ["MoshiFlexibleLinear"],  # of the depth decoder
 }
 
 
@@ -205,6 +232,21 @@ def model(model_type, attention=None, dtype=torch.float32, **fields):
             if parameter.dim() == 1:
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
     return built.to(dtype).train(model_type != "phimoe")  # whose router would draw the device's random numbers
+
+
+def lacking_kinds(built):
+    """The classes of module that its layers can be built with, and that this configuration has left out."""
+    from autopatch.patches.transformers.context_parallel.stack import layers_of
+
+    text = built.get_decoder() if "text_config" in built.config.sub_configs else built
+    models = [part for part in text.modules() if isinstance(part, transformers.PreTrainedModel)]
+    kinds = {type(part) for one in models for layer in layers_of(one) for part in layer.modules()}
+    builders = [inspect.unwrap(kind.__init__) for kind in kinds if kind.__module__.startswith("transformers.models")]
+    named = [one.__globals__.get(name) for one in builders for name in one.__code__.co_names]
+    modules = {one for one in named if isinstance(one, type) and issubclass(one, torch.nn.Module)}
+    lacking = [one.__name__ for one in modules if not any(issubclass(kind, one) for kind in kinds)]
+    excused = _NOT_BUILT.get(built.config.model_type, ())
+    return sorted(name for name in lacking if name not in excused and not name.endswith(_FOR_OTHER_USES))
 
 
 def batch(kind="plain", rows=2, tokens=40):
