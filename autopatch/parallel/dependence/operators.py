@@ -151,7 +151,8 @@ def _group_norm(step: Step) -> list[Tensor]:
 
 @_rule("triu tril")
 def _triangle(step: Step) -> Tensor:
-    return pointwise(step) | PLACED * any(step.is_token_axis(step.args[0], dim) for dim in (-2, -1))
+    shadow: Any = pointwise(step)
+    return shadow | PLACED * any(step.is_token_axis(step.args[0], dim) for dim in (-2, -1))
 
 
 @_rule("mm bmm addmm baddbmm int_mm mv addmv")

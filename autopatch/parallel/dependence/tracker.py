@@ -140,8 +140,8 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         return step.output
 
     def _look_up_the_stack(self) -> tuple[bool, bool]:
-        frame, fetches_weights = sys._getframe(2), False
-        nearest = callers.nearest()
+        frame: Any = sys._getframe(2)
+        nearest, fetches_weights = callers.nearest(), False
         while frame is not None and frame is not self._top:
             module, code = str(frame.f_globals.get("__name__")), frame.f_code
             fetches_weights |= module.startswith(_FETCHES_WEIGHTS) and "checkpoint" not in module

@@ -16,8 +16,10 @@ from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.megatron import extensions
 from autopatch.patches.megatron.extra_state import IgnoresExtraState
+from autopatch.patches.stock_torch import Replaced
 
 KINDS = ("LayerNorm", "RMSNorm")
+_REPLACED = Replaced("rms_norm")
 
 
 def _stock_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -25,6 +27,8 @@ def _stock_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def fused_rms_norm(*args: Any) -> Tensor:
+    if _REPLACED.why_changed():
+        return _stock_rms_norm(*args)
     passes = context.passes_check("kernels-megatron.rms-norm", rms_norm, _stock_rms_norm, args, {})
     return (rms_norm if passes else _stock_rms_norm)(*args)
 

@@ -100,3 +100,16 @@ def global_shapes_in_receiving_order(original: Function) -> Function:
         return original(tensor_send_next, tensor_send_prev, *args, **kwargs)
 
     return _communicate_shapes if _sends_backward_first(original) else original
+
+
+def loss_of_own_vocabulary(original: Function) -> Function:
+    @wraps(original)
+    def compute_language_model_loss(self: Any, labels: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
+        from megatron.core import parallel_state
+
+        if (size := self.config.tensor_model_parallel_size) > 1 and logits.size(-1) == getattr(self, "vocab_size", 0):
+            group = getattr(self, "tp_group", None) or parallel_state.get_tensor_model_parallel_group()
+            logits = logits.chunk(size, -1)[group.rank()].contiguous()
+        return original(self, labels, logits, *args, **kwargs)
+
+    return compute_language_model_loss

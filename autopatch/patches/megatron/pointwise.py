@@ -11,7 +11,9 @@ from torch import Tensor
 from autopatch.kernels.rotary import regrouped, rotate
 from autopatch.kernels.swiglu import swiglu_of_halves
 from autopatch.patches.arguments import Function
+from autopatch.patches.stock_torch import Replaced
 
+_IN_ROTARY, _IN_SWIGLU = Replaced("cat", "stack", "__mul__", "__add__"), Replaced("silu", "__mul__")
 _LATENT_OPTIONS = ("multi_latent_attention", "mla_rotary_interleaved")  # the older name, and the newer
 _ROTARY_OPTIONS = {"rotary_interleaved", "mscale", *_LATENT_OPTIONS}
 _UNSUPPORTED_SWITCHES = ("inverse", "mla_output_remove_interleaving")
@@ -21,7 +23,7 @@ def rotary(original: Function) -> Function:
     @wraps(original)
     def apply(t: Tensor, freqs: Tensor, *args: Any, **options: Any) -> Any:
         asked = {name for name, value in options.items() if name not in _UNSUPPORTED_SWITCHES or value}
-        if args or asked - _ROTARY_OPTIONS or not t.dim() == freqs.dim() == 4:
+        if args or asked - _ROTARY_OPTIONS or not t.dim() == freqs.dim() == 4 or _IN_ROTARY.why_changed():
             return original(t, freqs, *args, **options)
         width = freqs.size(-1)
         turned = t if width == t.size(-1) else t[..., :width]
@@ -40,7 +42,8 @@ def rotary(original: Function) -> Function:
 def swiglu(original: Function) -> Function:
     @wraps(original)
     def bias_swiglu_impl(input: Tensor, bias: Tensor | None, *args: Any, **options: Any) -> Any:
-        if any(args) or any(options.values()):  # it is to keep its input in FP8, or on the host
+        # An option asks it to keep its input in FP8, or on the host.
+        if any(args) or any(options.values()) or _IN_SWIGLU.why_changed():
             return original(input, bias, *args, **options)
         return swiglu_of_halves(input if bias is None else input + bias)
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from autopatch.engine.counting import at_trace_time
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.torch import callers
+from autopatch.patches.torch import autocast_operators, callers, sides
 
 _stock_dtype, _stock_set_dtype = torch.get_autocast_dtype, torch.set_autocast_dtype
 _stock_enabled = torch.is_autocast_enabled
@@ -29,14 +30,23 @@ def _set_dtype(target: str, dtype: Any) -> None:
 
 
 def context_manager(original: Function) -> Function:
-    target = context.device()
+    target, called_by_script = context.device(), callers.script_test()
+
+    @at_trace_time
+    def stands_for_cuda(name: str) -> bool:
+        """As in ``autocast(x.device.type)``."""
+        return sides.named_by(name) is not sides.Side.HOST and bool(sides.script.has_used_cuda)
 
     @wraps(original)
     def __init__(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if device_type == target == "cpu" and called_by_script() and stands_for_cuda(device_type):
+            device_type = "cuda"
         if isinstance(device_type, str) and device_type.partition(":")[0] == "cuda":
             module = callers.calling_module()
             if not callers.is_torch(module) or module in _ACT_FOR_THE_USER:
                 device_type, dtype = target, dtype or _dtype_on(target)
+                if target == "cpu" and kwargs.get("enabled", args[0] if args else True):
+                    autocast_operators.follow_cuda()
         original(self, device_type, dtype, *args, **kwargs)
 
     return __init__

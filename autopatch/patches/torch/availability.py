@@ -10,7 +10,7 @@ import torch
 
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.torch import callers, properties, runtime
+from autopatch.patches.torch import callers, properties, runtime, sides
 from autopatch.patches.torch.names import map_tensor_type, tensor_type_prefix
 
 
@@ -56,11 +56,15 @@ def _capability() -> tuple[int, int]:
     return (is_given and torch.npu.get_device_capability()) or properties.CAPABILITY
 
 
+def _is_on(target: str, tensor: torch.Tensor) -> bool:
+    return bool(tensor.device.type == target) and not (target == "cpu" and sides.is_on_host(tensor))
+
+
 def is_cuda(original: Function) -> Function:
     called_by_script, target = callers.script_test(), context.device()
 
     def getter(self: torch.Tensor) -> bool:
-        return bool(self.device.type == target if called_by_script() else original(self))
+        return _is_on(target, self) if called_by_script() else bool(original(self))
 
     return getter
 
@@ -72,9 +76,11 @@ def tensor_type(original: Function) -> Function:
     @wraps(original)
     def type_(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         if dtype is not None:
-            return original(self, map_tensor_type(dtype, target), *args, **kwargs)
+            result = original(self, map_tensor_type(dtype, target), *args, **kwargs)
+            may_move = result is self and not isinstance(dtype, torch.dtype) and sides.is_on_host(self)
+            return result.clone() if may_move else result
         name = original(self, None, *args, **kwargs)
-        on_device = self.device.type == target and not name.startswith("torch.cuda.")
+        on_device = _is_on(target, self) and not name.startswith("torch.cuda.")
         return name.replace(prefix, "torch.cuda.", 1) if on_device and called_by_script() else name
 
     return type_
@@ -85,7 +91,7 @@ def device_index(original: Function) -> Function:
 
     @wraps(original)
     def get_device(self: torch.Tensor) -> Any:
-        return backend.current_device() if self.device.type == "cpu" and called_by_script() else original(self)
+        return backend.current_device() if _is_on("cpu", self) and called_by_script() else original(self)
 
     return get_device
 
@@ -96,7 +102,9 @@ def is_pinned(original: Function) -> Function:
     @wraps(original)
     def pinned(self: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
         # Megatron records the answer in a checkpoint's metadata, and torch checks it against its own.
-        return called_by_script() and not callers.calling_module().startswith("megatron.")
+        if not called_by_script() or callers.calling_module().startswith("megatron."):
+            return False
+        return sides.of(self) in (sides.Side.PINNED, None)  # a loader's batch has no side
 
     return pinned
 

@@ -1,4 +1,4 @@
-"""Collectives on the dtypes and reductions that NCCL has and HCCL lacks.
+"""Collectives on the dtypes and reductions that NCCL has and HCCL or gloo lacks.
 
 These wrap the methods of ``ProcessGroup``, through which all of ``torch.distributed``'s functions go.
 """
@@ -14,12 +14,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from autopatch.patches import context
 from autopatch.patches.arguments import Function
 
 _INTEGER_OF_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _REDUCED = {*_INTEGER_OF_WIDTH.values(), torch.float16, torch.bfloat16, torch.float32}
 # torch_npu reduces these as int32, but not in a reduce-scatter.
 _WIDENED = {torch.bool, torch.uint8}
+_IN_GLOO = _REDUCED - {torch.int16} | _WIDENED | {torch.float64}
+_GLOO_HAS_AVERAGE = torch.__version__ >= "2.9"
 _COMBINE = {
     "SUM": torch.add, "AVG": torch.add, "PREMUL_SUM": torch.add, "PRODUCT": torch.mul, "MIN": torch.minimum,
     "MAX": torch.maximum, "BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor,
@@ -32,9 +35,16 @@ def _bits(tensor: Tensor) -> Tensor:
     return real.detach().view(_INTEGER_OF_WIDTH[real.element_size()])
 
 
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach()[..., None].view(torch.int8)
+
+
 def _movable(value: Any) -> Any:
     if isinstance(value, Tensor):
         is_lacking = value.dtype not in _REDUCED and value.dtype not in _WIDENED
+        if value.is_cpu:
+            is_lacking = context.device() == "cpu" and value.dtype not in _IN_GLOO
+            return _bytes(value) if is_lacking and type(value) is Tensor and value.is_contiguous() else value
         return _bits(value) if is_lacking and value.device.type == "npu" else value
     if isinstance(value, dist.P2POp) and (bits := _movable(value.tensor)) is not value.tensor:
         twin = object.__new__(dist.P2POp)
@@ -68,6 +78,11 @@ class _Reduction(NamedTuple):
             root = value if type(value) is int else root
         kind, factor = op.__getstate__() if isinstance(op, dist.ReduceOp) else (op, None)
         return cls(dist.ReduceOp.RedOpType(int(kind)).name, factor, root)
+
+    def is_in_gloo(self, dtype: torch.dtype) -> bool:
+        if self.name == "AVG":
+            return dtype in _IN_GLOO and dtype.is_floating_point and _GLOO_HAS_AVERAGE
+        return self.name != "PREMUL_SUM" and dtype in _IN_GLOO
 
     def is_in_hccl(self, dtype: torch.dtype, scatters: bool) -> bool:
         if self.name in ("BAND", "BOR", "BXOR") or isinstance(self.factor, Tensor):  # torch_npu reads only a number
@@ -107,14 +122,20 @@ def reduce_exactly(original: Function) -> Function:
     scatters = "scatter" in original.__name__
     count = 2 if scatters else 1  # of the arguments that hold tensors: the outputs, and then the inputs
 
+    target = context.device()
+
     @wraps(original)
     def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
         outputs = _listed(args[0]) if len(args) >= count else []
-        if not outputs or outputs[0].device.type != "npu":
+        if not outputs or outputs[0].device.type != target or outputs[0].is_sparse:
             return original(group, *args, **kwargs)
         reduction = _Reduction.of([*args[count:], *kwargs.values()])
         keeps_input = scatters or reduction.root not in (None, group.rank())
-        if all(reduction.is_in_hccl(output.dtype, scatters) for output in outputs):
+        if target == "cpu" and all(reduction.is_in_gloo(output.dtype) and output.is_contiguous() for output in outputs):
+            if keeps_input and not scatters:  # gloo adds up in every rank's tensor
+                args = (_cloned(args[0]), *args[1:])
+            return original(group, *args, **kwargs)
+        if target == "npu" and all(reduction.is_in_hccl(output.dtype, scatters) for output in outputs):
             if reduction.name == "PREMUL_SUM" or (reduction.name == "AVG" and not scatters):
                 # torch_npu scales in place, even a tensor that NCCL only reads.
                 args = (*args[: count - 1], _cloned(args[count - 1]), *args[count:]) if keeps_input else args

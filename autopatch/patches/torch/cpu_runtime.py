@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from autopatch.patches import context
+from autopatch.patches.torch import generators, gloo, sides
 
 _GPU_RNG_STATE_BYTES = 16  # a seed and an offset
 
@@ -25,8 +26,12 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
 
-init = synchronize = empty_cache = ipc_collect = set_stream = set_sync_debug_mode = _nothing
+init = empty_cache = ipc_collect = set_stream = set_sync_debug_mode = _nothing
 set_per_process_memory_fraction = reset_accumulated_memory_stats = record_stream = _nothing
+
+
+def synchronize(device: Any = None) -> None:
+    gloo.wait_for_collectives()
 
 
 def _lazy_call(function: Callable[[], object], **kwargs: Any) -> None:
@@ -45,13 +50,13 @@ def current_device() -> int:
 
 
 def set_device(device: Any) -> None:
-    if isinstance(device, int) and device >= 0:
-        _current.index = device
+    if (index := sides.index_of(device)) is not None:
+        _current.index = index
 
 
 class device:
     def __init__(self, device: Any) -> None:
-        self.idx = device if isinstance(device, int) else -1
+        self.idx = -1 if (index := sides.index_of(device)) is None else index
 
     def __enter__(self) -> None:
         self.prev_idx = current_device()
@@ -63,7 +68,7 @@ class device:
 
 class device_of(device):
     def __init__(self, obj: Any) -> None:
-        super().__init__(obj)
+        super().__init__(None)
 
 
 def get_device_name(device: Any = None) -> str:
@@ -82,22 +87,22 @@ def is_current_stream_capturing() -> bool:
     return False
 
 
-# Random numbers: dropout and the factories draw from the CPU's generator, so that is the device's.
+# Random numbers: the CPU's generator is the device's (see ``generators``).
 
 
 def manual_seed(seed: int) -> None:
-    torch.default_generator.manual_seed(int(seed))
+    generators.seed_device(int(seed))
 
 
 def seed() -> None:
-    torch.default_generator.seed()
+    generators.seed_device(torch.Generator().seed())
 
 
 manual_seed_all, seed_all = manual_seed, seed
 
 
 def initial_seed() -> int:
-    return int(torch.default_generator.initial_seed())
+    return generators.seed_of_device()
 
 
 def get_rng_state(device: Any = None) -> torch.Tensor:
@@ -110,7 +115,7 @@ def get_rng_state_all() -> list[torch.Tensor]:
 
 def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
     if new_state.numel() != _GPU_RNG_STATE_BYTES:
-        torch.default_generator.set_state(new_state)
+        generators.set_device_state(new_state)
         return
     context.warn("the CPU cannot continue a GPU's random stream, so the saved state only seeds a new one.")
     manual_seed(hash(tuple(new_state.tolist())))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 _BACKENDS = {"cpu": "gloo", "npu": "hccl", "cuda": "nccl"}
+WAS_CUDA = "".join(["c", "pu"])  # equal to "cpu", but another object, so that it can be told from the host's name
 
 
 def map_device(device: Any, target: str) -> Any:
@@ -19,7 +20,7 @@ def map_device(device: Any, target: str) -> Any:
         return device
     if isinstance(device, str):
         if device == "cuda":
-            return target
+            return _same_index(None, target)
         return _same_index(device[5:], target) if device[:5] == "cuda:" and device[5:].isdecimal() else device
     if isinstance(device, Integral) and int(device) >= 0:
         return _same_index(int(device), target)
@@ -28,7 +29,7 @@ def map_device(device: Any, target: str) -> Any:
 
 def _same_index(index: int | str | None, target: str) -> str:
     # All ranks share the one CPU, and torch does not take "cpu:1" everywhere.
-    return target if index is None or target == "cpu" else f"{target}:{index}"
+    return WAS_CUDA if target == "cpu" else target if index is None else f"{target}:{index}"
 
 
 def map_keeping_type(device: Any, target: str) -> Any:

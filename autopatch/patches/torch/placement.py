@@ -10,8 +10,9 @@ import torch
 
 from autopatch.patches import context
 from autopatch.patches.arguments import Function, editing
-from autopatch.patches.torch import callers
+from autopatch.patches.torch import callers, sides, transfers
 from autopatch.patches.torch.names import map_device, map_keeping_type, map_tensor_type
+from autopatch.patches.torch.sides import Side
 
 # torch itself builds CUDA devices as keys and for comparisons, and those must stay what they are.
 # These of its modules build them from what the user gave.
@@ -22,18 +23,26 @@ _ACT_FOR_THE_USER = (
 
 
 def device_constructor(original: Function) -> Function:
-    target = context.device()
+    target, called_by_script = context.device(), callers.script_test()
+
+    def mapped(cls: type, name: Any, index: int | None) -> Any:
+        device = original(cls, map_device(name, target))
+        return sides.remembered(device, Side.DEVICE, index) if target == "cpu" else device
 
     def construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) + len(kwargs) == 1 and isinstance(index := (*args, *kwargs.values())[0], Integral):
-            return original(cls, map_device(index, target))
+        given = (*args, *kwargs.values())
+        if len(given) == 1 and isinstance(given[0], Integral):
+            return mapped(cls, given[0], int(given[0]))
         device = original(cls, *args, **kwargs)  # torch parses the arguments, and refuses bad ones
+        if device.type == target == "cpu" and len(given) == 1 and (side := sides.named_by(given[0])):
+            is_known = side is Side.DEVICE or called_by_script()
+            return sides.remembered(device, side, sides.index_of(given[0])) if is_known else device
         if device.type != "cuda":
             return device
         module = callers.calling_module()
         if callers.is_torch(module) and module not in _ACT_FOR_THE_USER:
             return device
-        return original(cls, map_device(device, target))
+        return mapped(cls, device, device.index)
 
     return construct
 
@@ -49,7 +58,7 @@ def factory(original: Function) -> Function:
             del kwargs["pin_memory"]
         return original(*args, **kwargs)
 
-    return create
+    return transfers.factory(create) if target == "cpu" else create
 
 
 def device_first(original: Function) -> Function:
@@ -65,6 +74,14 @@ def device_first(original: Function) -> Function:
         return original(self, **kwargs)
 
     return mapped
+
+
+def tensor_to(original: Function) -> Function:
+    return transfers.tensor_to(original) if context.device() == "cpu" else device_first(original)
+
+
+def module_to(original: Function) -> Function:
+    return transfers.module_to(device_first(original)) if context.device() == "cpu" else device_first(original)
 
 
 def constructor(original: Function) -> Function:
@@ -91,18 +108,27 @@ def cuda_method(original: Function) -> Function:
 
     @wraps(original)
     def cuda(self: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
-        device = target if device is None else map_device(device, target)
+        device = map_device("cuda" if device is None or target == "cpu" else device, target)
         return self.to(device, non_blocking=non_blocking, **kwargs)
 
     return cuda
 
 
 def default_tensor_type(original: Function) -> Function:
-    return editing(original, t=partial(map_tensor_type, target=context.device()))
+    target = context.device()
+
+    def edit(kind: Any) -> Any:
+        # On the CPU, torch.cuda.FloatTensor is torch.FloatTensor, so a class may be either.
+        context.assign(sides.script, "has_cuda_as_default", not isinstance(kind, str) or kind.startswith("torch.cuda."))
+        return map_tensor_type(kind, target)
+
+    return editing(original, t=edit)
 
 
 def pin_memory(self: torch.Tensor, device: Any = None) -> torch.Tensor:
-    return self.clone()  # pinning copies, and a script may count on that
+    if torch.compiler.is_compiling():
+        return self.clone()
+    return self if sides.of(self) is Side.PINNED else sides.put(self.clone(), Side.PINNED)
 
 
 def pinned_for_the_npu(original: Function) -> Function:

@@ -72,8 +72,8 @@ def forward(original: Function) -> Function:
     counterpart = getattr(backend(), name, None) or getattr(getattr(backend(), "memory", None), name, None)
 
     def edit(value: Any) -> Any:
-        # An int may be a seed.
-        return map_keeping_type(value, target) if isinstance(value, (str, torch.device)) else value
+        # An int may be a seed. The CPU's functions read the index from CUDA's own name.
+        return map_keeping_type(value, target) if target != "cpu" and isinstance(value, (str, torch.device)) else value
 
     @wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,7 @@ from autopatch.parallel.meeting import Purpose
 from autopatch.patches import context, peers
 from autopatch.patches.arguments import Function
 from autopatch.patches.torch import averaging
+from autopatch.patches.torch.generators import as_one
 from autopatch.patches.transformers.context_parallel import RULE, caches, hooks
 from autopatch.patches.transformers.context_parallel.tokens import tensors_in
 
@@ -148,7 +149,7 @@ class Call:
         return _Note(shared, drawn, generators.states(self._device), why_whole, hooked, wants)
 
     def _meet(self, why_whole: str) -> str:
-        patience = float(context.setting("cp_wait"))  # type: ignore[arg-type]
+        patience = float(context.setting("cp_wait"))
         notes = meeting.meet(self.group, self._purpose, self._note(why_whole), patience)
         self._notes, self._meetings = [_Note(*note) for note in notes or ()], meeting.count(self.group)
         tables = [note.shared for note in self._notes]
@@ -186,6 +187,7 @@ class Call:
         """All that the model runs whole draws the same random numbers on each rank."""
         with ExitStack() as stack:
             if not self.why_whole:
+                stack.enter_context(as_one())
                 stack.enter_context(generators.alike([note.generators for note in self._notes], self._device))
             yield
 

@@ -71,7 +71,7 @@ class InProbe(attention.InLayer):
 
     def _check(self, module: nn.Module, /, *tensors: Any, **keywords: Any) -> None:
         query, key, value, mask = tensors
-        if any(part.dim() != 4 for part in tensors[:3]) or (len(query), query.size(2)) != self.tokens:
+        if any(part.dim() != 4 for part in tensors[:3]) or Tokens(len(query), query.size(2)) != self.tokens:
             raise Doubt("it regroups its tokens for attention")
         self.tracker.require(query, 2)
         has_own_keys = key.size(2) == self.tokens.length
