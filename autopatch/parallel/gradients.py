@@ -79,7 +79,8 @@ class Region:
                 elif start <= (number := source._sequence_nr()) < stop or any(number in span for span in self._spans):
                     waiting.append(source)
                 elif _INSIDE not in source.metadata:
-                    exits[index] = None
+                    is_cast = source.name() == "ToCopyBackward0"  # autocast keeps a weight's for later calls
+                    exits[index] = getattr(source.next_functions[0][0], "variable", None) if is_cast else None
             self._average(node, exits)
         return result
 

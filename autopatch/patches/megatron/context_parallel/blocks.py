@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autopatch.engine import outcomes
+from autopatch.parallel.gradients import entering
 from autopatch.parallel.split import Split
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
@@ -39,8 +40,13 @@ def split_sequences(original: Function) -> Function:
             outcomes.count_layer(_RULE, tower.name, why_whole)
             return original(self, **given)
         part = _shard(self, tower, given, group)
-        with _own_tokens(self, given, part) as arguments, shard.working_on(part), streams.of_rank(group.rank()):
-            output = original(self, **arguments)
+        with (
+            part.region.part() as close,
+            _own_tokens(self, given, part) as arguments,
+            shard.working_on(part),
+            streams.of_rank(group.rank()),
+        ):
+            output = close(original(self, **arguments))
         return part.split.gather(output, 0)
 
     return forward
@@ -112,7 +118,7 @@ def _shard(block: Any, tower: towers.Tower, given: dict[str, Any], group: Any) -
             'dispatcher needs as many from each. Set moe_token_dispatcher_type="alltoall".',
         )
     layout = Layout.repeated(split, groups.tp.size() if config.sequence_parallel else 1)
-    return shard.Shard(tower.name, split, layout, given.get("packed_seq_params"))
+    return shard.Shard(tower.name, split, layout, given.get("packed_seq_params"), gradients.region_of(block, group))
 
 
 @contextmanager
@@ -125,7 +131,7 @@ def _own_tokens(block: Any, given: dict[str, Any], part: shard.Shard) -> Iterato
     if isinstance(mask := given.get("context_mask"), Tensor) and mask.dim() > 1 and mask.size(-2) > 1:
         arguments["context_mask"] = part.layout.own(mask, -2)
     arguments["packed_seq_params"] = part.packed_for_rotary()
-    states = part.split.scatter(_input(block, given), 0)
+    states = entering(part.split.scatter(_input(block, given), 0))
     if block.pre_process:
         arguments["hidden_states"] = states
     else:

@@ -5,13 +5,16 @@ from __future__ import annotations
 from functools import partial, wraps
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from autopatch.parallel.gradients import Region, entering
 from autopatch.parallel.split import Linear, summed
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.megatron.context_parallel import groups
+from autopatch.patches.torch.averaging import Wrappers
 
 _RULE = "context-parallel-megatron.gradients"
 _LEAVES_OUT = "leaves out the ranks that share a sequence."
@@ -28,24 +31,61 @@ def shared(tensor: Any, group: Any) -> Any:
         return tuple(shared(item, group) for item in tensor)
     if not getattr(tensor, "requires_grad", False):
         return tensor
-    return Linear.apply(lambda whole: (whole.view_as(whole),), lambda part: (_mean(part, group),), tensor)[0]
+    return entering(Linear.apply(lambda whole: (whole.view_as(whole),), lambda x: (_mean(x, group),), tensor)[0])
+
+
+def region_of(block: Any, group: Any) -> Region:
+    """For whatever else the block reads. Its own parameters have hooks, which also see a fused layer's backward."""
+    own, wrappers = set(map(id, block.parameters())), Wrappers(group)
+
+    def is_left(leaf: Tensor) -> bool:
+        # A checkpoint is valid unless the gradients were asked for by autograd.grad or by inputs=.
+        if hasattr(leaf, "main_grad") and not torch.autograd._is_checkpoint_valid():
+            _must_be_replicated(getattr(leaf, "allreduce", True))
+            return False
+        return id(leaf) in own or wrappers.is_left(leaf)
+
+    return Region(group, is_left)
+
+
+def _must_be_replicated(is_replicated: bool) -> None:
+    if not is_replicated:
+        raise context.refusal(_RULE, "with --cp, a parallel expert's gradient is whole only once DDP has reduced it.")
 
 
 def average_unreduced(block: Any, group: Any) -> None:
     """Megatron's DDP takes that mean along with the data-parallel one. A script without it knows of no peers."""
     for parameter in block.parameters():
-        if not parameter.requires_grad or hasattr(parameter, "main_grad") or hasattr(parameter, "_is_averaged"):
+        if not parameter.requires_grad or hasattr(parameter, "_is_averaged"):
             continue
-        if (mesh := getattr(parameter, "device_mesh", None)) is not None:  # FSDP reduces over it, and calls no hook
+        is_reduced, is_replicated = hasattr(parameter, "main_grad"), getattr(parameter, "allreduce", True)
+        mesh = None if is_reduced else getattr(parameter, "device_mesh", None)
+        if mesh is not None:  # FSDP reduces over it, and calls no hook
             if not set(dist.get_process_group_ranks(group)) <= set(mesh.mesh.flatten().tolist()):
                 raise context.refusal(_RULE, f"FSDP's mesh {_LEAVES_OUT} Build it from {_WITH_PEERS}.")
-        elif not getattr(parameter, "allreduce", True):
+        elif not (is_reduced or is_replicated):
             raise context.refusal(
                 _RULE, "with --cp, expert parallelism needs Megatron's DistributedDataParallel around the model."
             )
         elif group.size() > 1:
-            parameter.register_hook(partial(_mean, group=group))
+            _average_first(parameter, group, is_reduced)
         parameter._is_averaged = True
+
+
+def _average_first(parameter: Tensor, group: Any, is_reduced: bool) -> None:
+    is_replicated = getattr(parameter, "allreduce", True)
+
+    def average(gradient: Tensor | None) -> Tensor | None:
+        is_hooked = any(getattr(hook, "__module__", "") != __name__ for hook in hooks.values())
+        if gradient is None or (is_reduced and not is_hooked):
+            return gradient
+        _must_be_replicated(is_replicated)
+        return _mean(gradient, group)
+
+    parameter.register_hook(average)
+    hooks = parameter._backward_hooks
+    for key in list(hooks)[:-1]:  # torch calls them in the order of insertion, which move_to_end does not change
+        hooks[key] = hooks.pop(key)
 
 
 def reduce_over_peers(original: Function) -> Function:

@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autopatch.engine import outcomes
+from autopatch.parallel.gradients import Region
 from autopatch.parallel.split import Split
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
@@ -27,6 +29,7 @@ class Shard:
     split: Split  # of the block's input, which sequence parallelism may have cut already
     layout: Layout  # of what attention sees
     packed: Any  # the script's packed_seq_params
+    region: Region
 
     @property
     def is_packed(self) -> bool:
@@ -69,7 +72,14 @@ def working_on(shard: Shard | None) -> Iterator[None]:
 def also_in_recompute(original: Function) -> Function:
     @wraps(original)
     def checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
-        return original(working_on(_current.get())(function), *args, **kwargs)
+        if (shard := _current.get()) is None:
+            return original(working_on(None)(function), *args, **kwargs)
+
+        def run(*inputs: Any) -> Any:  # in backward, these are leaves that stand for shards
+            with working_on(shard), shard.region.part(list(filter(torch.is_tensor, tree_leaves(inputs)))) as close:
+                return tree_map_only(Tensor, close, function(*inputs))
+
+        return original(run, *args, **kwargs)
 
     return checkpoint
 
