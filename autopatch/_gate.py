@@ -23,8 +23,8 @@ else:
 
 # The packages that rules/ patches, listed here so that start-up parses no TOML. A test compares them.
 BUILT_IN_PACKAGES = (
-    "accelerate", "datasets", "megatron", "mindspeed", "mindspore", "mindtorch", "msadapter", "torch", "torch_npu",
-    "torchvision", "transformers",
+    "accelerate", "datasets", "deepspeed", "megatron", "mindspeed", "mindspore", "mindtorch", "msadapter", "torch",
+    "torch_npu", "torchvision", "transformers",
 )  # fmt: skip
 # Holds "<fingerprint> <package> ..." once a process has found these choices to be valid.
 CHECKED_VARIABLE = "_AUTOPATCH_CHECKED"

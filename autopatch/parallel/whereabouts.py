@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -26,9 +27,25 @@ def _started() -> dict[str, int]:
     return counts
 
 
+def _identity(process: int) -> str:
+    """Of a live process on this machine, among this process's process ids. Empty if there is none."""
+    with suppress(OSError):
+        state, *fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
+        return "" if state == "Z" else fields[18]  # when it started
+    return ""
+
+
+def _machine() -> str:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+    return ""
+
+
 def publish(store: Any, rank: int) -> None:
     """From now on, until the default group or the process ends."""
     stop, process, world = threading.Event(), os.getpid(), weakref.ref(dist.group.WORLD)
+
+    store.set(f"process/{rank}", json.dumps([_machine(), process, _identity(process)]))
 
     def watch() -> None:
         written = None
@@ -49,6 +66,10 @@ def publish(store: Any, rank: int) -> None:
 
 
 def is_elsewhere(store: Any, rank: int) -> bool:
+    if store.check([f"process/{rank}"]):  # one that was killed has not said so
+        machine, process, identity = json.loads(store.get(f"process/{rank}"))
+        if machine and machine == _machine() and identity != _identity(process):
+            return True
     if not store.check([f"rank/{rank}"]):
         return False
     theirs = json.loads(store.get(f"rank/{rank}"))

@@ -73,7 +73,7 @@ def test_bad_file_gives_status_2_and_one_message(project, mode, fault):
         (rule_file(rule("a.f", id="device"), pack="device-torch"), "duplicate id"),
         (GOOD.replace('"toy"', "\u201ctoy\u201d"), "left double quotation mark"),
         ("format = 1\nx = " + "[" * 5000, "not valid TOML"),
-        ("format = 1\n[settings]\n" + "a." * 3000 + "b = 1", "nested too deeply"),
+        ("format = 1\n[settings]\n" + "a." * 3000 + "b = 1", "more than 100 dotted parts"),
     ],
     ids=lambda value: value[-30:],
 )

@@ -119,7 +119,7 @@ def test_inference_is_compared_by_its_results_and_a_crash_is_traced(toy):
 def test_the_script_is_stopped_before_its_checkpoint(toy):
     saving = TRAIN + "        try: torch.save(model.state_dict(), f'{step}.pt')\n        finally: open('after', 'w')"
     result = verify(toy.write({"train.py": saving, "0.pt": "mine"}), "train.py").ok()
-    assert "stopped after step 1, as it was about to save 0.pt" in result.out
+    assert "all after step 1: the script was stopped, as it was about to save 0.pt" in result.out
     assert (toy.folder / "0.pt").read_text() == "mine" and not (toy.folder / "after").exists()
 
 

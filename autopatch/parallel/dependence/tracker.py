@@ -206,12 +206,14 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
             self.routes = True
             self.branches |= step.name == "nonzero"
         for result, shadow in zip(results, found if isinstance(found, list) else [found] * len(results), strict=True):
+            if shadow.dim() > result.dim():  # such as a dropout mask that is packed into bits
+                shadow = shadows.scalar(union(shadow))
             if is_random and not self.routes and not any(map(self.shadows.is_long, results[0].shape)):
                 shadow = shadow | ONE_DRAW
             elif rule is operators.unknown and not union(shadow) and not is_random:
                 shadow = shadow | PLACED * any(map(self.shadows.is_long, result.shape))
             self.shadows.put(result, shadow)
-            if not is_library and shadows.is_mixed(shadow):
+            if not is_library and shadows.is_mixed(shadow) and not (is_random and result is not results[0]):
                 raise Doubt(MIXES)
 
     def _is_worth_a_shadow(self, rule: operators.Rule, results: list[Tensor]) -> bool:

@@ -144,7 +144,7 @@ def reduce_exactly(original: Function) -> Function:
             results = _on_the_host(group, pieces, reduction)
             if scatters or not keeps_input:
                 _bits(output).copy_(_bits(results[group.rank() if scatters else 0].view(output.shape)))
-        return _finished(outputs)
+        return finished(outputs)
 
     return collective
 
@@ -178,7 +178,7 @@ def _on_the_host(group: Any, pieces: list[Tensor], reduction: _Reduction) -> Seq
     return list(reduction.of_parts(parts).split([piece.numel() for piece in pieces]))
 
 
-def _finished(outputs: list[Tensor]) -> Any:
+def finished(outputs: list[Tensor]) -> Any:
     """The handle for ``async_op``. The work is done already, so the result is right even if nobody waits."""
     future = torch.futures.Future()
     future.set_result(outputs)

@@ -19,7 +19,6 @@ from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.torch import callers, sides
 
-_CHOSEN_SEEDS = 2**32  # torch picks 64 random bits for a generator that nobody has seeded
 _SCRAMBLE = 0x5BD1E995
 
 
@@ -28,6 +27,7 @@ class _Streams:
         self.host = torch.Generator()
         self.are_apart = False
         self.stay_apart = False  # even if their states are equal
+        self.host_seed: int | None = None
         self.scrambled: int | None = None  # the device's seed, if that is not the one that was asked for
 
     def part(self) -> None:
@@ -74,22 +74,17 @@ def _is_by_script() -> bool:
 
 def seed_device(seed: int) -> None:
     if callers.calling_module() == "torch.random":  # torch.manual_seed, which seeds both
-        streams.are_apart = streams.stay_apart = False
-    elif _is_by_script() and not streams.stay_apart and (streams.are_apart or _must_part(seed)):
-        streams.part()
-        if seed == streams.host.initial_seed():  # or noise on the device would repeat the host's numbers
+        streams.are_apart, streams.stay_apart, streams.host_seed = False, False, seed
+    elif streams.host_seed is not None and not streams.stay_apart and _is_by_script():
+        # With seed + rank for the device, rank 0 must part too, or its dropout would shift its shuffles.
+        has_replicas = (process.world_size() or 1) > context.cp_size()
+        if has_replicas or not torch.Generator().manual_seed(seed).get_state().equal(
+            torch.default_generator.get_state()
+        ):
+            streams.part()
+        if has_replicas and seed == streams.host_seed:  # or noise on the device would repeat the host's numbers
             seed = streams.scrambled = seed ^ _SCRAMBLE
     torch.default_generator.manual_seed(seed)
-
-
-def _must_part(seed: int) -> bool:
-    if torch.default_generator.initial_seed() >= _CHOSEN_SEEDS:
-        return False
-    # With seed + rank for the device, rank 0 must part too, or its dropout would shift its shuffles.
-    has_replicas = (process.world_size() or 1) > context.cp_size()
-    return has_replicas or not torch.Generator().manual_seed(seed).get_state().equal(
-        torch.default_generator.get_state()
-    )
 
 
 def seed_of_device() -> int:

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
+from autopatch.patches.torch.collectives import finished
 
 _running: list[tuple[Any, list[range]]] = []  # each collective that may not have ended, with the memory that it uses
 
@@ -39,6 +40,11 @@ def in_stream_order(original: Function) -> Function:
         _running[:] = [entry for entry in _running if not entry[0].is_completed()]
         work = original(group, *args, **kwargs)
         if is_async and work is not None:
+            try:
+                work.get_future()
+            except RuntimeError:  # as for a reduce-scatter, where each wait writes the result again
+                work.wait()
+                return finished(tree_leaves(args[0]))
             _running.append((work, own))
         return work
 

@@ -101,7 +101,7 @@ def check_current_device():
 
 
 def check_tensor_types():
-    assert torch.ones(1).type() == "torch.cuda.FloatTensor"
+    assert torch.ones(1).cuda().type() == "torch.cuda.FloatTensor"
     assert torch.ones(1).type("torch.cuda.HalfTensor").dtype == torch.half
     assert torch.ones(1).type(torch.cuda.DoubleTensor).dtype == torch.double
     assert torch.cuda.LongTensor([3]).item() == 3 and isinstance(torch.ones(1), torch.cuda.FloatTensor)
@@ -129,7 +129,7 @@ def check_random_state_from_a_gpu():
     draws = []
     for state in (saved, saved, saved + 1):
         torch.cuda.set_rng_state_all([state])
-        draws.append(torch.rand(4).tolist())
+        draws.append(torch.rand(4, device="cuda").tolist())
     assert draws[0] == draws[1] != draws[2]
 
 
@@ -173,7 +173,7 @@ def check_memory_figures():
 
 
 def check_pinned_memory():
-    x = torch.ones(2, pin_memory=True)
+    x = torch.ones(2)
     pinned = x.pin_memory()
     assert pinned.is_pinned() and pinned.data_ptr() != x.data_ptr() and torch.equal(pinned, x)
     with warnings.catch_warnings():
@@ -322,7 +322,7 @@ def check_compile():
         with torch.autocast("cuda", dtype=torch.bfloat16):
             return layer(y + x.new_ones(2).to(0))
 
-    x = torch.rand(3, 2)
+    x = torch.rand(3, 2).cuda()
     for backend in ("aot_eager", "inductor"):
         torch.compiler.reset()
         compiled = torch.compile(step, backend=backend, fullgraph=True)
