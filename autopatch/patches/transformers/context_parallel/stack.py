@@ -138,9 +138,10 @@ class InStack(scope.Scope):
             outcomes.count_layer(RULE, type(layer).__name__, "its input is not the batch's sequences")
             return forward(*args, **kwargs)
         call = call.edited(lambda _name, value: caches.left_out(value))
-        for tensor in tensors_in(call.values):  # such as an encoder's result; the probe must not be what gathers it
-            if isinstance(tensor, whole.Whole) and tokens.dim_of(tensor) is None:
-                tensor.resolved()
+        for name, value in call.values.items():  # the probe must not be what gathers, say, an encoder's result
+            for tensor in tensors_in(value):
+                if isinstance(tensor, whole.Whole) and (is_for_attention(name) or tokens.dim_of(tensor) is None):
+                    tensor.resolved()
         verdict = self._verdict(layer, forward, call, tokens)
         if not isinstance(verdict, str):
             return self._split(layer, forward, call, tokens, verdict)
