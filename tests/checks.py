@@ -4,7 +4,7 @@ import json
 import os
 import re
 import traceback
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 from unittest import SkipTest
 
@@ -25,7 +25,8 @@ def assert_passed(result):
 
 def need(requirement):
     wanted = Requirement(requirement)
-    if not wanted.specifier.contains(version(wanted.name), prereleases=True):
+    is_installed = any(distributions(name=wanted.name))
+    if not (is_installed and wanted.specifier.contains(version(wanted.name), prereleases=True)):
         raise SkipTest(f"needs {requirement}")
 
 

@@ -132,7 +132,7 @@ def test_megatron_matches_a_float64_formula(project):
     assert streams_are_apart and "RNG state changed" not in result.err
 
 
-@pytest.mark.slow(ending="just end")
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["destroy", "just end"])
 def test_gloo_job_exits_cleanly_thirty_times(project, ending):
     result = project.start("runner", SCRIPTS / "exits.py", 30, ending, env=CPU.env, timeout=600).ok()

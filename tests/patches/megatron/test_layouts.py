@@ -34,8 +34,9 @@ def errors(folder, launch):
 
 
 @pytest.fixture(scope="module")
-def on_two(errors):
-    return errors(2)
+def on_two(errors, request):
+    chosen = [item.callspec.params for item in request.session.items if getattr(item, "function", None) is test_layout]
+    return errors(2, *(case["name"] for case in chosen if case["ranks"] == 2))
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +58,7 @@ def test_a_nan_fails_the_comparison(place):
 
 
 @pytest.mark.slow(ranks="4")
+@pytest.mark.slow(name=("classic", "bf16 data", "bf16 te", "bf16 sequence", "moe with bias data", "mla data"))
 @pytest.mark.parametrize(("name", "ranks"), [(name, layout[0]) for name, layout in LAYOUTS.items()])
 def test_layout(request, name, ranks):
     found = request.getfixturevalue("on_two" if ranks == 2 else "on_four")

@@ -32,7 +32,7 @@ def results(tmp_path_factory):
     return of
 
 
-@pytest.mark.slow(target="npu", script="split_models")
+@pytest.mark.slow(target="npu", script=("split_models", "split_guards"))
 @pytest.mark.parametrize(("script", "check"), CHECKS)
 def test_on_each_rank(results, target, script, check):
     for of_rank in results(script, target):

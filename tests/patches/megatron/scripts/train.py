@@ -157,9 +157,11 @@ def resumed(name):
 if __name__ == "__main__":
     task, ranks, results = sys.argv[1], int(os.environ["WORLD_SIZE"]), {}
     fitting = [name for name in LAYOUTS if LAYOUTS[name][0] == ranks]
-    fitting.sort(key=lambda name: models.parallel_sizes(LAYOUTS[name][2]))  # new groups are slow to make
     names = {"reference": MODELS, "resumed": RESUMES, "layout": fitting}
-    for name in sys.argv[2:] or names[task]:
+    wanted = sys.argv[2:] or list(names[task])
+    if task == "layout":  # new groups are slow to make
+        wanted.sort(key=lambda name: models.parallel_sizes({**LAYOUTS, **SPLIT_LAYOUTS}[name][2]))
+    for name in wanted:
         print("running", name, file=sys.stderr, flush=True)
         results[name] = globals()[task](name)
         if dist.get_rank() == 0:
