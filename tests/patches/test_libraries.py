@@ -36,7 +36,9 @@ LlamaForCausalLM(config)(tokens, labels=tokens)
 
 
 def test_libraries_hear_no_cuda_and_still_take_cuda_arguments(project):
-    ask = "import torch\ndef ask(): return torch.cuda.is_available(), torch.cuda.device_count(), torch.ones(1).cuda().is_cuda"
+    ask = (
+        "from torch import cuda, ones\nask = lambda: (cuda.is_available(), cuda.device_count(), ones(1).to(0).is_cuda)"
+    )
     project.write({"site-packages/library.py": ask, "site-packages/named.py": ask, "mine.py": ask, "setup.py": ask})
     script = f"""
 import sys; sys.path.append("site-packages")

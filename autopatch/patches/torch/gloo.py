@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -87,3 +88,17 @@ def no_gaps(original: Function) -> Function:
         return original(group, tensors, *args, **kwargs)
 
     return collective
+
+
+def lists_of_any_sizes(original: Function) -> Function:
+    @wraps(original)
+    def alltoall(group: Any, outputs: list[Tensor], inputs: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+        sent = torch.cat([part.detach().reshape(-1) for part in inputs])
+        sizes = [part.numel() for part in outputs]
+        received = sent.new_empty(sum(sizes))
+        group.alltoall_base(received, sent, sizes, [part.numel() for part in inputs]).wait()
+        for output, part in zip(outputs, received.split(sizes), strict=True):
+            output.detach().copy_(part.view(output.shape))
+        return finished(outputs)
+
+    return alltoall
