@@ -22,7 +22,7 @@ _REDUCED = {*_INTEGER_OF_WIDTH.values(), torch.float16, torch.bfloat16, torch.fl
 # torch_npu reduces these as int32, but not in a reduce-scatter.
 _WIDENED = {torch.bool, torch.uint8}
 _IN_GLOO = _REDUCED - {torch.int16} | _WIDENED | {torch.float64}
-_GLOO_IS_RECENT = torch.__version__ >= "2.9"  # it has AVG, and a reduce-scatter of lists
+_GLOO_IS_RECENT = torch.__version__ >= "2.9"  # before, it has no AVG, and a reduce-scatter only sums one tensor
 _COMBINE = {
     "SUM": torch.add, "AVG": torch.add, "PREMUL_SUM": torch.add, "PRODUCT": torch.mul, "MIN": torch.minimum,
     "MAX": torch.maximum, "BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor,
@@ -131,7 +131,8 @@ def reduce_exactly(original: Function) -> Function:
             return original(group, *args, **kwargs)
         reduction = _Reduction.of([*args[count:], *kwargs.values()])
         keeps_input = scatters or reduction.root not in (None, group.rank())
-        is_in_gloo = target == "cpu" and (_GLOO_IS_RECENT or original.__name__ != "reduce_scatter")
+        is_old_scatter = scatters and (original.__name__ == "reduce_scatter" or reduction.name != "SUM")
+        is_in_gloo = target == "cpu" and (_GLOO_IS_RECENT or not is_old_scatter)
         if is_in_gloo and all(reduction.is_in_gloo(output.dtype) and output.is_contiguous() for output in outputs):
             if keeps_input and not scatters:  # gloo adds up in every rank's tensor
                 args = (_cloned(args[0]), *args[1:])

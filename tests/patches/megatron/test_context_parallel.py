@@ -57,7 +57,6 @@ def test_layout(folder, launched, name, ranks, model):
 @pytest.mark.parametrize(
     ("name", "check"), [(name, part) for name in LAUNCHES for part in LAUNCHES[name][4] if part in CHECKS]
 )
-@pytest.mark.slow(name="4 ranks")
 @TOWERS_IMPORT
 def test_beside_the_unsplit_model(launched, name, check):
     for rank in range(LAUNCHES[name][0]):
