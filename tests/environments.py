@@ -34,6 +34,18 @@ def python(name):
     return interpreter
 
 
+def with_releases(requirements):
+    """This interpreter's packages, with a few of them in other versions."""
+    folder = FOLDER / "+".join(requirements)
+    interpreter, stamp = folder / "bin/python", folder / "installed.txt"
+    if not stamp.exists():
+        execute([sys.executable, "-m", "venv", "--without-pip", folder], ROOT).ok()
+        (_packages(interpreter) / "beside.pth").write_text(f"{ROOT}\n{_packages(Path(sys.executable))}\n")
+        execute([interpreter, "-m", "pip", "install", "--no-compile", *requirements], ROOT, timeout=900).ok()
+        stamp.touch()
+    return interpreter
+
+
 def _interpreter_for(wanted):
     """From the PATH, or else from pyenv."""
     if not (version := re.search(r"(?m)^# python: (.*)", wanted)):

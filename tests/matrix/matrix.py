@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -15,6 +16,7 @@ from support import ROOT, execute
 CELLS = ("oldest", "mindspeed-llm", "vllm-ascend", "tested", "newest")  # "tested" is the environment of tests/run
 WITH_NPU = ("mindspeed-llm", "vllm-ascend", "tested")  # these run the tests on the fake NPU too
 COLUMNS = ("python", "torch", "transformers", "accelerate", "datasets", "megatron-core")
+_ABOUT_RELEASES = "a short test of the tested cell with, say, transformers==5.4.0,accelerate==1.12.0"
 TABLE = ROOT / "docs/versions.md"
 
 
@@ -35,13 +37,25 @@ def record(report):
             path.write_text(text[: line.start(1)] + known + text[line.end(1) :])
 
 
-def tests(python, has_npu):
+@contextmanager
+def recording(python, is_wanted):
+    """Before the tests, or the rules under test would step aside. Gives a function that keeps what it has added."""
+    before = {path: path.read_text() for path in ROOT.glob("rules/*.toml")} if is_wanted else {}
+    try:
+        if is_wanted:
+            record(doctor(python))
+        yield before.clear
+    finally:
+        for path, text in before.items():
+            path.write_text(text)
+
+
+def tests(python, *options):
     """How many passed, failed and were skipped."""
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.xml")
-        options = ["--numprocesses=2", "--dist=loadgroup", "-q", f"--junitxml={results}"]
-        options += ["--device=cpu"] * (not has_npu)
-        subprocess.run([python, "-m", "pytest", *options], cwd=ROOT)
+        common = ["--numprocesses=2", "--dist=loadgroup", "-q", f"--junitxml={results}"]
+        subprocess.run([python, "-m", "pytest", *common, *options], cwd=ROOT)
         counts = {
             name: int(value)
             for name, value in ElementTree.parse(results).find("testsuite").items()
@@ -51,17 +65,23 @@ def tests(python, has_npu):
     return counts["tests"] - failed - counts["skipped"], failed, counts["skipped"]
 
 
+def try_releases(pins, records):
+    """For a release between two cells."""
+    python = environments.with_releases(pins.split(","))
+    with recording(python, records) as keep:
+        passed, failed, skipped = tests(python, "--slow", "tests/matrix/test_release.py")
+        if passed and not (failed or skipped):
+            keep()
+    print(f"{pins}: {passed} pass, {failed} fail, {skipped} skipped", flush=True)
+    return passed and not (failed or skipped)
+
+
 def run(cell, records):
     python = sys.executable if cell == "tested" else environments.python(cell)
-    before = {path: path.read_text() for path in ROOT.glob("rules/*.toml")} if records else {}
-    passed = failed = 0
-    try:
-        if records:  # first, or the rules under test would step aside
-            record(doctor(python))
-        passed, failed, skipped = tests(python, cell in WITH_NPU)
-    finally:
-        for path, text in before.items() if failed or not passed else ():
-            path.write_text(text)
+    with recording(python, records) as keep:
+        passed, failed, skipped = tests(python, *["--device=cpu"] * (cell not in WITH_NPU))
+        if passed and not failed:
+            keep()
     report = doctor(python)
     for finding in report["findings"]:
         print(*finding.values(), sep="\n  ")
@@ -86,9 +106,11 @@ def run(cell, records):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="tests/matrix/run", description=__doc__)
     parser.add_argument("cells", nargs="*", metavar="CELL", help=f"of {', '.join(CELLS)}; all by default")
+    parser.add_argument("--release", action="append", default=[], metavar="PINS", help=_ABOUT_RELEASES)
     parser.add_argument("--record", action="store_true", help="if a cell's tests pass, add its fingerprints to rules/")
     arguments = parser.parse_args()
     if unknown := set(arguments.cells) - set(CELLS):
         parser.error(f"there is no cell {min(unknown)}")
-    outcomes = [run(cell, arguments.record) for cell in arguments.cells or CELLS]
+    outcomes = [try_releases(pins, arguments.record) for pins in arguments.release]
+    outcomes += [run(cell, arguments.record) for cell in arguments.cells or (() if outcomes else CELLS)]
     sys.exit(not all(outcomes))
