@@ -44,7 +44,11 @@ def test_right_operators_pass():
         ("npu_rms_norm", "norm"),
         ("npu_rotary_mul", "rotary"),
         ("npu_swiglu", "swiglu"),
-        pytest.param("npu_grouped_matmul", "experts", marks=pytest.mark.needs("transformers>=5.2")),
+        pytest.param(
+            "npu_grouped_matmul",
+            "experts",
+            marks=[pytest.mark.needs("transformers>=5.2"), pytest.mark.needs("torch>=2.9")],
+        ),
     ],
 )
 def test_a_faulty_operator_is_found(monkeypatch, operator, rule, factor):

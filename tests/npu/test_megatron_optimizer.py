@@ -1,6 +1,7 @@
 """Megatron's optimizer on an NPU: fused and foreach calls, the numbers of AdamW in float64, and unchanged state."""
 
 import importlib
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -73,7 +74,8 @@ def count_step(parameters, optimizer):
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_sync_or_call_for_each_parameter(fake_npu, build, kind):
     few, many = (count_step(*build({"num_layers": depth, **KINDS[kind]})) for depth in (1, 2))
-    assert few.syncs == many.syncs == 2  # the norm and the count of zeros, which Megatron returns as numbers
+    # The norm and the count of zeros, which Megatron returns as numbers. 0.12 also copies three from the host.
+    assert few.syncs == many.syncs == (5 if version("megatron-core").startswith("0.12") else 2)
     assert {"_fused_adamw_", "_foreach_norm", "_foreach_mul_"} <= many.operators.keys()
     # In bf16, Megatron itself copies each main parameter back into the model.
     assert (many.operators - few.operators).keys() <= (set() if kind == "plain" else {"copy_"})

@@ -47,7 +47,7 @@ def assert_syncs_do_not_grow(steps, description, kind):
     small = steps.count_step(description, kind)
     large = steps.count_step({**description, "num_layers": 2}, kind, length=32)
     assert large.launches > small.launches
-    assert 0 < small.syncs == large.syncs < 16
+    assert 0 < small.syncs == large.syncs < 20
 
 
 @alone

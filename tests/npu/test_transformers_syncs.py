@@ -13,6 +13,7 @@ SIZES = {
 }  # fmt: skip
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}
 # name: (model type, its settings, batch)
+GROUPED = [pytest.mark.needs("transformers>=5.2"), pytest.mark.needs("torch>=2.9")]  # or else experts are a loop
 CASES = {
     "padded": ("llama", {}, "padded"),
     "eager and padded": ("llama", {"attn_implementation": "eager"}, "padded"),
@@ -24,7 +25,7 @@ CASES = {
 
 alone, on_two = pytest.mark.patched, pytest.mark.patched(ranks=2, options=["--cp=2"])
 every_case = pytest.mark.parametrize(
-    "case", [pytest.param(name, marks=[pytest.mark.needs("transformers>=5.2")] * (name == "experts")) for name in CASES]
+    "case", [pytest.param(name, marks=GROUPED * (name == "experts")) for name in CASES]
 )
 
 

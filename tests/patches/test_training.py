@@ -5,9 +5,11 @@ import os
 import re
 import sys
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from support import MODES, ROOT, Project, execute, torchrun
 from targets import CPU
@@ -89,7 +91,9 @@ def test_ddp(project, mode, stock_on_two_ranks):
 @pytest.mark.xdist_group("fsdp2")
 def test_fsdp2(project, target, stock_on_two_ranks):
     result = project.start("runner", SCRIPTS / "loop.py", "fsdp2", ranks=2, env=target.env)
-    assert steps(result) == close_to(stock_on_two_ranks("loop.py", "fsdp2"), target)
+    # Before torch 2.9, stock FSDP2 on gloo sums the gradients that it should average.
+    way = "fsdp2" if Version(version("torch")) >= Version("2.9") else "ddp"
+    assert steps(result) == close_to(stock_on_two_ranks("loop.py", way), target)
     assert project.report()["device"] == target.name
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import product
@@ -59,9 +60,16 @@ def in_every_model(post_init: Function) -> Function:
     seen: WeakSet[type] = WeakSet()
 
     def visit(layer: nn.Module) -> None:
-        if type(layer) in seen:
-            return
-        seen.add(type(layer))
+        if type(layer) not in seen:
+            seen.add(type(layer))
+            visit_class(layer)
+        # Some releases keep the function on each layer too, and pickle wants the one that its name now gives.
+        if inspect.isfunction(kept := vars(layer).get("rotary_fn")):
+            current = getattr(sys.modules.get(kept.__module__), kept.__name__, None)
+            if getattr(current, "__wrapped__", None) is kept:
+                vars(layer)["rotary_fn"] = current
+
+    def visit_class(layer: nn.Module) -> None:
         bases = [base for base in type(layer).__mro__ if not base.__module__.startswith("torch.")]
         methods = [
             inspect.unwrap(value) for base in bases for value in vars(base).values() if inspect.isfunction(value)

@@ -385,6 +385,7 @@ def check_second_derivatives():
         for comparison in (compare_norm, compare_rotary, compare_swiglu, compare_grouped, compare_loss):
             torch.manual_seed(seed)
             comparison(seed, [torch.float64], twice=True)
+    checks.need("torch>=2.9")  # before, grouped queries go to SDPA itself
     for seed in range(150):
         inputs, _ = random_request(seed, [torch.float64])
         if inputs[4] is not None and inputs[3] is None and inputs[0].size(2) > 1:  # SDPA itself has none

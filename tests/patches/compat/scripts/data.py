@@ -1,5 +1,6 @@
 """The data pipeline under --enable compat-data. "meta" plays the accelerator: its tensors have no values."""
 
+import inspect
 import os
 import pickle
 from contextlib import contextmanager, suppress
@@ -103,9 +104,10 @@ def custom_mask(pattern):
     config = transformers.LlamaConfig(attn_implementation="sdpa")
     padding = torch.arange(7) >= torch.tensor([[0], [2]])
     with limits.no_vmap():
-        mask = transformers.masking_utils.create_causal_mask(
-            config, torch.zeros(2, 7, 1), padding, None, or_mask_function=pattern
-        ).clone()
+        create = transformers.masking_utils.create_causal_mask
+        places = {"cache_position": torch.arange(7)} if "cache_position" in inspect.signature(create).parameters else {}
+        mask = create(config, torch.zeros(2, 7, 1), padding, **places, past_key_values=None, or_mask_function=pattern)
+        mask = mask.clone()
     return mask, padding
 
 
