@@ -198,7 +198,8 @@ def _slots_in(holder: Any, wanted: Container[int]) -> Iterator[Slot]:
     if issubclass(kind, dict):
         yield from (DictSlot(holder, key) for key in keys(dict.items(holder)))
     if issubclass(kind, (list, collections.deque)):
-        yield from (Slot(holder, index) for index in keys(enumerate(holder)))
+        # With no pair for each item, which in a long list would set off the garbage collector.
+        yield from (Slot(holder, index) for index, item in enumerate(list(holder)) if id(item) in wanted)
     if kind in _PLAIN_COLLECTIONS:
         yield from (KeySlot(holder, key) for key in list(holder) if id(key) in wanted)
     if issubclass(kind, functools.partial):

@@ -12,6 +12,8 @@ from autopatch.patches.arguments import Function, editing
 from autopatch.patches.torch import callers
 from autopatch.patches.torch.names import map_device
 
+_PLAIN_FORMATS = (0, 2)  # NCHW and ND, in which memory is laid out as on any device
+
 
 def restore_location(original: Function) -> Function:
     target = context.device()
@@ -60,3 +62,16 @@ def constructor(original: Function) -> Function:
         return original(cls, *args, **kwargs)
 
     return __new__
+
+
+def pickled_as_torch_does(original: Function) -> Function:
+    @wraps(original)
+    def __reduce_ex__(self: Any, protocol: int) -> Any:
+        import torch_npu
+
+        is_plain = type(self) is torch.Tensor and self.device.type == "npu" and self.layout is torch.strided
+        if is_plain and not vars(self) and int(torch_npu.get_npu_format(self)) in _PLAIN_FORMATS:
+            return self._reduce_ex_internal(protocol)
+        return original(self, protocol)
+
+    return __reduce_ex__

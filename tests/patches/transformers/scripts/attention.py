@@ -101,13 +101,14 @@ def check_masks_that_a_script_makes():
     lowest = torch.finfo(torch.float32).min
     additive = torch.zeros(shown.shape, device=device()).masked_fill(~shown, lowest)
     sparse = additive.masked_fill(torch.arange(40, device=device()) % 2 == 1, -torch.inf)
+    with_bias = FUSED if torch.__version__ >= "2.9" else "its mask is a bias, which SDPA takes as it is"
     for attention, mask, outcome in [
         ("sdpa", shown, FUSED),
         ("eager", additive, FUSED),
         ("eager", additive + noise(2, 1, 40, 40), "its mask holds a bias"),
         ("eager", sparse, "its mask holds a bias"),
         # Where torch_npu is installed, stock's sdpa takes each nonzero entry of a bias for a hidden key.
-        ("sdpa" if is_patched() else "eager", noise(2, 1, 40, 40), FUSED),
+        ("sdpa" if is_patched() else "eager", noise(2, 1, 40, 40), with_bias),
     ]:
         results.append(step(model("llama", attention), {**batch(), "attention_mask": mask}, outcome))
     return results
