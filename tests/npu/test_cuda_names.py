@@ -56,6 +56,8 @@ MAP_LOCATIONS = {
 @pytest.mark.parametrize("is_zip", [True, False])
 @pytest.mark.parametrize("form", MAP_LOCATIONS)
 def test_map_location(target, form, is_zip):
+    if not is_zip and target.name == "npu" and torch.__version__ < "2.13":
+        pytest.skip("older torch_npu loads such a file only to the CPU")
     where, expected = MAP_LOCATIONS[form]
     file = saved({"weight": torch.arange(3.0).cuda()}, _use_new_zipfile_serialization=is_zip)
     loaded = torch.load(file, where() if callable(where) else where)["weight"]
