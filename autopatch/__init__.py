@@ -9,8 +9,8 @@ __all__ = ["AutopatchError", "activate", "deactivate", "on_cpu", "original", "re
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from autopatch.engine.api import AutopatchError, activate, deactivate, original, register, status
     from autopatch.patches.on_cpu import on_cpu
+    from autopatch.runtime.api import AutopatchError, activate, deactivate, original, register, status
 else:
 
     def __getattr__(name: str) -> object:
@@ -20,7 +20,7 @@ else:
             from autopatch.patches.on_cpu import on_cpu
 
             return on_cpu
-        from autopatch.engine import api
+        from autopatch.runtime import api
 
         return getattr(api, name)
 

@@ -100,7 +100,7 @@ class Gate:
 
     def ready_session(self) -> "Session | None":
         if self.session is None and self.watched:
-            from autopatch.engine.boot import boot
+            from autopatch.runtime.boot import boot
 
             boot()
         return self.session
@@ -202,6 +202,6 @@ def start() -> None:
     # The process that the user started must hear at exit of a rule of theirs that never applied.
     answers_for_rules = checked[1:] and os.environ.get(MAIN_VARIABLE) == str(os.getpid())
     if not is_checked or answers_for_rules or not GATE.watched.isdisjoint(sys.modules):
-        from autopatch.engine.boot import boot
+        from autopatch.runtime.boot import boot
 
         boot(at_startup=True)

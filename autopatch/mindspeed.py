@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from autopatch.engine import api
-from autopatch.engine.mindspeed_table import Entry, refresh_adapter
+from autopatch.runtime import api
+from autopatch.runtime.mindspeed_table import Entry, refresh_adapter
 
 __all__ = ["MindSpeedPatchesManager"]
 

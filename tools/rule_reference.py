@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autopatch.engine.options import Options
-from autopatch.engine.rules import Pack, Rule
-from autopatch.engine.table import Table, show
+from autopatch.table.options import Options
+from autopatch.table.rules import Pack, Rule
+from autopatch.table.table import Table, show
 
 HEAD = """\
 # Rule reference

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from autopatch._gate import GATE
+from autopatch.base import machine, outcomes, process
+from autopatch.base.errors import AutopatchError, StrictError
 from autopatch.checks import compare
 from autopatch.checks.compare import Call, Unchecked
-from autopatch.engine import machine, outcomes, process
 from autopatch.engine.counting import at_trace_time
-from autopatch.engine.errors import AutopatchError, StrictError
 from autopatch.patches.arguments import Function
 
 if TYPE_CHECKING:
-    from autopatch.engine.check_log import RuleChecks
+    from autopatch.checks.check_log import RuleChecks
     from autopatch.engine.session import Session
 
 _CALLS = 2  # of each kind, in each layer

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from autopatch import __version__
-from autopatch.engine.errors import UsageError, nearest
-from autopatch.engine.options import Options, parse_assignments, parse_size, split_names
+from autopatch.base.errors import UsageError, nearest
+from autopatch.table.options import Options, parse_assignments, parse_size, split_names
 
 _USAGE = """\
 autopatch [OPTIONS] script.py [ARGS...]       run a script; also -m MODULE, -c CODE

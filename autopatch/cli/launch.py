@@ -11,20 +11,21 @@ import signal
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
-from autopatch import devices
 from autopatch._gate import MAIN_VARIABLE
-from autopatch.engine import boot, process, ranks
-from autopatch.engine.errors import UsageError
-from autopatch.engine.options import Options, switched_off
+from autopatch.base import process
+from autopatch.base.errors import UsageError
+from autopatch.hardware import devices, ranks
+from autopatch.runtime import boot
+from autopatch.table.options import Options, switched_off
 
 if TYPE_CHECKING:
-    from autopatch.engine.table import Table
+    from autopatch.table.table import Table
 
 
 def checked_table(options: Options) -> Table:
     if lack := boot.missing_dependencies():
         raise UsageError(f"cannot start: {lack}.")
-    from autopatch.engine.table import Table
+    from autopatch.table.table import Table
 
     return Table(options.over(Options.from_environment()))
 
@@ -46,7 +47,7 @@ def become(command: list[str], options: Options, *, announce: bool) -> NoReturn:
 
 
 def _prepare(table: Table, announce: bool) -> None:
-    from autopatch.engine.messages import Messages
+    from autopatch.runtime.messages import Messages
 
     choice = devices.Choice(table.options.device or "auto")
     choice.check()

@@ -6,11 +6,11 @@ import os
 import sys
 from argparse import Namespace
 
+from autopatch.base import layout
+from autopatch.base.errors import UsageError
+from autopatch.base.process import say
 from autopatch.cli import arguments, launch
-from autopatch.engine import layout
-from autopatch.engine.errors import UsageError
-from autopatch.engine.options import Options, parse_size, split_names
-from autopatch.engine.process import say
+from autopatch.table.options import Options, parse_size, split_names
 
 _COMMANDS = ("exec", "doctor", "verify", "list", "explain", "path")
 

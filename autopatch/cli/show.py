@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import textwrap
 
-from autopatch import devices
-from autopatch.engine import versions
-from autopatch.engine.errors import RuleProblem, UsageError
-from autopatch.engine.rules import Rule
-from autopatch.engine.table import Table, show
+from autopatch.base import versions
+from autopatch.base.errors import RuleProblem, UsageError
+from autopatch.hardware import devices
+from autopatch.table.rules import Rule
+from autopatch.table.table import Table, show
 
 
 def _device(table: Table) -> str:

@@ -13,14 +13,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autopatch import devices
 from autopatch._gate import GATE
+from autopatch.base import layout, machine
+from autopatch.base.errors import UsageError
 from autopatch.doctor import ascend, patchers
 from autopatch.doctor.findings import LEVELS, Finding
-from autopatch.engine import layout, machine
-from autopatch.engine.errors import UsageError
-from autopatch.engine.rules import Rule
-from autopatch.engine.table import Table
+from autopatch.hardware import devices
+from autopatch.table.rules import Rule
+from autopatch.table.table import Table
 
 FORMAT = 1
 _LONGEST_STEP = 300  # seconds

@@ -8,17 +8,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from autopatch import devices
 from autopatch._gate import GATE
+from autopatch.base import versions
+from autopatch.base.errors import Missing, RuleProblem, Skipped, Wait, nearest
 from autopatch.doctor import helpers, patchers, signatures
 from autopatch.doctor.findings import Finding, Level
-from autopatch.engine import descriptors, reliance, rule_code, versions
-from autopatch.engine.errors import Missing, RuleProblem, Skipped, Wait, nearest
+from autopatch.engine import reliance, rule_code
 from autopatch.engine.resolve import Resolver
-from autopatch.engine.rules import Rule, Target
 from autopatch.engine.session import Session
-from autopatch.engine.slots import Slot, namespace
 from autopatch.engine.stack import failure
+from autopatch.hardware import devices
+from autopatch.rebind import descriptors
+from autopatch.rebind.slots import Slot, namespace
+from autopatch.table.rules import Rule, Target
 
 _Found = TypeVar("_Found")
 _FORWARD_ALL = "Give its function *args and **kwargs, and pass them on."

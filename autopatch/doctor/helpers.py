@@ -15,9 +15,9 @@ from types import ModuleType
 from typing import Any
 
 from autopatch._gate import BUILT_IN_PACKAGES
-from autopatch.engine.errors import nearest
-from autopatch.engine.rules import Rule
-from autopatch.engine.slots import namespace
+from autopatch.base.errors import nearest
+from autopatch.rebind.slots import namespace
+from autopatch.table.rules import Rule
 
 _Place = tuple[str, str]  # a module, and a name that it defines
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from autopatch._gate import BUILT_IN_PACKAGES, GATE
 from autopatch.doctor.findings import Finding, Level
-from autopatch.engine.rules import Rule
+from autopatch.table.rules import Rule
 
 
 class _Patcher(NamedTuple):

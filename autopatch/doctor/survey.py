@@ -10,17 +10,17 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from autopatch import devices
 from autopatch._gate import GATE
+from autopatch.base import machine
+from autopatch.base.errors import UsageError
 from autopatch.doctor import patchers
 from autopatch.doctor.examine import Examination, Unloadable, described
-from autopatch.engine import machine
-from autopatch.engine.errors import UsageError
-from autopatch.engine.messages import Messages
-from autopatch.engine.options import Options
-from autopatch.engine.rules import Rule
 from autopatch.engine.session import Session
-from autopatch.engine.table import Table
+from autopatch.hardware import devices
+from autopatch.runtime.messages import Messages
+from autopatch.table.options import Options
+from autopatch.table.rules import Rule
+from autopatch.table.table import Table
 
 
 class _Silent(Messages):

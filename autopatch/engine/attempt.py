@@ -7,9 +7,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from autopatch import devices
-from autopatch.engine import reliance, rule_code, versions
-from autopatch.engine.errors import (
+from autopatch.base import versions
+from autopatch.base.errors import (
     AutopatchError,
     Missing,
     RuleProblem,
@@ -19,12 +18,14 @@ from autopatch.engine.errors import (
     Wait,
     nearest,
 )
-from autopatch.engine.messages import cannot_apply
+from autopatch.engine import reliance, rule_code
 from autopatch.engine.resolve import Resolver
-from autopatch.engine.rules import Rule
-from autopatch.engine.slots import ABSENT, AttributeSlot, Slot, namespace
 from autopatch.engine.stack import Patch, failure
 from autopatch.engine.state import RuleState
+from autopatch.hardware import devices
+from autopatch.rebind.slots import ABSENT, AttributeSlot, Slot, namespace
+from autopatch.runtime.messages import cannot_apply
+from autopatch.table.rules import Rule
 
 if TYPE_CHECKING:
     from autopatch.engine.session import Session

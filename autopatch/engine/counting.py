@@ -9,10 +9,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from autopatch import devices
 from autopatch._gate import GATE
-from autopatch.engine.errors import RuleProblem
-from autopatch.engine.rules import Rule
+from autopatch.base.errors import RuleProblem
+from autopatch.hardware import devices
+from autopatch.table.rules import Rule
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
 

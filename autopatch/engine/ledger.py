@@ -10,14 +10,14 @@ import types
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from autopatch.engine import descriptors, references
+from autopatch.base.errors import RuleProblem
 from autopatch.engine.counting import Tally, counted
-from autopatch.engine.errors import RuleProblem
-from autopatch.engine.own_code import Kept, own_code
-from autopatch.engine.references import Search
-from autopatch.engine.rules import Rule
-from autopatch.engine.slots import Journal, Slot, namespace
 from autopatch.engine.stack import Layer, Patch, Place, Stack, name_for_pickle
+from autopatch.rebind import descriptors, references
+from autopatch.rebind.own_code import Kept, own_code
+from autopatch.rebind.references import Search
+from autopatch.rebind.slots import Journal, Slot, namespace
+from autopatch.table.rules import Rule
 
 # Held only while objects are swapped. A rule's code may import, so it never runs under this lock.
 _lock = threading.RLock()

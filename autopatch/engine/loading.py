@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autopatch._gate import GATE
-from autopatch.engine.slots import namespace
+from autopatch.rebind.slots import namespace
 
 
 def _spec(name: str) -> Any:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from autopatch.engine import descriptors, versions
-from autopatch.engine.errors import Missing
-from autopatch.engine.rules import Rule, Target
-from autopatch.engine.slots import Slot
+from autopatch.base import versions
+from autopatch.base.errors import Missing
+from autopatch.rebind import descriptors
+from autopatch.rebind.slots import Slot
+from autopatch.table.rules import Rule, Target
 
 if TYPE_CHECKING:
     from autopatch.engine.ledger import Ledger

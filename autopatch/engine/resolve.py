@@ -10,9 +10,9 @@ from types import ModuleType
 from typing import Any
 
 from autopatch._gate import GATE, WouldImport
-from autopatch.engine.errors import Missing, Wait, nearest
-from autopatch.engine.rules import Target
-from autopatch.engine.slots import ABSENT, AttributeSlot, Slot, namespace
+from autopatch.base.errors import Missing, Wait, nearest
+from autopatch.rebind.slots import ABSENT, AttributeSlot, Slot, namespace
+from autopatch.table.rules import Target
 
 
 class Resolver:

@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from autopatch._gate import GATE
-from autopatch.engine.errors import RuleProblem, Wait, nearest
-from autopatch.engine.rules import Reference, Rule
+from autopatch.base.errors import RuleProblem, Wait, nearest
+from autopatch.table.rules import Reference, Rule
 
 # The rules whose code is running now. A Python child that it starts leaves them out: it would
 # otherwise load the same code, and start a child of its own.

@@ -14,18 +14,20 @@ from typing import Any
 
 import wrapt
 
-from autopatch import devices
 from autopatch._gate import GATE
-from autopatch.engine import loading, npu_plugin, process, report, rule_code
+from autopatch.base import process
+from autopatch.base.errors import AutopatchError, UsageError
+from autopatch.checks.check_log import CheckLog
+from autopatch.engine import loading, rule_code
 from autopatch.engine.attempt import Attempt
-from autopatch.engine.check_log import CheckLog
-from autopatch.engine.errors import AutopatchError, UsageError
 from autopatch.engine.ledger import Ledger
-from autopatch.engine.messages import Messages
-from autopatch.engine.rules import Rule
 from autopatch.engine.state import RuleState
-from autopatch.engine.stop import exit_now, stop_run
-from autopatch.engine.table import Table
+from autopatch.hardware import devices, npu_plugin
+from autopatch.runtime import report
+from autopatch.runtime.messages import Messages
+from autopatch.runtime.stop import exit_now, stop_run
+from autopatch.table.rules import Rule
+from autopatch.table.table import Table
 
 
 class Session:

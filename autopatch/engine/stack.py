@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from autopatch.engine import descriptors
+from autopatch.base.errors import RuleProblem
 from autopatch.engine.counting import Tally, counted
-from autopatch.engine.errors import RuleProblem
-from autopatch.engine.rules import TABLE_PACK, Rule
-from autopatch.engine.slots import ABSENT, AttributeSlot, Bookkeeping, Journal, Slot, is_c_class, namespace
-from autopatch.engine.table import conflict
+from autopatch.rebind import descriptors
+from autopatch.rebind.slots import ABSENT, AttributeSlot, Bookkeeping, Journal, Slot, is_c_class, namespace
+from autopatch.table.rules import TABLE_PACK, Rule
+from autopatch.table.table import conflict
 
 
 class Patch(Bookkeeping):

@@ -6,7 +6,7 @@ from _thread import get_ident
 
 from autopatch.engine.counting import Tally
 from autopatch.engine.reliance import Comparison
-from autopatch.engine.rules import Rule
+from autopatch.table.rules import Rule
 
 
 class RuleState:

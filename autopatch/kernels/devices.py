@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from autopatch.engine import outcomes
-from autopatch.engine.errors import AutopatchError
+from autopatch.base import outcomes
+from autopatch.base.errors import AutopatchError
 
 NPU_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 NOT_AN_NPU_FLOAT = "a dtype other than float16, bfloat16 or float32"

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from autopatch.parallel import meeting
+from autopatch.parallel import rendezvous
 
 _made: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()  # for each default group, by size
 
@@ -18,5 +18,5 @@ def neighbours(size: int, timeout: timedelta | None = None) -> Any:
     groups = _made.setdefault(dist.group.WORLD, {})
     if size not in groups:
         groups[size] = dist.new_subgroups(size, timeout=timeout)[0]
-        meeting.prepare(groups[size], timeout or dist.default_pg_timeout)
+        rendezvous.prepare(groups[size], timeout or dist.default_pg_timeout)
     return groups[size]

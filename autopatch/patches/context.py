@@ -7,14 +7,14 @@ from types import CellType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from autopatch._gate import GATE
+from autopatch.base.errors import AutopatchError, Skipped
 from autopatch.engine.counting import is_checking
-from autopatch.engine.errors import AutopatchError, Skipped
-from autopatch.engine.slots import AttributeSlot, MemberSlot, Slot
+from autopatch.rebind.slots import AttributeSlot, MemberSlot, Slot
 
 if TYPE_CHECKING:
-    from autopatch.engine.rules import Value
     from autopatch.engine.session import Session
     from autopatch.patches.arguments import Function
+    from autopatch.table.rules import Value
 
 
 def _session() -> Session:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-from autopatch import devices
+from autopatch.hardware import devices
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

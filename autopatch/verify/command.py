@@ -9,11 +9,11 @@ import sys
 import tempfile
 from itertools import accumulate
 
-from autopatch import devices
-from autopatch.engine import process
-from autopatch.engine.errors import UsageError
-from autopatch.engine.options import switched_off
-from autopatch.engine.table import Table
+from autopatch.base import process
+from autopatch.base.errors import UsageError
+from autopatch.hardware import devices
+from autopatch.table.options import switched_off
+from autopatch.table.table import Table
 from autopatch.verify import results, search
 from autopatch.verify.results import PRECISIONS, Result
 from autopatch.verify.table import side_by_side

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from autopatch.verify.probe import link
+from autopatch.verify.recorder import link
 from autopatch.verify.results import Result
 
 _PATIENCE = 10  # seconds that the other ranks get, once one was about to save

@@ -8,15 +8,16 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from autopatch.engine import boot, process
-from autopatch.engine.errors import UsageError
-from autopatch.engine.table import Table
-from autopatch.verify.probe import link
+from autopatch.base import process
+from autopatch.base.errors import UsageError
+from autopatch.runtime import boot
+from autopatch.table.table import Table
 from autopatch.verify.ranks import Ranks
+from autopatch.verify.recorder import link
 from autopatch.verify.results import Result
 
 SPLITTING = "--cp"  # stands among the suspects for all of context parallelism, whose rules work only together
-_PROBE, _PROBE_PACK = str(Path(__file__).parent / "probe/rules.toml"), "autopatch-verify"
+_PROBE, _PROBE_PACK = str(Path(__file__).parent / "recorder/rules.toml"), "autopatch-verify"
 
 
 def suspects_in(table: Table, keep: Collection[str]) -> dict[str, list[str]]:

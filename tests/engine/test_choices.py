@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from autopatch.engine.options import Options
+from autopatch.table.options import Options
 from support import ROOT, rule, rule_file
 
 F = "def f(): return 1\n"

@@ -5,10 +5,10 @@ import codecs
 import pytest
 
 from autopatch._gate import BUILT_IN_PACKAGES
-from autopatch.engine.errors import UsageError
-from autopatch.engine.options import Options
-from autopatch.engine.rule_files import read_pack
-from autopatch.engine.table import Table
+from autopatch.base.errors import UsageError
+from autopatch.table.options import Options
+from autopatch.table.rule_files import read_pack
+from autopatch.table.table import Table
 from support import FIXES, ROOT, rule, rule_file
 
 GOOD = rule_file(rule("a.f", why="Très bien."))
@@ -171,8 +171,8 @@ def test_every_built_in_rule_says_why_and_is_in_a_family():
 def test_reading_the_rules_imports_no_library(project):
     script = """
         import sys
-        from autopatch.engine.options import Options
-        from autopatch.engine.table import Table
+        from autopatch.table.options import Options
+        from autopatch.table.table import Table
 
         print(len(Table(Options()).rules) > 0, "torch" in sys.modules)
     """

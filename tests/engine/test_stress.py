@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from autopatch.engine.errors import UsageError
-from autopatch.engine.options import Options
-from autopatch.engine.rule_files import read_pack
-from autopatch.engine.rules import Target
-from autopatch.engine.table import Table
+from autopatch.base.errors import UsageError
+from autopatch.table.options import Options
+from autopatch.table.rule_files import read_pack
+from autopatch.table.rules import Target
+from autopatch.table.table import Table
 from support import ROOT, execute, rule, rule_file
 
 F = "def f(): return 1\n"
@@ -194,7 +194,7 @@ def test_any_rule_file_is_read_or_refused_by_name(tmp_path, monkeypatch):
         tail=f'[[setting]]\nname = "s"\ndefault = 1\n[settings]\n{options}\ncheck = true',
     )
     built_in = [read_pack(str(ROOT / "rules/compat-launch.toml"), built_in=True)]
-    monkeypatch.setattr("autopatch.engine.table._built_in_packs", lambda: list(built_in))  # not all, 4,000 times
+    monkeypatch.setattr("autopatch.table.table._built_in_packs", lambda: list(built_in))  # not all, 4,000 times
     path, rng, accepted = tmp_path / "fuzzed.toml", random.Random(0), 0
     for _ in range(4000 * ROUNDS):
         path.write_text(text := mutated(rng, whole), encoding="utf-8")

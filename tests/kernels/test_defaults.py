@@ -1,7 +1,7 @@
 """No GPU has measured the kernels, so on CUDA they wait for --enable. Rules that correct results do not."""
 
-from autopatch.engine.options import Options
-from autopatch.engine.table import Table
+from autopatch.table.options import Options
+from autopatch.table.table import Table
 
 
 def on_for_cuda(prefix, **options):

@@ -78,7 +78,7 @@ def assert_syncs_do_not_grow(case, stock):
 
 @pytest.fixture(autouse=True)
 def masks_count_as_long(monkeypatch):
-    monkeypatch.setattr("autopatch.patches.transformers.intervals._SCANNED_AT_ONCE", 1000)
+    monkeypatch.setattr("autopatch.patches.transformers.kernels.intervals._SCANNED_AT_ONCE", 1000)
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autopatch.patches import context, peers
+from autopatch.patches import context, cp_group
 from autopatch.patches.arguments import Function
 
 
@@ -18,7 +18,7 @@ class _GroupView:
 
     def __init__(self, state: Any, *, only_rank_0_is_first: bool = False) -> None:
         self._state = state
-        self.num_processes, self.process_index = peers.as_data_parallel(state.num_processes, state.process_index)
+        self.num_processes, self.process_index = cp_group.as_data_parallel(state.num_processes, state.process_index)
         if only_rank_0_is_first and state.process_index and not self.process_index:
             self.process_index = _NotTheFirst(0)
 
@@ -66,7 +66,7 @@ def loader_for_groups(original: Function) -> Function:
         if given.get("torch_device_mesh"):
             cause = "accelerate's own parallelism_config cannot be combined with --cp. Use one of the two."
             raise context.refusal("context-parallel-accelerate.loader", cause)
-        seat = peers.as_data_parallel(given.get("num_processes"), given.get("process_index"))
+        seat = cp_group.as_data_parallel(given.get("num_processes"), given.get("process_index"))
         given["num_processes"], given["process_index"] = seat
         return original(*call.args, **call.kwargs)
 
@@ -124,7 +124,7 @@ def _is_first_of_its_group() -> bool:
 
 def gather_each_group_once(original: Function) -> Function:
     def without_peers(gathered: torch.Tensor) -> torch.Tensor:
-        by_rank = gathered.unflatten(0, (peers.world_size(), len(gathered) // peers.world_size()))
+        by_rank = gathered.unflatten(0, (cp_group.world_size(), len(gathered) // cp_group.world_size()))
         return by_rank[:: context.cp_size()].flatten(0, 1)
 
     @wraps(original)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from autopatch import devices
-from autopatch.engine import process
+from autopatch.base import process
+from autopatch.hardware import devices
 from autopatch.patches import context
 from autopatch.patches.accelerate import launchers
 from autopatch.patches.arguments import Function

@@ -10,7 +10,7 @@ from typing import Any
 import multiprocess
 import multiprocess.pool
 
-from autopatch import devices
+from autopatch.hardware import devices
 from autopatch.patches.arguments import Function
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.torch import generators
+from autopatch.patches.torch.cpu import generators
 
 
 def drop_false_alarm(module: ModuleType) -> None:

@@ -13,8 +13,9 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
-from autopatch.patches.megatron import norms, readings
+from autopatch.patches.megatron import norms
 from autopatch.patches.megatron.extra_state import IgnoresExtraState, WithEmptyExtraState
+from autopatch.patches.megatron.kernels import readings
 
 
 def _placement(config: Any) -> dict[str, Any]:

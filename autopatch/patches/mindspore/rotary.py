@@ -9,8 +9,8 @@ from typing import Any
 import mindspore
 from mindspore import ops
 
-from autopatch import devices
-from autopatch.engine import outcomes
+from autopatch.base import outcomes
+from autopatch.hardware import devices
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 
@@ -18,7 +18,7 @@ from autopatch.patches.arguments import Function
 def rotary_position_embedding(x: Any, cos: Any, sin: Any, mode: int = 0) -> Any:
     """In place of MindSpeed's operator."""
     if not isinstance(x, mindspore.Tensor):  # both libraries are installed, and --enable turned this on
-        from autopatch.patches.torch import rotary
+        from autopatch.patches.torch.npu import rotary
 
         return rotary.rotary_position_embedding(x, cos, sin, mode)
     # mindtorch cannot use a tensor that it did not make.

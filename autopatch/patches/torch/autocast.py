@@ -10,7 +10,8 @@ import torch
 from autopatch.engine.counting import at_trace_time
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.torch import autocast_operators, callers, sides
+from autopatch.patches.torch import callers
+from autopatch.patches.torch.cpu import autocast_operators, sides
 
 _stock_dtype, _stock_set_dtype = torch.get_autocast_dtype, torch.set_autocast_dtype
 _stock_enabled = torch.is_autocast_enabled

@@ -10,7 +10,8 @@ import torch
 
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.torch import callers, properties, runtime, sides
+from autopatch.patches.torch import callers, properties, runtime
+from autopatch.patches.torch.cpu import sides
 from autopatch.patches.torch.names import map_tensor_type, tensor_type_prefix
 
 

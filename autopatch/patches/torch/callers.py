@@ -13,7 +13,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-from autopatch.engine import layout
+from autopatch.base import layout
 from autopatch.engine.counting import at_trace_time
 from autopatch.patches import context
 

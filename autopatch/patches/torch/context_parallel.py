@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autopatch.patches import context, peers
+from autopatch.patches import context, cp_group
 from autopatch.patches.arguments import Function
 from autopatch.patches.torch import callers
 
@@ -22,7 +22,7 @@ def make_groups(original: Function) -> Function:
     @wraps(original)
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        peers.group(inspect.signature(original).bind(*args, **kwargs).arguments.get("timeout"))
+        cp_group.group(inspect.signature(original).bind(*args, **kwargs).arguments.get("timeout"))
         return result
 
     return init_process_group
@@ -35,7 +35,7 @@ def same_samples_for_peers(original: Function) -> Function:
     def __init__(*args: Any, **kwargs: Any) -> None:
         call = signature.bind(*args, **kwargs)
         given = call.arguments
-        given["num_replicas"], given["rank"] = peers.as_data_parallel(given.get("num_replicas"), given.get("rank"))
+        given["num_replicas"], given["rank"] = cp_group.as_data_parallel(given.get("num_replicas"), given.get("rank"))
         original(*call.args, **call.kwargs)
 
     return __init__
@@ -45,7 +45,7 @@ def deepspeed_batch_of_groups(original: Function) -> Function:
     @wraps(original)
     def _configure_train_batch_size(self: Any) -> Any:
         ranks = self.world_size
-        if dist.is_initialized() and ranks == peers.world_size():
+        if dist.is_initialized() and ranks == cp_group.world_size():
             self.world_size = ranks // context.cp_size()
         try:
             return original(self)

@@ -10,9 +10,10 @@ import torch
 
 from autopatch.patches import context
 from autopatch.patches.arguments import Function, editing
-from autopatch.patches.torch import callers, sides, transfers
+from autopatch.patches.torch import callers
+from autopatch.patches.torch.cpu import sides, transfers
+from autopatch.patches.torch.cpu.sides import Side
 from autopatch.patches.torch.names import map_device, map_keeping_type, map_tensor_type
-from autopatch.patches.torch.sides import Side
 
 # torch itself builds CUDA devices as keys and for comparisons, and those must stay what they are.
 # These of its modules build them from what the user gave.

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 import torch
 
 import autopatch
-from autopatch.engine.errors import AutopatchError
+from autopatch.base.errors import AutopatchError
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.torch import cpu_runtime
+from autopatch.patches.torch.cpu import cpu_runtime
 from autopatch.patches.torch.names import map_keeping_type
 
 

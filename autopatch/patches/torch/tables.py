@@ -8,10 +8,10 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
-from autopatch.engine.errors import AutopatchError
-from autopatch.engine.rules import Rule
+from autopatch.base.errors import AutopatchError
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
+from autopatch.table.rules import Rule
 
 # A call that torch can run as it stands gives the same result with their wraps and without.
 _KEEP_RESULTS = ("device", "compat")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopatch import devices
+from autopatch.hardware import devices
 from autopatch.patches.arguments import Function
 
 _LARGEST_SHIFT = 16  # scaling first rounds at the size of the shift, where stock's subtraction may be exact

@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers.image_processing_utils import BatchFeature
 from transformers.image_utils import SizeDict
 
-from autopatch.engine import outcomes
+from autopatch.base import outcomes
 from autopatch.patches.arguments import Function
 
 _RULE = "compat-data.qwen-images"

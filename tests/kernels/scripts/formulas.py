@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import checks
 import fake_cann
-from autopatch.engine import outcomes
+from autopatch.base import outcomes
 from autopatch.kernels import loss
 from autopatch.kernels.attention import Options, Packing, attend, attend_packed, padding
 from autopatch.kernels.grouped import grouped_matmul, grouped_matmul_by_ends

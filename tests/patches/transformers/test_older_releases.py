@@ -74,7 +74,7 @@ def outcomes_of(layer):
 def test_attention_that_a_layer_writes_out(function, outcome):
     import torch
 
-    from autopatch.patches.transformers import attention
+    from autopatch.patches.transformers.kernels import attention
 
     def forward(self, query, key, value, attention_mask):
         return function(query, key, value, attention_mask)

@@ -194,7 +194,7 @@ def test_a_long_mask_is_described_as_a_scan_of_it_would(seed, monkeypatch):
 
     from transformers import masking_utils as masks
 
-    from autopatch.patches.transformers import intervals
+    from autopatch.patches.transformers.kernels import intervals
 
     pick = random.Random(seed)
     tokens = pick.choice([2, 7, 64, 130])

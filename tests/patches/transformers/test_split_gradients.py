@@ -319,6 +319,6 @@ def test_a_gather_of_features_is_warned_of():
 
 
 def test_the_group_has_the_timeout_of_the_script():
-    from autopatch.patches import peers
+    from autopatch.patches import cp_group
 
-    assert peers.group()._get_backend(torch.device("cpu")).options._timeout == timedelta(seconds=90)
+    assert cp_group.group()._get_backend(torch.device("cpu")).options._timeout == timedelta(seconds=90)

@@ -18,8 +18,9 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 import autopatch
 import checks
 from autopatch._gate import GATE
-from autopatch.engine import api, outcomes
-from autopatch.engine.check_log import CheckLog
+from autopatch.base import outcomes
+from autopatch.checks.check_log import CheckLog
+from autopatch.runtime import api
 
 DEVICE = os.environ["AUTOPATCH_DEVICE"]
 NORM, MLP = RULES["wrong_epsilon"], RULES["wrong_derivative"]
@@ -120,7 +121,7 @@ def check_our_kernels_pass_and_the_run_is_the_same_to_the_bit():
 
 def check_a_fault_in_our_own_kernels_is_found():
     from autopatch.kernels.loss import chunks
-    from autopatch.patches.transformers import attention, gated, norms, rotary
+    from autopatch.patches.transformers.kernels import attention, gated, norms, rotary
 
     with active(check=False):
         expected = llama.train(llama.build())

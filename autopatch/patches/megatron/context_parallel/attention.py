@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from autopatch.parallel.ulysses import Exchange, Heads
-from autopatch.patches.megatron.attention import Call
 from autopatch.patches.megatron.context_parallel.layout import Layout
+from autopatch.patches.megatron.kernels.attention import Call
 
 COUNTED_AS = "context-parallel-megatron.blocks"
 

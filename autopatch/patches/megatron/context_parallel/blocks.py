@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autopatch.engine import outcomes
+from autopatch.base import outcomes
 from autopatch.parallel.gradients import entering
 from autopatch.parallel.split import Split
 from autopatch.patches import context

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from autopatch.engine import outcomes
+from autopatch.base import outcomes
 from autopatch.parallel.gradients import Region
 from autopatch.parallel.split import Split
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.megatron.attention import Call
 from autopatch.patches.megatron.context_parallel import attention
 from autopatch.patches.megatron.context_parallel.layout import Layout
+from autopatch.patches.megatron.kernels.attention import Call
 
 
 @dataclass(frozen=True)

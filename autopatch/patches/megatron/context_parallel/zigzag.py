@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopatch.engine import outcomes
+from autopatch.base import outcomes
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.megatron import extensions, process_groups, readings
-from autopatch.patches.megatron.attention import Call
+from autopatch.patches.megatron import extensions, process_groups
 from autopatch.patches.megatron.context_parallel import attention, streams, support
 from autopatch.patches.megatron.context_parallel.layout import Layout, zigzag_runs
+from autopatch.patches.megatron.kernels import readings
+from autopatch.patches.megatron.kernels.attention import Call
 
 _RULE = "megatron-parallel.context-parallel-size"
 

@@ -14,13 +14,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from autopatch.parallel import digests, gradients, meeting
+from autopatch.parallel import digests, gradients, rendezvous
 from autopatch.parallel import random as generators
-from autopatch.parallel.meeting import Purpose
-from autopatch.patches import context, peers
+from autopatch.parallel.rendezvous import Purpose
+from autopatch.patches import context, cp_group
 from autopatch.patches.arguments import Function
 from autopatch.patches.torch import averaging
-from autopatch.patches.torch.generators import as_one
+from autopatch.patches.torch.cpu.generators import as_one
 from autopatch.patches.transformers.context_parallel import RULE, caches, hooks
 from autopatch.patches.transformers.context_parallel.tokens import tensors_in
 
@@ -63,7 +63,7 @@ class Call:
 
     @cached_property
     def why_whole(self) -> str:
-        peers.world_size()
+        cp_group.world_size()
         if _generating.get():
             return "it was generating"
         reason = self._why_not_splittable()
@@ -99,7 +99,7 @@ class Call:
     def group(self) -> Any:
         if not dist.is_initialized():  # a script for one device
             dist.init_process_group(dist.get_default_backend_for_device(self._device))
-        return peers.group()
+        return cp_group.group()
 
     @cached_property
     def _wrappers(self) -> averaging.Wrappers:
@@ -150,8 +150,8 @@ class Call:
 
     def _meet(self, why_whole: str) -> str:
         patience = float(context.setting("cp_wait"))
-        notes = meeting.meet(self.group, self._purpose, self._note(why_whole), patience)
-        self._notes, self._meetings = [_Note(*note) for note in notes or ()], meeting.count(self.group)
+        notes = rendezvous.meet(self.group, self._purpose, self._note(why_whole), patience)
+        self._notes, self._meetings = [_Note(*note) for note in notes or ()], rendezvous.count(self.group)
         tables = [note.shared for note in self._notes]
         different = sorted(name for name in set().union(*tables) if len({table.get(name) for table in tables}) > 1)
         if different and self._purpose is Purpose.TRAINING:
@@ -159,7 +159,7 @@ class Call:
         if notes and not different:
             return next(filter(None, (note.why_whole for note in self._notes)), "")
         self._notes = []
-        meeting.part_ways(self.group)
+        rendezvous.part_ways(self.group)
         context.warn(
             "the ranks that share a sequence did not all make one call with one batch. Until their next training step, "
             f"each runs whole sequences, which takes more memory. An evaluation waits for cp_wait = {patience:g} s."
@@ -219,7 +219,7 @@ def _all_start(group: Any, ranks: str, call: int, wrappers: averaging.Wrappers) 
     if torch.is_grad_enabled():
         cause = "a split call has no second derivatives. For create_graph=True, give the call use_cache=True."
         raise context.refusal(RULE, cause)
-    notes = meeting.meet(group, Purpose.BACKWARD, [call, wrappers.reservations()], 0)
+    notes = rendezvous.meet(group, Purpose.BACKWARD, [call, wrappers.reservations()], 0)
     if notes is None or any(note[0] != call for note in notes):
         raise context.refusal(RULE, f"{ranks} have split a call, but not all of them run backward through it.")
     return [note[1] for note in notes]

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.transformers import layers
 from autopatch.patches.transformers.context_parallel import RULE, scope
 from autopatch.patches.transformers.context_parallel.attention import InShard
-from autopatch.patches.transformers.context_parallel.probe import InProbe
+from autopatch.patches.transformers.context_parallel.proof import InProbe
+from autopatch.patches.transformers.kernels import layers
 
 
 def adapt(layer: nn.Module) -> None:

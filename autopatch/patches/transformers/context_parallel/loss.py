@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from autopatch.kernels.loss import Logits, Share
 from autopatch.parallel.split import Split, summed
 from autopatch.patches.arguments import Function
-from autopatch.patches.transformers import loss
 from autopatch.patches.transformers.context_parallel import model, whole
+from autopatch.patches.transformers.kernels import loss
 
 RULE = "context-parallel-transformers.loss"
 

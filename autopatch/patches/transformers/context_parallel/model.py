@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autopatch.engine import outcomes
+from autopatch.base import outcomes
 from autopatch.engine.counting import at_trace_time
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.transformers import layers
-from autopatch.patches.transformers.context_parallel import RULE, caches, probe, scope, stack, whole
+from autopatch.patches.transformers.context_parallel import RULE, caches, layer_loop, proof, scope, whole
 from autopatch.patches.transformers.context_parallel.attention import InLayer
 from autopatch.patches.transformers.context_parallel.call import Call
 from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, mapped
+from autopatch.patches.transformers.kernels import layers
 
 _call: ContextVar[Call | None] = ContextVar("autopatch_call", default=None)
 
@@ -51,7 +51,7 @@ def _wrap(original: Function) -> Function:
         call = Call(self, arguments.values)
         token = _call.set(call)
         try:
-            with call.in_step() if _has_text(arguments) and stack.has_layers(self) else nullcontext():
+            with call.in_step() if _has_text(arguments) and layer_loop.has_layers(self) else nullcontext():
                 output = mapped(whole.gathered, _run(call, self, original, arguments))
         finally:
             _call.reset(token)
@@ -86,14 +86,15 @@ def _run(call: Call, model: Any, original: Function, arguments: Arguments) -> An
         return arguments.given_to(original.__get__(model))
 
     values, place = arguments.values, scope.current()
-    own_layers = stack.layers_of(model)
-    is_under_way = isinstance(place, stack.InStack) and place.layers == own_layers  # this is a base class's forward
+    own_layers = layer_loop.layers_of(model)
+    # True in the forward of a base class, which the model's own forward has called.
+    is_under_way = isinstance(place, layer_loop.InStack) and place.layers == own_layers
     if is_under_way or not own_layers or not _has_text(arguments):
         return stock()
 
     caches.refuse_unfilled(values)
     tokens, reason = Tokens(*_text(arguments).shape[:2]), call.why_whole
-    if not reason and tokens.length < stack.shortest(call.group):
+    if not reason and tokens.length < layer_loop.shortest(call.group):
         reason = "its sequences were too short"
     if not reason and tokens.length == tokens.batch:
         reason = "its batch had as many sequences as each had tokens, so that no shape told which are the tokens"
@@ -106,8 +107,8 @@ def _run(call: Call, model: Any, original: Function, arguments: Arguments) -> An
             return stock()
 
     if getattr(call.model, "_tp_size", None) not in (None, 1):
-        raise stack.refusal(call.model, model, probe.SPLIT_ALREADY)
-    inside = stack.InStack(call, own_layers, stack.norms_of(model), tokens)
+        raise layer_loop.refusal(call.model, model, proof.SPLIT_ALREADY)
+    inside = layer_loop.InStack(call, own_layers, layer_loop.norms_of(model), tokens)
     with inside.entered():
         output = stock()
     inside.finish()

@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import wraps
 from typing import Any
 
-from autopatch.engine import process
-from autopatch.patches import context, peers
+from autopatch.base import process
+from autopatch.patches import context, cp_group
 from autopatch.patches.arguments import Function, editing
 from autopatch.patches.torch import callers
 
@@ -36,8 +36,8 @@ def seed_for_each_group(original: Function) -> Function:
 def rebalance_among_groups(original: Function) -> Function:
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        if {"dp_size", "rank", "effective_batch_size"} <= kwargs.keys() and kwargs["dp_size"] == peers.world_size():
-            kwargs["dp_size"], kwargs["rank"] = peers.as_data_parallel(kwargs["dp_size"], kwargs["rank"])
+        if {"dp_size", "rank", "effective_batch_size"} <= kwargs.keys() and kwargs["dp_size"] == cp_group.world_size():
+            kwargs["dp_size"], kwargs["rank"] = cp_group.as_data_parallel(kwargs["dp_size"], kwargs["rank"])
             kwargs["effective_batch_size"] //= context.cp_size()
         original(self, *args, **kwargs)
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from autopatch.parallel.dependence import premises
 from autopatch.patches.arguments import Function
-from autopatch.patches.transformers.context_parallel import indexer, probe
+from autopatch.patches.transformers.context_parallel import indexer, proof
 from autopatch.patches.transformers.context_parallel.attention import Findings
 from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, is_for_attention, tensors_in
 
@@ -35,11 +35,11 @@ class Verdicts:
 
     def __init__(self, layers: list[nn.Module], ranks: int, setting: object) -> None:
         self._layers, self._ranks = layers, ranks
-        self._probe: probe.Probe | None = None
+        self._probe: proof.Probe | None = None
         modules = [part for layer in layers for part in layer.modules()]
         # Whether there is a mask differs between groups, and all of them must call a part whose weights are sharded.
         self._ignores_masks = any(map(_fetches_its_weights, set(modules) - set(layers)))
-        now, kept = [setting, *premises.of_modules(modules, probe.LIBRARIES)], _proofs.setdefault(layers[0], [])
+        now, kept = [setting, *premises.of_modules(modules, proof.LIBRARIES)], _proofs.setdefault(layers[0], [])
         for self._proof in kept:
             if self._proof.of_modules == now and self._proof.of_code == self._of_code():
                 break
@@ -48,7 +48,7 @@ class Verdicts:
             kept[:] = [self._proof, *kept[: _MOST_KEPT - 1]]
 
     def _of_code(self) -> list[Any]:
-        return premises.of_code(self._proof.code, probe.LIBRARIES)
+        return premises.of_code(self._proof.code, proof.LIBRARIES)
 
     @property
     def has_foreign_code(self) -> bool:
@@ -64,7 +64,7 @@ class Verdicts:
         proof, way = self._proof, (id(layer), (given, tokens.batch == 1))
         if way not in proof.verdicts:
             indexer.adapt(layer)
-            self._probe = self._probe or probe.Probe(self._layers, call, self._ranks)
+            self._probe = self._probe or proof.Probe(self._layers, call, self._ranks)
             proof.verdicts[way] = self._probe.check(layer, forward, call, tokens)
             proof.code.update(self._probe.code)
             proof.of_code = self._of_code()

@@ -18,13 +18,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from autopatch.engine import outcomes
+from autopatch.base import outcomes
 from autopatch.kernels import devices
 from autopatch.kernels.deferred import shaped
 from autopatch.patches.arguments import Function
-from autopatch.patches.transformers import layers, recognition
+from autopatch.patches.transformers.kernels import layers, recognition
+from autopatch.patches.transformers.kernels.weights import Weights
 from autopatch.patches.transformers.versions.formula import Formula
-from autopatch.patches.transformers.weights import Weights
 
 # From an attention function, and whether it is the model's eager one, to the function to call in its place.
 Route = Callable[[Function, bool], Function]

@@ -16,7 +16,8 @@ from torch import nn
 from autopatch._gate import GATE
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
-from autopatch.patches.transformers import layers, versions
+from autopatch.patches.transformers import versions
+from autopatch.patches.transformers.kernels import layers
 from autopatch.patches.transformers.versions import inline
 from autopatch.patches.transformers.versions.inline import Route
 

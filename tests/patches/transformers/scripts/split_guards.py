@@ -19,7 +19,7 @@ from transformers.models.llama.modeling_llama import eager_attention_forward
 import autopatch
 import checks
 from autopatch.kernels.attention import padding
-from autopatch.patches.transformers import intervals
+from autopatch.patches.transformers.kernels import intervals
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 

@@ -1,0 +1,1 @@
+"""Sends Megatron's attention, pointwise operations and optimizer to faster kernels."""

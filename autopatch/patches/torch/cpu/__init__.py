@@ -1,0 +1,1 @@
+"""Makes the CPU give the results that a script expects of a GPU."""

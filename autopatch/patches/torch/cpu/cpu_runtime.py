@@ -1,0 +1,238 @@
+"""What each name in ``torch.cuda`` means on a CPU, where all work is done by the time a call returns."""
+
+from __future__ import annotations
+
+import os
+import platform
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from autopatch.patches import context
+from autopatch.patches.torch.cpu import generators, gloo, sides
+
+_GPU_RNG_STATE_BYTES = 16  # a seed and an offset
+
+_current = SimpleNamespace(index=0)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+init = empty_cache = ipc_collect = set_stream = set_sync_debug_mode = _nothing
+set_per_process_memory_fraction = reset_accumulated_memory_stats = record_stream = _nothing
+
+
+def synchronize(device: Any = None) -> None:
+    gloo.wait_for_collectives()
+
+
+def _lazy_call(function: Callable[[], object], **kwargs: Any) -> None:
+    function()  # CUDA queues it until the driver starts, which here is never
+
+
+# Devices: each local rank has an index, and they all mean the CPU.
+
+
+def device_count() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def current_device() -> int:
+    return int(_current.index)
+
+
+def set_device(device: Any) -> None:
+    if (index := sides.index_of(device)) is not None:
+        _current.index = index
+
+
+class device:
+    def __init__(self, device: Any) -> None:
+        self.idx = -1 if (index := sides.index_of(device)) is None else index
+
+    def __enter__(self) -> None:
+        self.prev_idx = current_device()
+        set_device(self.idx)
+
+    def __exit__(self, *error: object) -> None:
+        set_device(self.prev_idx)
+
+
+class device_of(device):
+    def __init__(self, obj: Any) -> None:
+        super().__init__(None)
+
+
+def get_device_name(device: Any = None) -> str:
+    return f"CPU ({platform.machine()})"
+
+
+def get_device_properties(device: Any = None) -> SimpleNamespace:
+    return SimpleNamespace(name=get_device_name(), total_memory=mem_get_info()[1], multi_processor_count=os.cpu_count())
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
+
+
+def is_current_stream_capturing() -> bool:
+    return False
+
+
+# Random numbers: the CPU's generator is the device's (see ``generators``).
+
+
+def manual_seed(seed: int) -> None:
+    generators.seed_device(int(seed))
+
+
+def seed() -> None:
+    generators.seed_device(torch.Generator().seed())
+
+
+manual_seed_all, seed_all = manual_seed, seed
+
+
+def initial_seed() -> int:
+    return generators.seed_of_device()
+
+
+def get_rng_state(device: Any = None) -> torch.Tensor:
+    return torch.default_generator.get_state()
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state() for _ in range(device_count())]
+
+
+def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
+    if new_state.numel() != _GPU_RNG_STATE_BYTES:
+        generators.set_device_state(new_state)
+        return
+    context.warn("the CPU cannot continue a GPU's random stream, so the saved state only seeds a new one.")
+    manual_seed(hash(tuple(new_state.tolist())))
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    if states := list(new_states):
+        set_rng_state(states[current_device() % len(states)])
+
+
+# Streams and events.
+
+
+class Event:
+    # Not a torch.Event, which torch.compile would put in its graph.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._recorded_at: float | None = None
+
+    def record(self, stream: Any = None) -> None:
+        self._recorded_at = time.perf_counter()
+
+    def elapsed_time(self, end_event: Event) -> float:
+        if self._recorded_at is None or end_event._recorded_at is None:
+            raise RuntimeError("Both events must be recorded before calculating elapsed time.")
+        return (end_event._recorded_at - self._recorded_at) * 1000
+
+    def query(self) -> bool:
+        return True
+
+    wait = synchronize = _nothing
+
+
+class Stream(torch.Stream):  # type: ignore[misc]
+    cuda_stream = 0
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return super().__new__(cls, device="cpu")
+
+    def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
+        self.priority = priority
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    __exit__ = wait_event = wait_stream = synchronize = _nothing
+
+
+_the_stream = Stream()
+
+
+def current_stream(device: Any = None) -> Stream:
+    return _the_stream
+
+
+default_stream = current_stream
+
+
+class StreamContext:
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    __enter__ = __exit__ = _nothing
+
+
+def stream(stream: Any) -> StreamContext:
+    return StreamContext(stream)
+
+
+# Memory: the resident set of the whole process, as torch keeps no count of CPU tensors.
+
+
+def _kernel_figure(file: str, label: str) -> int | None:
+    with suppress(OSError), open(file) as lines:
+        return next((int(line.split()[1]) * 1024 for line in lines if line.startswith(label)), None)
+    return None
+
+
+def max_memory_allocated(device: Any = None) -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = _kernel_figure("/proc/self/status", "VmHWM:")
+    return peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def memory_allocated(device: Any = None) -> int:
+    return _kernel_figure("/proc/self/status", "VmRSS:") or max_memory_allocated()
+
+
+def reset_peak_memory_stats(device: Any = None) -> None:
+    with suppress(OSError), open("/proc/self/clear_refs", "w") as control:
+        control.write("5")
+
+
+memory_reserved = memory_cached = memory_allocated
+max_memory_reserved = max_memory_cached = max_memory_allocated
+reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
+
+
+def mem_get_info(device: Any = None) -> tuple[int, int]:
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return _kernel_figure("/proc/meminfo", "MemAvailable:") or total - memory_allocated(), total
+
+
+def memory_stats(device: Any = None) -> dict[str, int]:
+    figures = {"current": memory_allocated(), "peak": max_memory_allocated()}
+    kinds = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
+    stats = {f"{kind}.all.{moment}": value for kind in kinds for moment, value in figures.items()}
+    return {**stats, "num_alloc_retries": 0, "num_ooms": 0}
+
+
+def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+    now, peak = memory_allocated() >> 20, max_memory_allocated() >> 20
+    return f"CPU process memory: {now} MiB now, {peak} MiB at its peak"

@@ -1,0 +1,118 @@
+"""Transfers between host and device, where both are the CPU. Each makes the copy that it makes with a GPU."""
+
+from __future__ import annotations
+
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopatch.patches.arguments import Function
+from autopatch.patches.torch import callers
+from autopatch.patches.torch.cpu import generators, sides
+from autopatch.patches.torch.cpu.sides import Side
+from autopatch.patches.torch.names import map_device
+
+_DRAWS = ("rand", "randn", "randint", "randperm", "normal")
+_FOLLOW_AN_ARGUMENT = ("as_tensor", "asarray", "from_dlpack", "new", "normal", "nested_tensor", "as_nested_tensor")
+_is_compiling = torch.compiler.is_compiling
+
+
+def factory(create: Function) -> Function:
+    """``create`` maps the device."""
+    name, called_by_script = create.__name__, callers.script_test()
+    follows = name in _FOLLOW_AN_ARGUMENT or name.endswith("_like") or name.startswith(("new_", "sparse_"))
+
+    def side_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Side | None:
+        if kwargs.get("pin_memory"):
+            return Side.PINNED
+        if (device := kwargs.get("device")) is not None:
+            side = sides.named_by(device)
+        elif follows and args and isinstance(args[0], Tensor):
+            return sides.of(args[0]) if name.endswith("_like") and sides.of(args[0]) is not Side.PINNED else None
+        elif sides.script.has_cuda_as_default or torch._C._len_torch_function_stack() or "out" in kwargs:
+            return None  # a mode may give it a device, and then calls us again
+        else:
+            side = Side.HOST
+        if side is Side.HOST and not called_by_script():
+            return Side.UNMOVED if generators.streams.are_apart else None
+        return side
+
+    @wraps(create)
+    def made(*args: Any, **kwargs: Any) -> Any:
+        if _is_compiling() or (side := side_of(args, kwargs)) is None:
+            return create(*args, **kwargs)
+        if side is not Side.DEVICE and generators.streams.are_apart and name.removesuffix("_like") in _DRAWS:
+            with generators.on_the_host():
+                return sides.put(create(*args, **kwargs), side)
+        result = create(*args, **kwargs)
+        if name in ("as_tensor", "asarray", "from_dlpack") and args and not isinstance(args[0], list | tuple):
+            if isinstance(args[0], Tensor):
+                return sides.moved(args[0], result, side, True)
+            result = result.clone() if side is Side.DEVICE and result is not args[0] else result  # NumPy's memory
+        return sides.put(result, side)
+
+    return made
+
+
+def _device_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args and type(args[0]) is not torch.dtype else kwargs.get("device")
+
+
+def tensor_to(original: Function) -> Function:
+    called_by_script = callers.script_test()
+
+    @wraps(original)
+    def to(self: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if (device := _device_in(args, kwargs)) is None:
+            return original(self, *args, **kwargs)
+        if "device" in kwargs:
+            result = original(self, *args, **{**kwargs, "device": map_device(device, "cpu")})
+        else:
+            result = original(self, map_device(device, "cpu"), *args[1:], **kwargs)
+        if _is_compiling():
+            return result
+        side = sides.named_by(device)
+        by_script = side is not Side.DEVICE and called_by_script()
+        return sides.moved(self, result, side if by_script or side is Side.DEVICE else None, by_script)
+
+    return to
+
+
+def tensor_cpu(original: Function) -> Function:
+    called_by_script = callers.script_test()
+
+    @wraps(original)
+    def cpu(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        return result if _is_compiling() or not called_by_script() else sides.moved(self, result, Side.HOST, True)
+
+    return cpu
+
+
+def to_either_side(original: Function) -> Function:
+    """``type_as`` moves a tensor to the device of another."""
+
+    @wraps(original)
+    def convert(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        return result.clone() if result is self and sides.is_on_host(self) else result
+
+    return convert
+
+
+def module_to(move: Function) -> Function:
+    """For ``to``, ``cuda`` and ``cpu``."""
+    called_by_script = callers.script_test()
+
+    @wraps(move)
+    def to(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        side = {"cuda": Side.DEVICE, "cpu": Side.HOST}.get(move.__name__) or sides.named_by(_device_in(args, kwargs))
+        # cuda() itself would copy a part of a wrapper's buffer.
+        result = self.to("cuda") if move.__name__ == "cuda" else move(self, *args, **kwargs)
+        if side is Side.DEVICE or (side is Side.HOST and called_by_script()):
+            sides.move_weights(self, side)
+        return result
+
+    return to

@@ -1,0 +1,1 @@
+"""Patches that only an Ascend NPU needs."""

@@ -1,0 +1,1 @@
+"""Finds the standard layers in a transformers model, and sends their calls to ``autopatch.kernels``."""

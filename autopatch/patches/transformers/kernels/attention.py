@@ -1,0 +1,242 @@
+"""Sends the ``sdpa`` and ``eager`` functions of transformers' attention interface to the attention kernel."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import replace
+from functools import lru_cache, partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopatch.base import outcomes
+from autopatch.kernels import devices
+from autopatch.kernels.attention import Options, attend, attend_packed, blocks, sdpa
+from autopatch.kernels.deferred import shaped
+from autopatch.kernels.gradients import with_second_derivatives
+from autopatch.kernels.stock import Stock
+from autopatch.patches.arguments import Function
+from autopatch.patches.stock_torch import Replaced
+from autopatch.patches.transformers import versions
+from autopatch.patches.transformers.kernels import eager, layers, recognition
+from autopatch.patches.transformers.kernels.masks import Mask
+from autopatch.patches.transformers.kernels.weights import Weights
+from autopatch.patches.transformers.versions import inline, interface
+
+RULE = "kernels-transformers.attention"
+_BIAS = "its mask is a bias, which SDPA takes as it is"
+_READ_NO_WEIGHTS = ("transformers.", "accelerate.", "autopatch.")
+_IN_SDPA = Replaced("scaled_dot_product_attention")
+_IN_EAGER = Replaced("matmul", "__matmul__", "softmax", "dropout", "scaled_dot_product_attention")
+_SDPA_PARAMETERS = {
+    "module", "query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal", "position_bias", "cache",
+    "kwargs",
+}  # fmt: skip
+
+
+def through_interface(original: Function) -> Function:
+    @wraps(original)
+    def get_interface(self: Any, attn_implementation: Any, default: Any, *args: Any, **kwargs: Any) -> Any:
+        function = original(self, attn_implementation, default, *args, **kwargs)
+        return _route(function, function is default)
+
+    return get_interface
+
+
+def in_registry(getitem: Function) -> Function:
+    return interface.in_registry(getitem, RULE, _route)
+
+
+def in_every_model(post_init: Function) -> Function:
+    return interface.in_every_model(post_init, RULE, _route)
+
+
+def _route(function: Function, is_eager: bool) -> Function:
+    if torch.compiler.is_compiling():
+        outcomes.count_layer(RULE, "attention", layers.COMPILED)
+        return function
+    return _fused(function, is_eager) if inspect.isfunction(function) else function
+
+
+@lru_cache(maxsize=256)
+def _fused(function: Function, is_eager: bool) -> Function:
+    if function in (inline.by_formula, inline.by_sdpa):
+        return layers.guarded(function, _inline, RULE)
+    if is_eager:
+        return layers.guarded(function, partial(_eager, function, eager.Recogniser(function)), RULE)
+    code = function.__code__  # a wrap copies names, but not the code's
+    is_sdpa = code.co_name == "sdpa_attention_forward" and function.__globals__["__name__"].startswith("transformers.")
+    if is_sdpa and inspect.signature(function).parameters.keys() <= _SDPA_PARAMETERS:
+        return layers.guarded(
+            function, partial(_sdpa, versions.sdpa_cuts_mask(), versions.sdpa_obeys_causal_flag()), RULE
+        )
+    return layers.guarded(function, lambda *_args, **_kwargs: Stock(f"it runs {function.__name__}"), RULE)
+
+
+def _why_not(tensors: tuple[Any, ...], keywords: dict[str, Any], cuts_mask: bool, replaces: Replaced) -> str:
+    """``tensors`` are the query, key and value, and the mask unless that is a keyword."""
+    if len(tensors) + ("attention_mask" in keywords) != 4 or len(tensors) < 3:
+        return "it is called in another way"
+    query, key, value = tensors[:3]
+    if reason := recognition.why_no_kernel(query, key, value, replaces=replaces):
+        return reason
+    if not query.dim() == key.dim() == value.dim() == 4 or not (query.numel() and key.numel()):
+        return "its inputs are empty, or have not 4 dimensions"
+    fit = key.shape[:3] == value.shape[:3] and (len(query), query.size(3)) == (len(key), key.size(3))
+    if not fit or query.size(1) % key.size(1) or len(set(map(devices.product_dtype, (query, key, value)))) > 1:
+        return "its keys or values do not match its queries"
+    mask = tensors[3] if len(tensors) == 4 else keywords["attention_mask"]
+    if mask is None:
+        return ""
+    if type(mask) not in (Tensor, Mask) or mask.dim() != 4 or mask.device != query.device or mask.requires_grad:
+        return "its mask is not a constant of 4 dimensions"
+    scores = (*query.shape[:3], key.size(2))
+    shape = (*mask.shape[:3], min(mask.size(3), key.size(2))) if cuts_mask else mask.shape
+    return "" if all(size in (1, full) for size, full in zip(shape, scores, strict=True)) else "its mask does not fit"
+
+
+def _cut(mask: Any, key: Tensor) -> Any:
+    return mask[..., : key.size(2)] if mask is not None and mask.size(3) > key.size(2) else mask
+
+
+def _sdpa(cuts_mask: bool, obeys_flag: bool, layer: nn.Module, /, *tensors: Any, **keywords: Any) -> Any:
+    if reason := _why_not(tensors, keywords, cuts_mask, _IN_SDPA):
+        return Stock(reason)
+    query, key, value = tensors[:3]
+    mask = _cut(tensors[3] if tensors[3:] else keywords["attention_mask"], key)
+    for name in ("softcap", "position_bias", "s_aux", "cache", "head_mask"):
+        if keywords.get(name) is not None:
+            return Stock(f"it uses {name}")
+    if keywords.get("output_attentions"):  # stock warns that it has none
+        return Stock("its weights were asked for")
+    scale, is_causal = keywords.get("scaling"), keywords.get("is_causal")
+    if is_causal and obeys_flag and (mask is not None or query.size(2) == 1 < key.size(2)):
+        return Stock("it is causal beside a mask, or for one query")
+    options = Options(query.size(3) ** -0.5 if scale is None else scale, dropout=keywords.get("dropout", 0.0))
+    is_causal = getattr(layer, "is_causal", True) if is_causal is None else is_causal
+    if mask is None and is_causal and query.size(2) > 1:
+        # This triangle starts at the first key: further keys are the empty part of a static cache.
+        if key.size(2) < query.size(2):
+            return Stock("it is causal, with fewer keys than queries")
+        if key.size(2) > query.size(2):
+            key, value = key[:, :, : query.size(2)], value[:, :, : query.size(2)]
+        options = replace(options, right=0)
+    if mask is not None and mask.dtype != torch.bool:
+        # SDPA uses its plain formula for one key head that it has to broadcast.
+        is_broadcast = keywords.get("enable_gqa") is False and key.size(1) < query.size(1)
+        if not devices.is_npu(query) and not is_broadcast:
+            return _with_bias(query, key, value, replace(options, bias=mask))
+        if not devices.is_npu(query) and mask.isinf().any():
+            return Stock(_BIAS)
+        if isinstance(_hidden(mask), Stock):  # on an NPU, stock would take every nonzero entry for a hidden key
+            hidden = mask == -torch.inf
+            options = replace(options, hidden=hidden, bias=mask.masked_fill(hidden, 0))
+            mask = None
+    output = _attend(layer, query, key, value, mask, options)
+    return output if isinstance(output, Stock) else (output, None)
+
+
+def _with_bias(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Any:
+    """The operator that stock calls, but with no key head repeated. Another would treat blank rows differently."""
+    assert options.bias is not None
+    is_same = options.bias.dtype == query.dtype and query.size(3) == value.size(3) and not options.dropout
+    output = sdpa.attend(query, key, value, options) if is_same and isinstance(options.scale, int | float) else None
+    if output is None:
+        return Stock(_BIAS)
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _why_weights_are_needed(layer: nn.Module, keywords: dict[str, Any]) -> str:
+    if keywords.get("output_attentions") or getattr(getattr(layer, "config", None), "output_attentions", False):
+        return "its weights were asked for"
+    hooks = [*layer._forward_hooks.values(), *layer._backward_hooks.values(), *layer._backward_pre_hooks.values()]
+    hooks += nn.modules.module._global_forward_hooks.values()
+    if "forward" in vars(layer):  # someone has wrapped it
+        hooks.append(layer.forward)
+    modules = (str(getattr(getattr(hook, "func", hook), "__module__", "")) for hook in hooks)
+    return "" if all(module.startswith(_READ_NO_WEIGHTS) for module in modules) else "a hook may read its weights"
+
+
+def _inline(layer: nn.Module, *tensors: Any, cuts_mask: bool, **keywords: Any) -> Any:
+    """For attention that a layer has written out."""
+    if (formula := keywords.get("formula")) is None:
+        return _sdpa(cuts_mask, True, layer, *tensors, **keywords)
+    if reason := _why_not(tensors, keywords, cuts_mask, _IN_EAGER) or _why_weights_are_needed(layer, keywords):
+        return Stock(reason)
+    query, key, value, mask = tensors
+    mask = _cut(mask, key)
+    output = _attend_as_eager(layer, query, key, value, mask, Options(formula.scale, dropout=formula.dropout))
+    if isinstance(output, Stock):
+        return output
+    form = shaped(*query.shape[:3], key.size(2), dtype=output.dtype)
+    return output, Weights.of(lambda: formula.weights(query, key, mask), form, query, key)
+
+
+def _eager(function: Function, recogniser: eager.Recogniser, layer: nn.Module, *tensors: Any, **keywords: Any) -> Any:
+    # A function that does not cut a longer mask fails its probe.
+    if reason := _why_not(tensors, keywords, True, _IN_EAGER) or _why_weights_are_needed(layer, keywords):
+        return Stock(reason)
+    query, key, value, mask = (*tensors, keywords.pop("attention_mask", None))[:4]
+    if mask is not None and not mask.is_floating_point():
+        return Stock("its mask is not additive")
+    plan = recogniser.plan(layer, {"query": query, "key": key, "value": value, "mask": mask}, keywords)
+    if isinstance(plan, str):
+        return Stock(plan)
+    sinks = plan.find_sinks(layer, keywords)
+    if sinks is not None and (reason := recognition.why_no_kernel(query, sinks)):
+        return Stock(reason)
+
+    options = Options(plan.scale, sinks=sinks, dropout=plan.dropout)
+    output = _attend_as_eager(layer, query, key, value, _cut(mask, key), options)
+    if isinstance(output, Stock):
+        return output
+    if plan.weights_dtype is None:
+        return output, None
+    form = shaped(*query.shape[:3], key.size(2), dtype=plan.weights_dtype)
+    return output, Weights.of(lambda: function(layer, query, key, value, mask, **keywords)[1], form, query, key)
+
+
+def _attend_as_eager(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Options) -> Any:
+    """Scripts choose eager attention for its second derivatives, which no fused operator has."""
+    query, key, value = devices.autocast_inputs(query, key, value)
+    output = _attend(layer, query, key, value, mask, options)
+    # The formula would drop other weights. An NPU's operator refuses second derivatives by itself.
+    if isinstance(output, Stock) or not output.requires_grad or options.dropout or devices.is_npu(output):
+        return output
+
+    def formula(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        return blocks.by_formula(query, key, value, replace(options, bias=mask, sinks=sinks)).transpose(1, 2)
+
+    return with_second_derivatives(output, formula, query, key, value, options.sinks)
+
+
+def _hidden(mask: Tensor) -> Tensor | Stock:
+    if mask.dtype == torch.bool:
+        return ~mask
+    hidden = mask <= torch.finfo(mask.dtype).min
+    # A query that sees no key weighs alike all those that are hidden by a finite number, and gives the others nothing.
+    has_uneven_blank_row = (hidden.all(-1) & (mask == -torch.inf).any(-1)).any()
+    return Stock("its mask holds a bias") if (hidden != (mask != 0)).any() | has_uneven_blank_row else hidden
+
+
+def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Options) -> Any:
+    """The output is [batch, tokens, heads, width]."""
+    if not isinstance(options.scale, int | float):
+        return Stock("its scale is a tensor")
+    if options.dropout and query.device.type == "cpu":
+        return Stock("it has dropout, which no fused kernel has on a CPU")
+    if isinstance(mask, Mask) and mask.is_pending and mask.shape == (len(query), 1, query.size(2), key.size(2)):
+        left, right, packing, padding = mask.pattern
+        options = replace(options, left=left, right=right, hidden=padding, shared=mask.shared)
+        if packing is not None:
+            parts = [part.transpose(1, 2).flatten(0, 1) for part in (query, key, value)]
+            return attend_packed(parts[0], parts[1], parts[2], packing, packing, options).unflatten(0, (len(query), -1))
+    elif mask is not None:
+        if isinstance(hidden := _hidden(mask), Stock):
+            return hidden
+        options = replace(options, hidden=hidden)
+    output = attend(query, key, value, options, inference=not getattr(layer, "training", True))
+    if mask is not None and mask.dtype != torch.bool:
+        output = eager.with_blank_rows_as_eager(output, query, key, value, options)
+    return output.transpose(1, 2).contiguous()

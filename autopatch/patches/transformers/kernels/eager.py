@@ -1,0 +1,149 @@
+"""Recognises a model's own ``eager`` attention function as standard attention."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from autopatch.kernels.attention import Options
+from autopatch.kernels.attention.blocks import by_formula
+from autopatch.patches.arguments import Function
+from autopatch.patches.transformers.kernels import recognition
+from autopatch.patches.transformers.kernels.tracing import PLAIN, Opaque, Trace, Unlike, operation
+
+_OPERATIONS = recognition.COMMON_OPERATIONS | {
+    "matmul", "softmax", "dropout", "cat", "max", "values", "repeat_interleave",
+}  # fmt: skip
+_QUERIES, _KEYS = 5, 7
+
+
+class Plan(NamedTuple):
+    scale: float
+    dropout: float
+    sinks: str | None  # a keyword of the call, or "self." and an attribute of the layer
+    weights_dtype: torch.dtype | None  # None if the function returns no weights
+
+    def find_sinks(self, layer: nn.Module, keywords: dict[str, Any]) -> Any:
+        if self.sinks is None:
+            return None
+        return getattr(layer, self.sinks[5:], None) if self.sinks.startswith("self.") else keywords[self.sinks]
+
+
+class Recogniser:
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._named = set(inspect.signature(function).parameters)
+        self._verdicts = recognition.Verdicts[Plan]()
+
+    def plan(self, layer: nn.Module, tensors: dict[str, Any], keywords: dict[str, Any]) -> Plan | str:
+        """``tensors`` are the query, key, value and mask."""
+        kinds = {name: self._kind(name, value) for name, value in keywords.items()}
+        query, key, value, mask = tensors.values()
+        sizes = (query.size(1), key.size(1), query.size(3), value.size(3), query.dtype, _spare_keys(mask, key))
+
+        def recognise(trace: Trace) -> Plan:
+            given = {
+                name: trace.tensor(name) if kind is Tensor else Opaque(name) if kind is Opaque else kind
+                for name, kind in kinds.items()
+            }
+            inputs = [None if tensor is None else trace.tensor(name) for name, tensor in tensors.items()]
+            trace.run(self._function, trace.layer(layer), *inputs, **given)
+            return _recognise(trace, layer, tensors, keywords)
+
+        return self._verdicts.get((sizes, *kinds.items()), layer, recognise)
+
+    def _kind(self, name: str, value: Any) -> Any:
+        if isinstance(value, PLAIN) and (type(value) is not int or name in self._named):  # not a count of tokens
+            return value
+        return Tensor if isinstance(value, Tensor) else Opaque
+
+
+def _spare_keys(mask: Tensor | None, key: Tensor) -> int | None:
+    """How many more keys than there are the probe's mask has: 1 if the real one has any more. None if there is none."""
+    return None if mask is None else int(mask.size(3) > key.size(2))
+
+
+def _recognise(trace: Trace, layer: nn.Module, tensors: dict[str, Any], keywords: dict[str, Any]) -> Plan:
+    others = [name for name in trace.used_inputs if name not in tensors]
+    trace.require_only(_OPERATIONS | {"logsumexp", "sigmoid"} if others else _OPERATIONS)  # a way to write sinks
+    query, key, value, mask = tensors.values()
+    heads, width = query.size(1), query.size(3)
+    inputs = recognition.random_tensors(
+        query=(2, heads, _QUERIES, width), key=(2, key.size(1), _KEYS, width), sinks=(heads,),
+        value=(2, key.size(1), _KEYS, value.size(3)), mask=(2, 1, _QUERIES, _KEYS),
+    )  # fmt: skip
+    hidden, sinks = inputs.pop("mask") > 0.5, inputs.pop("sinks")
+    hidden[..., 0] = False
+    hidden[0, 0, 0] = True  # a query that sees no key
+    lowest = torch.zeros(hidden.shape, dtype=torch.float32).masked_fill(hidden, torch.finfo(torch.float32).min)
+    additive = {"mask": nn.functional.pad(lowest, (0, _spare_keys(mask, key) or 0))}
+
+    plan = Plan(1.0, _dropout(trace), others[0] if others else None, None)
+    if plan.sinks is not None:
+        if len(others) > 1 or getattr(plan.find_sinks(layer, keywords), "shape", None) != (heads,):
+            raise Unlike(f"it uses {' and '.join(others)}")
+        inputs[plan.sinks] = sinks
+    undropped = dict.fromkeys(trace.nodes("dropout"), lambda weights, *_args, **_kwargs: weights)
+
+    def traced(given: dict[str, Tensor]) -> Any:
+        return trace.evaluate({**given, **additive}, undropped)[None]
+
+    numbers = [number for number in (*keywords.values(), *trace.attributes.values()) if isinstance(number, float)]
+    for scale in dict.fromkeys([*(number for number in numbers if number > 0), width**-0.5, 1.0]):
+
+        def standard(given: dict[str, Tensor], scale: float = scale) -> list[Tensor]:
+            parts = given["query"], given["key"], given["value"]
+            options = Options(scale, hidden=None if mask is None else hidden, sinks=given.get(plan.sinks or ""))
+            return [with_blank_rows_as_eager(by_formula(*parts, options), *parts, options).transpose(1, 2)]
+
+        scaled = {**inputs, "query": inputs["query"] * (2 / scale / width**0.5)}
+        if recognition.agree(lambda given: traced(given)[:1], standard, scaled):
+            typed = {name: tensor.to(query.dtype) for name, tensor in {**inputs, **additive}.items()}
+            output, weights = trace.evaluate(typed, undropped)[None]
+            if output.dtype == query.dtype and (weights is None or weights.shape == (2, heads, _QUERIES, _KEYS)):
+                return plan._replace(scale=scale, weights_dtype=None if weights is None else weights.dtype)
+    raise Unlike(recognition.DIFFERS)
+
+
+def _dropout(trace: Trace) -> float:
+    """The probe runs without it, so its place is checked here: between the softmax and the product with the values."""
+    active = [node for node in trace.nodes("dropout") if node.kwargs["training"] and node.kwargs["p"]]
+    if not active:
+        return 0.0
+    source: fx.Node = active[0].args[0]
+    while operation(source) in ("to", "type", "type_as", "getitem"):
+        source = source.args[0]
+    feeds_product = any(active[0] in _with_casts(node.args[0]) for node in trace.nodes("matmul"))
+    if len(active) > 1 or operation(source) != "softmax" or not feeds_product:
+        raise Unlike("its dropout is not on the weights")
+    return float(active[0].kwargs["p"])
+
+
+def _with_casts(node: fx.Node) -> list[fx.Node]:
+    return [node, *_with_casts(node.args[0])] if operation(node) in ("to", "type", "type_as") else [node]
+
+
+def with_blank_rows_as_eager(output: Tensor, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    """An additive mask is finite. So a query that sees no key weighs all keys alike, and still passes on a gradient.
+
+    That counts: with left padding, such a query predicts the first real token.
+    """
+    if options.sinks is not None or options.hidden is None:
+        return output
+    shared = {} if options.shared is None else options.shared
+    if "blank rows" not in shared:
+        rows = options.blank_rows(query.size(2), key.size(2))
+        shared["blank rows"] = rows if rows is not None and rows.any() else None
+    if (blank := shared["blank rows"]) is None:
+        return output
+    mean = value.mean(2, keepdim=True)
+    uniform = mean.expand(-1, -1, query.size(1) // key.size(1) * query.size(2), -1)
+    if torch.is_grad_enabled():
+        with torch.autocast(query.device.type, enabled=False):
+            covariance = key.float().mT @ (value - mean).detach().float() * (options.scale / key.size(2))
+            slope = query.reshape(*uniform.shape[:3], -1).float() @ covariance
+        uniform = uniform + (slope - slope.detach())
+    return torch.where(blank, uniform.reshape(output.shape).to(output.dtype), output)

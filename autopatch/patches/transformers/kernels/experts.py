@@ -1,0 +1,28 @@
+"""Sends the grouped product of transformers' stacked experts to the kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopatch.kernels.grouped import grouped_matmul_by_ends
+from autopatch.kernels.stock import Stock
+from autopatch.patches.arguments import Function
+from autopatch.patches.stock_torch import Replaced
+from autopatch.patches.transformers.kernels import layers, recognition
+
+RULE = "kernels-transformers.experts"
+_REPLACED = Replaced("grouped_mm", "_grouped_mm")
+
+
+def grouped(original: Function) -> Function:
+    return layers.guarded(original, _kernel, RULE, "experts")
+
+
+def _kernel(input: Tensor, weight: Tensor, offs: Tensor) -> Any:
+    if reason := recognition.why_no_kernel(input, weight, replaces=_REPLACED):
+        return Stock(reason)
+    with torch.autocast(input.device.type, enabled=False):  # as for torch's grouped product
+        return grouped_matmul_by_ends(input.to(weight.dtype), weight, offs)

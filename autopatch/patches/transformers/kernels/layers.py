@@ -1,0 +1,77 @@
+"""Puts a kernel in front of a function of each model, as the model is built.
+
+The wrap goes on the class or the module. A layer gets no state, so it copies, pickles and shards as before.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from autopatch.base import outcomes
+from autopatch.kernels.stock import Stock
+from autopatch.patches import context
+from autopatch.patches.arguments import Function
+from autopatch.patches.transformers.kernels import tracing
+
+COMPILED = "torch.compile traced it"
+
+
+def for_each_layer(post_init: Function, rule: str, visit: Callable[[nn.Module], None]) -> Function:
+    @functools.wraps(post_init)
+    def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        for layer in self.modules():
+            try:
+                if not isinstance(layer, torch.jit.ScriptModule):
+                    visit(layer)
+            except Exception as error:  # a kernel is never a reason not to build a model
+                outcomes.count_layer(rule, type(layer).__name__, f"examining it raised {type(error).__name__}")
+        return post_init(self, *args, **kwargs)
+
+    return wrapper
+
+
+def guarded(original: Function, kernel: Function, rule: str, name: str | None = None) -> Function:
+    """Calls ``kernel``, or ``original`` if that gives ``Stock``. The report names the first argument's class."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        label = name or (type(args[0]).__name__ if args else "")
+        if torch.compiler.is_compiling():
+            outcomes.count_layer(rule, label, COMPILED)
+            return original(*args, **kwargs)
+        is_trusted = context.passes_check(rule, kernel, original, args, kwargs)
+        result = kernel(*args, **kwargs) if is_trusted else Stock("it failed --check")
+        if type(result) is not Stock:
+            outcomes.count_layer(rule, label)
+            return result
+        if not any(isinstance(argument, fx.Proxy) for argument in args):  # its caller is being traced, not run
+            outcomes.count_layer(rule, label, str(result))
+        return original(*args, **kwargs)
+
+    return looking_like(original, call, rule)
+
+
+def looking_like(original: Function, wrapper: Function, rule: str) -> Function:
+    # A code object for each, since torch.compile keeps its cache and its limits there.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=getattr(original, "__name__", "call"))
+    functools.update_wrapper(wrapper, original)
+    vars(wrapper)["_autopatch_kernels"] = {rule, *getattr(original, "_autopatch_kernels", ())}
+    tracing.STOCK_OF[wrapper] = tracing.stock(original)
+    return wrapper
+
+
+def lacks(function: Any, rule: str) -> bool:
+    """Whether it is a function that the rule has yet to wrap."""
+    return inspect.isfunction(function) and rule not in getattr(function, "_autopatch_kernels", ())
+
+
+def wrap_method(cls: type, name: str, rule: str, wrap: Callable[[Function], Function]) -> None:
+    """On the base that defines it, unless that is one of torch's own."""
+    owner = next(base for base in cls.__mro__ if name in vars(base))
+    if not owner.__module__.startswith("torch.") and lacks(vars(owner)[name], rule):
+        context.assign(owner, name, wrap(vars(owner)[name]))

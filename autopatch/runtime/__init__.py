@@ -1,0 +1,1 @@
+"""Joins the engine to the table, the device and ``--check``: start-up, the Python interface and the report."""

@@ -1,0 +1,82 @@
+"""Starts the engine from the environment. It loads in interpreters that lack our dependencies, too."""
+
+from __future__ import annotations
+
+import os
+import sys
+from _thread import allocate_lock
+from typing import TYPE_CHECKING
+
+from autopatch._gate import CHECKED_VARIABLE, GATE, fingerprint
+from autopatch.base import layout, process
+from autopatch.base.errors import AutopatchError, UsageError
+from autopatch.runtime.stop import exit_now, stop_run
+from autopatch.table.options import Options
+
+if TYPE_CHECKING:
+    from autopatch.table.table import Table
+
+_DEPENDENCIES = ("wrapt", "packaging", *(["tomli"] if sys.version_info < (3, 11) else []))
+_publishing = allocate_lock()
+
+
+def missing_dependencies() -> str:
+    absent = [name for name in _DEPENDENCIES if name not in sys.modules and not GATE.find_unhooked(name, None)]
+    return f"{sys.executable} lacks {' and '.join(absent)} (pip install {' '.join(absent)})" if absent else ""
+
+
+def boot(at_startup: bool = False) -> None:
+    try:
+        options = Options.from_environment()
+        if lack := missing_dependencies():
+            if options.strict:
+                raise UsageError(f"cannot start: {lack}.")
+            # Not this interpreter's job, most likely: say so only if it would have been patched.
+            if options.rules or not at_startup:
+                GATE.close()
+                process.say(f"warning: nothing is patched in this process: {lack}.")
+            return
+        from autopatch.engine.session import Session
+        from autopatch.table.table import Table
+
+        session = Session(Table(options))
+        with _publishing:  # two threads may both have come this far
+            if GATE.session is not None:
+                return
+            os.environ.update(checked_environment(session.table))
+            session.watch(session.table.rules.values())
+            GATE.session = session
+        session.catch_up(session.table.rules.values())
+    except AutopatchError as error:
+        status = 2 if isinstance(error, UsageError) else 1
+        if not at_startup:
+            stop_run(str(error), status, GATE.finish)
+        # From sitecustomize, an exception would let the script run unpatched, and SystemExit is a crash.
+        process.say(str(error))
+        exit_now(status)
+
+
+def checked_environment(table: Table) -> dict[str, str]:
+    """The variables that give a child process the same choices, and spare it checking them again."""
+    variables = table.chosen.as_environment()
+    packages = {rule.target.parts[0] for rule in table.rules.values() if not rule.built_in}
+    # A report needs the engine at exit, and the engine cannot start inside an import that it needs itself.
+    adds = any(rule.action == "add" and not rule.built_in for rule in table.rules.values())
+    needs_engine = table.options.report or table.options.enable or adds
+    is_lazy = not needs_engine and packages.isdisjoint({*sys.stdlib_module_names, *_DEPENDENCIES})
+    choices = fingerprint({**os.environ, **variables})
+    if choices:
+        variables[CHECKED_VARIABLE] = " ".join([choices, *sorted(packages)]) if is_lazy else ""
+    return variables
+
+
+def python_path() -> str:
+    """PYTHONPATH with our sitecustomize first."""
+    if os.pathsep in layout.SITE:
+        raise UsageError(
+            f'autopatch lies under a path with "{os.pathsep}", which PYTHONPATH cannot hold: {layout.SITE}\n'
+            "  Move it, or install it with pip."
+        )
+    others = os.environ.get("PYTHONPATH", "")
+    entries = [entry for entry in others.split(os.pathsep) if entry != layout.SITE] if others else []
+    return os.pathsep.join([layout.SITE, *entries])

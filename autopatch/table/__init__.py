@@ -1,0 +1,1 @@
+"""Reads rule files and options into the table of rules. It patches nothing."""

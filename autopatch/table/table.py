@@ -1,0 +1,177 @@
+"""The rule table: the built-in packs, then the user's, with the settings and choices that select rules."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from autopatch.base import layout
+from autopatch.base.errors import UsageError, nearest
+from autopatch.table.options import FILE_OPTIONS, Options, parse_bool, split_names
+from autopatch.table.rule_files import located, read_pack
+from autopatch.table.rules import PACK_FAMILIES, TABLE_PACK, Pack, Rule, Setting, Value
+
+_TOWER = "cp."  # and the name of a tower, which only the model knows
+
+
+class Table:
+    def __init__(self, chosen: Options, registered: Sequence[Rule] = ()) -> None:
+        self.chosen = chosen
+        self.packs = _built_in_packs() + [read_pack(path) for path in chosen.rules or ()]
+        self.declared = _declared_settings(self.packs)
+        from_files = Options()
+        for pack in self.packs:
+            with located(f"{pack.source}: [settings]"):
+                from_files = self._file_options(pack).over(from_files)
+        self.options = chosen.over(from_files)
+        self.settings = {name: setting.default for name, setting in self.declared.items()}
+        for name, value in self.options.settings.items():
+            self.settings[name] = self._setting_value(name, value, from_text=True)
+        self.cp = self.options.cp or 1
+        self.towers = self._tower_sizes()
+
+        self.rules: dict[str, Rule] = {}
+        self._certain_replacements: dict[object, Rule] = {}
+        for rule in [*(rule for pack in self.packs for rule in pack.rules), *registered]:
+            self.add(rule)
+        for pack in self.packs:
+            with located(f"{pack.source}: [settings]"):
+                self._check_selectors(self._file_options(pack))
+        self._check_selectors(chosen)
+
+    def add(self, rule: Rule) -> None:
+        if rule.name in self.rules:
+            raise UsageError(f"{rule}: duplicate id: {self.rules[rule.name].source} has a rule of that name too.")
+        with located(f'{rule}: "when"'):
+            for name, value in rule.when.items():
+                self._setting_value(name, value, from_text=False)
+        # A conflict that depends on the device or on versions shows only when the target loads.
+        certain = rule.device is None and not rule.requires and not self.why_off(rule)
+        if rule.action == "replace" and certain and not rule.override:
+            other = self._certain_replacements.setdefault((rule.target.parts, rule.target.key), rule)
+            if other is not rule:
+                raise UsageError(conflict(other, rule))
+        self.rules[rule.name] = rule
+
+    def remove(self, rule: Rule) -> None:
+        del self.rules[rule.name]
+        self._certain_replacements = {k: r for k, r in self._certain_replacements.items() if r is not rule}
+
+    def why_off(self, rule: Rule) -> str:
+        """Why the user's choices turn a rule off; empty if they do not."""
+        closeness, pattern = _closest(rule, self.options.disable)
+        if pattern and closeness >= _closest(rule, self.options.enable)[0]:
+            return f'disabled by "{pattern}"'
+        if rule.family == "context-parallel" and self.cp == 1:
+            return "needs --cp above 1"
+        for name, wanted in rule.when.items():
+            if (value := self.settings.get(name, self.cp)) != wanted:  # a tower that is not set has the size of --cp
+                return f"needs the setting {name} = {show(wanted)}, and it is {show(value)}"
+        return ""
+
+    def steps_aside(self, rule: Rule) -> bool:
+        """Whether it is left off where the code that it relies on is not the code that it was tested on."""
+        return rule.speed_only and not _closest(rule, self.options.enable)[1]
+
+    def needs_device(self, rule: Rule) -> bool:
+        return rule.device is not None and not _closest(rule, self.options.enable)[1]
+
+    def why_not_on(self, device: str, rule: Rule) -> str:
+        if not self.needs_device(rule) or device in (rule.device or ()):
+            return ""
+        return f"for {' and '.join(rule.device)}, and the device is {device}" if rule.device else "off until enabled"
+
+    def select(self, pattern: str) -> list[Rule]:
+        return [rule for rule in self.rules.values() if _closest(rule, [pattern])[1]]
+
+    def unknown_name(self, pattern: str) -> str:
+        names = {name for rule in self.rules.values() for name in rule.selectors}
+        hint = nearest(pattern, names) or ' "autopatch list" shows them.'
+        return f'no pack or rule is called "{pattern}".{hint}'
+
+    def _tower_sizes(self) -> dict[str, int]:
+        sizes = {name: int(size) for name, size in self.settings.items() if name not in self.declared}
+        for name, size in sizes.items():
+            if size < 1 or self.cp % size:
+                advice = f"Give --cp {size}, or a multiple of it" if size > 1 else "1 leaves the tower whole"
+                raise UsageError(f"{name}={size}: the size of a tower must divide --cp, which is {self.cp}. {advice}.")
+        return {name.removeprefix(_TOWER): size for name, size in sizes.items()}
+
+    def _check_selectors(self, options: Options) -> None:
+        for pattern in (*(options.enable or ()), *(options.disable or ())):
+            # A family may be empty in this release, and a command that names it should still run.
+            is_family = any(fnmatchcase(family, pattern) for family in PACK_FAMILIES)
+            is_still_to_come = pattern.partition(".")[0].rstrip("*") == TABLE_PACK
+            if not is_family and not is_still_to_come and not self.select(pattern):
+                raise UsageError(self.unknown_name(pattern))
+
+    def _file_options(self, pack: Pack) -> Options:
+        options: dict[str, Any] = {}
+        settings = {}
+        for name, value in pack.values.items():
+            if name not in FILE_OPTIONS or name in self.declared:
+                settings[name] = self._setting_value(name, value, from_text=False, also=FILE_OPTIONS)
+            elif type(value) is not FILE_OPTIONS[name]:
+                raise ValueError(f'"{name}" must be of type {FILE_OPTIONS[name].__name__}, not {value!r}.')
+            elif "\0" in "".join(map(str, value if isinstance(value, list) else [value])):
+                raise ValueError(f'"{name}" holds a NUL character, which no path or name can.')
+            else:
+                options[name] = split_names(map(str, value)) if isinstance(value, list) else value
+        return Options(settings=settings, **options).anchored(os.path.dirname(pack.source))
+
+    def _setting_value(self, name: str, value: object, *, from_text: bool, also: Iterable[str] = ()) -> Value:
+        is_tower = name.startswith(_TOWER) and name.removeprefix(_TOWER).isidentifier()
+        if name not in self.declared and not is_tower:
+            raise UsageError(f'unknown setting "{name}".{nearest(name, [*self.declared, *also])}')
+        kind = type(self.declared[name].default) if name in self.declared else int
+        try:
+            if from_text and isinstance(value, str):
+                return parse_bool(value) if kind is bool else kind(value)
+            if type(value) is kind or (kind is float and type(value) is int):
+                return kind(value)
+        except ValueError:
+            pass
+        raise UsageError(f'setting "{name}" must be of type {kind.__name__}, not {value!r}.')
+
+
+def show(value: Value) -> str:
+    """A value as it is written in TOML."""
+    return f'"{value}"' if isinstance(value, str) else str(value).lower()
+
+
+def conflict(first: Rule, second: Rule) -> str:
+    advice = "Disable one" if first.override else "Disable one, or give the one that should win override = true"
+    return f"{first} and {second} both replace {second.target.text}. {advice}."
+
+
+def _closest(rule: Rule, patterns: Iterable[str] | None) -> tuple[int, str]:
+    """The pattern that names a rule most exactly: a glob, then its pack, then its own name."""
+    best = (-1, "")
+    for pattern in patterns or ():
+        for depth, name in enumerate(rule.selectors):
+            if fnmatchcase(name, pattern):
+                best = max(best, (2 * depth + (name == pattern), pattern))
+                break
+    return best
+
+
+def _built_in_packs() -> list[Pack]:
+    names = sorted(os.listdir(layout.RULES)) if os.path.isdir(layout.RULES) else []
+    names.sort(key=lambda name: name.startswith("context-parallel"))  # outermost: the others work on what it splits
+    packs = [read_pack(os.path.join(layout.RULES, name), built_in=True) for name in names if name.endswith(".toml")]
+    if not packs:
+        raise UsageError(f"no built-in rules in {layout.RULES}. The installation is broken: install it again.")
+    return packs
+
+
+def _declared_settings(packs: Iterable[Pack]) -> dict[str, Setting]:
+    declared: dict[str, Setting] = {}
+    for setting in (setting for pack in packs for setting in pack.settings):
+        if setting.name in FILE_OPTIONS and setting.name != "check":  # rule files had that name before the option did
+            raise UsageError(f'{setting.source}: setting "{setting.name}" has the name of an option. Rename it.')
+        if declared.setdefault(setting.name, setting) is not setting:
+            other = declared[setting.name].source
+            raise UsageError(f'{setting.source}: setting "{setting.name}" is already declared in {other}.')
+    return declared

@@ -1,0 +1,65 @@
+"""A rank's line to the verify command: a job in a variable, and a file of records."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple, NoReturn
+
+import autopatch
+from autopatch.base import process
+
+VARIABLE = "_AUTOPATCH_VERIFY"
+_kinds_sent: set[str] = set()
+
+
+class Job(NamedTuple):
+    folder: str  # of this run
+    steps: int
+    nudge: float  # the relative size of the noise that is put on the weights
+    began_at: float  # when the command did, by the files' clock
+    parent: int
+
+
+@cache
+def job() -> Job:
+    return Job(*json.loads(os.environ[VARIABLE]))
+
+
+def send(kind: str, **fields: Any) -> None:
+    _kinds_sent.add(kind)
+    with open(os.path.join(job().folder, f"{os.getpid()}.records"), "a", encoding="utf-8") as file:
+        file.write(json.dumps({"kind": kind, "rank": rank(), **fields}) + "\n")
+
+
+def has_sent(kind: str) -> bool:
+    return kind in _kinds_sent
+
+
+def rank() -> int:
+    """A script may start ranks of its own."""
+    dist: Any = sys.modules.get("torch.distributed")
+    return int(dist.get_rank()) if hasattr(dist, "get_rank") and dist.is_initialized() else process.rank() or 0
+
+
+def send_rules() -> None:
+    ran = [rule["id"] for rule in autopatch.status()["rules"] if rule["status"] == "applied" and rule["calls"] != 0]
+    send("rules", ran=ran)
+
+
+def stop(reason: str = "") -> NoReturn:
+    """Waits to be killed. To exit would run the script's handlers, which may save, and break its peers' collectives."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    send_rules()
+    send("stop", reason=reason)
+    with suppress(OSError):
+        while True:
+            os.kill(job().parent, 0)
+            time.sleep(0.5)
+    os._exit(1)
