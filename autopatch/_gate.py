@@ -42,7 +42,7 @@ class Gate:
     def __init__(self) -> None:
         self.watched: set[str] = set()
         self.loading: set[str] = set()
-        self.probing: set[int] = set()
+        self.threads_barred_from_importing: set[int] = set()
         self.session: Session | None = None
         self._finding: set[tuple[int, str]] = set()
 
@@ -61,7 +61,9 @@ class Gate:
         # Python holds its global import lock here: importing anything could deadlock another thread.
         if sys.meta_path[0] is not self:
             self._move_ahead()
-        if name not in self.watched and not (self.probing and get_ident() in self.probing):
+        if name not in self.watched and not (
+            self.threads_barred_from_importing and get_ident() in self.threads_barred_from_importing
+        ):
             return None
         if (get_ident(), name) in self._finding:
             return None
@@ -125,7 +127,7 @@ class Loader:
         return type(self._loader)
 
     def create_module(self, spec: "ModuleSpec") -> "ModuleType":
-        if get_ident() in GATE.probing:
+        if get_ident() in GATE.threads_barred_from_importing:
             raise WouldImport(spec.name)
         outermost, spec.loader = spec.loader, self._loader
         try:

@@ -15,7 +15,7 @@ from autopatch._gate import GATE
 from autopatch.base import machine, outcomes, process
 from autopatch.base.errors import AutopatchError, StrictError
 from autopatch.checks import compare
-from autopatch.checks.compare import Call, Unchecked
+from autopatch.checks.compare import CheckedCall, Unchecked
 from autopatch.engine.counting import at_trace_time
 from autopatch.patches.arguments import Function
 
@@ -52,7 +52,7 @@ def approves(
         return checks.ran_forward[site]
     if not checks.mismatch and checks.tries[site] < _CALLS:
         checks.tries[site] += 1
-        call = Call.of(original, args, kwargs)
+        call = CheckedCall.of(original, args, kwargs)
         if differences := _differences(session, checks, patched, original, call):
             checks.mismatch = _bug_report(differences, call, layer, callers)
             _announce(session, rule, checks.mismatch, can_fall_back)
@@ -69,7 +69,9 @@ def _note_compiled(rule: str) -> bool:
     return not checks.mismatch
 
 
-def _differences(session: Session, checks: RuleChecks, patched: Function, original: Function, call: Call) -> list[str]:
+def _differences(
+    session: Session, checks: RuleChecks, patched: Function, original: Function, call: CheckedCall
+) -> list[str]:
     tallies = [(state.tally, state.tally.calls) for state in session.states.values()]
     try:
         with outcomes.trial(), warnings.catch_warnings():
@@ -110,7 +112,7 @@ def _calling_layers() -> list[nn.Module]:
     return layers
 
 
-def _bug_report(differences: list[str], call: Call, layer: nn.Module | None, callers: list[nn.Module]) -> str:
+def _bug_report(differences: list[str], call: CheckedCall, layer: nn.Module | None, callers: list[nn.Module]) -> str:
     tensors = [value for name, given in call.items() for _, value in compare.leaves(given, name)]
     device = next((value.device for value in tensors if isinstance(value, Tensor)), torch.device("cpu"))
     state = [_name_of(device), "with gradients" if torch.is_grad_enabled() else "without gradients"]

@@ -27,13 +27,13 @@ class Unchecked(Exception):
     """Why there is no verdict on a call; no reason at all if the kernel declined it."""
 
 
-class Call(NamedTuple):
+class CheckedCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     names: list[str]  # of the args
 
     @classmethod
-    def of(cls, function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+    def of(cls, function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> CheckedCall:
         names: list[str] = []
         with suppress(TypeError, ValueError):
             parameters = inspect.signature(function).parameters.values()
@@ -66,7 +66,7 @@ class _Run:
         return {**self.outputs, **after, **self.gradients}
 
 
-def compare(patched: Function, original: Function, call: Call) -> Verdict:
+def compare(patched: Function, original: Function, call: CheckedCall) -> Verdict:
     reference = independent(original)
     found: _Run | Exception
     try:
@@ -110,7 +110,9 @@ def _judge(found: _Run, expected: _Run, precisely: Callable[[torch.dtype], _Run]
     return Verdict(max(errors.values()), tolerance, any("gradient" in name for name in theirs), differences)
 
 
-def _run(function: Function, call: Call, only: Collection[str] | None = None, cast: torch.dtype | None = None) -> _Run:
+def _run(
+    function: Function, call: CheckedCall, only: Collection[str] | None = None, cast: torch.dtype | None = None
+) -> _Run:
     with Sandbox(cast) as sandbox, ExitStack() as modes:
         values = [0.0 if dropout.is_rate(name, value) else sandbox.copy(value, name) for name, value in call.items()]
         inputs = {name: tensor for name, (tensor, _) in sandbox.inputs.items()}

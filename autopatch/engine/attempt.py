@@ -92,9 +92,9 @@ class Attempt:
             return
         if present is not ABSENT or (is_attribute and self._resolver.is_submodule(slot.owner, slot.key)):
             raise Skipped(f"{rule.target.text} exists already")
-        if rule.surprise:
+        if rule.warning_if_added:
             hint = nearest(slot.key, namespace(slot.owner))
-            self._session.messages.warn(rule.surprise + (hint if "Did you mean" in hint else ""))
+            self._session.messages.warn(rule.warning_if_added + (hint if "Did you mean" in hint else ""))
         self._add(state, slot)
 
     def _add(self, state: RuleState, slot: Slot) -> None:

@@ -118,7 +118,7 @@ class Ledger:
         stack = self._by_object.get(id(descriptors.inner(raw)))
         if stack is None or descriptors.inner(raw) is stack.original.value:
             return raw
-        return descriptors.dress(stack.original.value, raw, slot.key) if slot.in_class else stack.original.value
+        return descriptors.bind_like(stack.original.value, raw, slot.key) if slot.in_class else stack.original.value
 
     def function_of(self, rule: Rule) -> Any:
         """What a rule's code made of its target; None if it is not in place."""
@@ -249,7 +249,7 @@ class Ledger:
                 return
             value = place.stored_before  # its last rule was taken back
         elif place.slot.in_class:
-            value = descriptors.dress(value, layer.descriptor or place.before, place.slot.key)
+            value = descriptors.bind_like(value, layer.descriptor or place.before, place.slot.key)
         try:
             self.journal.write(place.slot, value)
             place.after = place.slot.read()

@@ -44,8 +44,8 @@ class Resolver:
 
     def peek(self, owner: Any, attribute: str) -> Any:
         """Reads an attribute. A lazy module gets as far as naming the module that it would import."""
-        was_probing = get_ident() in GATE.probing
-        GATE.probing.add(get_ident())
+        was_barred = get_ident() in GATE.threads_barred_from_importing
+        GATE.threads_barred_from_importing.add(get_ident())
         try:
             return AttributeSlot(owner, attribute).read()
         except WouldImport as wanted:
@@ -53,8 +53,8 @@ class Resolver:
         except ImportError as error:
             raise Missing(f'"{attribute}" cannot be loaded: {error}') from None
         finally:
-            if not was_probing:
-                GATE.probing.discard(get_ident())
+            if not was_barred:
+                GATE.threads_barred_from_importing.discard(get_ident())
 
     def _loaded(self, name: str) -> Any:
         if name in self._running:

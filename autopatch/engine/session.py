@@ -201,8 +201,8 @@ class Session:
                     raise UsageError("--cp needs PyTorch, and the device is mindspore.")
             if certain := self.device.if_certain():
                 self.messages.announce(certain)
-            if (surprise := self.device.surprise()) and not process.is_helper():
-                self.messages.warn(surprise)
+            if (fallback_warning := self.device.fallback_warning()) and not process.is_helper():
+                self.messages.warn(fallback_warning)
         states = sorted(watchers, key=lambda state: state.order)
         while states := [state for state in states if state.begin()]:
             try:

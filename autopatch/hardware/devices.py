@@ -53,7 +53,7 @@ class Choice:
             self._device = _from_files(self.requested) or _from_child_process()
         return self._device
 
-    def surprise(self) -> str | None:
+    def fallback_warning(self) -> str | None:
         """A warning for someone who has an NPU, and forgot to set CANN up."""
         if (self.requested, self._device) != ("auto", "cpu") or self.npu_failure is None:
             return None

@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 
-def needs_formula(upstream: Tensor) -> bool:
+def needs_formula(grad_output: Tensor) -> bool:
     """Whether this backward pass is differentiated in turn, or is vectorised, as for a Jacobian."""
     functorch = torch._C._functorch
     return bool(
-        torch.is_grad_enabled() or functorch.is_legacy_batchedtensor(upstream) or functorch.is_batchedtensor(upstream)
+        torch.is_grad_enabled()
+        or functorch.is_legacy_batchedtensor(grad_output)
+        or functorch.is_batchedtensor(grad_output)
     )
 
 
@@ -24,7 +26,7 @@ def may_overwrite() -> bool:
 
 
 def gradients_of(
-    formula: Callable[..., Tensor], inputs: Sequence[Any], needed: Sequence[bool], upstream: Tensor
+    formula: Callable[..., Tensor], inputs: Sequence[Any], needed: Sequence[bool], grad_output: Tensor
 ) -> list[Tensor | None]:
     """One for each input, by autograd. Under ``create_graph`` they can be differentiated in turn."""
     keeps_graph = torch.is_grad_enabled()
@@ -33,7 +35,7 @@ def gradients_of(
         inputs = [part.view_as(part) if wanted else part for part, wanted in zip(inputs, needed, strict=False)]
         output = formula(*inputs)
     wanted_inputs = [part for part, wanted in zip(inputs, needed, strict=False) if wanted]
-    found = iter(torch.autograd.grad(output, wanted_inputs, upstream, create_graph=keeps_graph))
+    found = iter(torch.autograd.grad(output, wanted_inputs, grad_output, create_graph=keeps_graph))
     return [next(found) if wanted else None for wanted in needed[: len(inputs)]]
 
 
@@ -50,8 +52,8 @@ class _EitherWay(torch.autograd.Function):  # type: ignore[misc]
         return output.detach()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[2:]
-        if needs_formula(upstream):
-            return None, None, *gradients_of(ctx.formula, ctx.saved_tensors, needed, upstream)
-        return upstream, None, *[None] * len(needed)
+        if needs_formula(grad_output):
+            return None, None, *gradients_of(ctx.formula, ctx.saved_tensors, needed, grad_output)
+        return grad_output, None, *[None] * len(needed)

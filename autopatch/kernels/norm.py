@@ -49,17 +49,17 @@ class _LeanRMSNorm(torch.autograd.Function):  # type: ignore[misc]
         return output
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverse = ctx.saved_tensors
-        if needs_formula(upstream):
+        if needs_formula(grad_output):
 
             def formula(x: Tensor, weight: Tensor) -> Tensor:
                 return F.rms_norm(x, weight.shape, weight, ctx.eps)
 
-            return (*gradients_of(formula, (x, weight), ctx.needs_input_grad, upstream), None)
-        upstream, normed = upstream.to(inverse.dtype), x * inverse
-        product = upstream * normed
-        of_weight = product.reshape(-1, weight.numel()).sum(0) if ctx.needs_input_grad[1] else None
+            return (*gradients_of(formula, (x, weight), ctx.needs_input_grad, grad_output), None)
+        grad_output, normed = grad_output.to(inverse.dtype), x * inverse
+        product = grad_output * normed
+        grad_weight = product.reshape(-1, weight.numel()).sum(0) if ctx.needs_input_grad[1] else None
         along_input = product.mul_(weight).mean(-1, keepdim=True)
-        of_input = torch.mul(upstream, weight, out=product).addcmul_(normed, along_input, value=-1).mul_(inverse)
-        return of_input, of_weight, None
+        of_input = torch.mul(grad_output, weight, out=product).addcmul_(normed, along_input, value=-1).mul_(inverse)
+        return of_input, grad_weight, None

@@ -107,6 +107,6 @@ class _Rotation(torch.autograd.Function):  # type: ignore[misc]
         return _turned(x, cos, sin, interleaved)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return _turned(upstream, cos, sin, ctx.interleaved, backwards=True), None, None, None
+        return _turned(grad_output, cos, sin, ctx.interleaved, backwards=True), None, None, None

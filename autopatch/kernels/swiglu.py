@@ -52,10 +52,10 @@ class _LeanSwiGLU(torch.autograd.Function):  # type: ignore[misc]
         return F.silu(gate).mul_(up)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        if needs_formula(upstream):
-            return (*gradients_of(lambda gate, up: F.silu(gate) * up, (gate, up), ctx.needs_input_grad, upstream),)
-        of_gate = upstream * up
+        if needs_formula(grad_output):
+            return (*gradients_of(lambda gate, up: F.silu(gate) * up, (gate, up), ctx.needs_input_grad, grad_output),)
+        of_gate = grad_output * up
         torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate)
-        return of_gate, F.silu(gate).mul_(upstream)
+        return of_gate, F.silu(gate).mul_(grad_output)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from autopatch.parallel.split import Linear
+from autopatch.parallel.split import Collective
 
 # Marks on nodes of the graph.
 _INSIDE, _AVERAGES_LEAVES = "autopatch.inside", "autopatch.averages_leaves"
@@ -50,7 +50,7 @@ class Region:
     def shared(self, tensor: Tensor) -> Tensor:
         """For a tensor that every rank reads whole, many times: its mean is then taken once."""
         mean = partial(_mean, group=self._group)
-        return entering(Linear.apply(lambda x: (x.clone(),), lambda x: (mean(x),), tensor)[0])
+        return entering(Collective.apply(lambda x: (x.clone(),), lambda x: (mean(x),), tensor)[0])
 
     @contextmanager
     def part(self, shards: Sequence[Tensor] = ()) -> Iterator[Callable[[Tensor], Tensor]]:

@@ -27,7 +27,7 @@ def all_to_all(sent: Tensor, sent_sizes: list[int], received_sizes: list[int], g
     return received
 
 
-class Linear(torch.autograd.Function):  # type: ignore[misc]
+class Collective(torch.autograd.Function):  # type: ignore[misc]
     """A linear map of tensors, given with its adjoint. It saves nothing, and can be differentiated again."""
 
     @staticmethod
@@ -37,7 +37,7 @@ class Linear(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *Linear.apply(*ctx.reverse, *gradients)
+        return None, None, *Collective.apply(*ctx.reverse, *gradients)
 
 
 def summed(tensor: Tensor, group: Any) -> Tensor:
@@ -48,7 +48,7 @@ def summed(tensor: Tensor, group: Any) -> Tensor:
         dist.all_reduce(result, group=group)
         return (result,)
 
-    return Linear.apply(total, total, tensor)[0]
+    return Collective.apply(total, total, tensor)[0]
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Split:
 
     def gather(self, shard: Tensor, dim: int) -> Tensor:
         """The whole, on every rank."""
-        return Linear.apply(lambda x: (self.gathered(x, dim),), lambda x: (self.reduced(x, dim),), shard)[0]
+        return Collective.apply(lambda x: (self.gathered(x, dim),), lambda x: (self.reduced(x, dim),), shard)[0]
 
     def scatter(self, whole: Tensor, dim: int) -> Tensor:
         """This rank's shard, as a copy. Backward gives every rank the mean of the ranks' gradients, which is whole."""
@@ -85,7 +85,7 @@ class Split:
         def cut(tensor: Tensor) -> tuple[Tensor]:
             return (tensor.narrow(dim, self.own.start, len(self.own)).clone(memory_format=torch.contiguous_format),)
 
-        return Linear.apply(cut, lambda x: (self.gathered(x, dim).div_(len(self.sizes)),), whole)[0]
+        return Collective.apply(cut, lambda x: (self.gathered(x, dim).div_(len(self.sizes)),), whole)[0]
 
     def gathered(self, shard: Tensor, dim: int) -> Tensor:
         """``gather`` outside autograd."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autopatch.parallel.split import Linear, Split, all_to_all, even_ranges
+from autopatch.parallel.split import Collective, Split, all_to_all, even_ranges
 
 
 class Heads(NamedTuple):
@@ -81,7 +81,7 @@ class Exchange:
         parts = [_Part(x.size(2), x.size(3), heads) for x, heads in zip(tensors, (queries, keys, keys), strict=False)]
         dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
         spread, collect = partial(self._spread, parts), partial(self._collect, parts)
-        received = Linear.apply(spread, collect, *(tensor.to(dtype) for tensor in tensors))[0]
+        received = Collective.apply(spread, collect, *(tensor.to(dtype) for tensor in tensors))[0]
         pieces = received.split([part.columns(self._split.rank) for part in parts], 2)
         return [piece.unflatten(2, (-1, x.size(3))).to(x.dtype) for piece, x in zip(pieces, tensors, strict=True)]
 
@@ -89,7 +89,7 @@ class Exchange:
         """From this rank's heads to all of them. The result is contiguous."""
         parts = [_Part(self._count, output.size(3), [share.kept for share in self._shares])]
         kept = output if self.heads.kept else output[:, :, :0]
-        return Linear.apply(partial(self._collect, parts), partial(self._spread, parts), kept.flatten(2))[0]
+        return Collective.apply(partial(self._collect, parts), partial(self._spread, parts), kept.flatten(2))[0]
 
     def _spread(self, parts: list[_Part], *tensors: Tensor) -> tuple[Tensor]:
         batch, columns = tensors[0].size(1), sum(part.columns(self._split.rank) for part in parts)

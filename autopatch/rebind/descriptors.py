@@ -65,7 +65,7 @@ def stand_in(slot: Slot, raw: Any) -> Any:
     return function
 
 
-def dress(value: Any, like: Any, name: str) -> Any:
+def bind_like(value: Any, like: Any, name: str) -> Any:
     """Makes ``value`` bind in a class as ``like`` does."""
     if not callable(value):
         return value

@@ -121,7 +121,7 @@ def rebind(searches: Sequence[Search], journal: Journal) -> None:
             if slot.stored() is search.old:
                 new = search.new
                 if slot.in_class and not search.parts:
-                    new = descriptors.dress(new, search.old, slot.key)
+                    new = descriptors.bind_like(new, search.old, slot.key)
                 try:
                     journal.write(slot, new)
                 except (AttributeError, TypeError):

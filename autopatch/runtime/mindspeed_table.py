@@ -80,8 +80,10 @@ class Entry:
         if self.create_dummy:
             additions.append(_addition(path, _dummy_function(self._target)))
         elif self.patch_func is not None:
-            surprise = f"{path} did not exist, and a patch table made it. If that is meant, give create_dummy=True."
-            additions.append(_addition(path, _dummy_function(self._target), surprise))
+            warning_if_added = (
+                f"{path} did not exist, and a patch table made it. If that is meant, give create_dummy=True."
+            )
+            additions.append(_addition(path, _dummy_function(self._target), warning_if_added))
         rule = partial(_rule, path, optional=self.create_dummy)  # a dummy package that is never imported is no mistake
         if self.patch_func is not None:
             self.rules.append(rule("replacement", "replace", self.patch_func, override=True))
@@ -111,8 +113,8 @@ def _rule(path: str, name: str, action: str, code: Any, **fields: Any) -> Rule:
     return Rule(full_name, TABLE_PACK, Target.parse(path), action, code, _SOURCE, aliases="names", **fields)
 
 
-def _addition(path: str, code: Any, surprise: str = "") -> Rule:
-    return _additions.setdefault(path, _rule(path, "if-absent", "add", code, surprise=surprise))
+def _addition(path: str, code: Any, warning_if_added: str = "") -> Rule:
+    return _additions.setdefault(path, _rule(path, "if-absent", "add", code, warning_if_added=warning_if_added))
 
 
 def _dummy_function(target: str) -> Any:

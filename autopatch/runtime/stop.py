@@ -16,7 +16,7 @@ from autopatch.base.errors import AutopatchError
 from autopatch.base.process import say
 
 
-def stop_run(message: str, status: int, last_words: Callable[[], None]) -> NoReturn:
+def stop_run(message: str, status: int, at_exit: Callable[[], None]) -> NoReturn:
     """Unwinds like ``sys.exit``, so that ``finally`` blocks run and ``except Exception`` does not.
 
     A bare ``except`` could still swallow that, and a thread would only end itself. So the frames on
@@ -32,7 +32,7 @@ def stop_run(message: str, status: int, last_words: Callable[[], None]) -> NoRet
         went_on = event == "line" and operation != "PUSH_EXC_INFO" and not _is_being_handled(stop)
         if went_on or (event == "return" and operation.startswith("RETURN")):
             try:
-                last_words()
+                at_exit()
             finally:
                 exit_now(status)
         return watch

@@ -89,7 +89,7 @@ class Rule:
     # Upstream's code whose way of working the rule counts on, each with the fingerprints that it was tested on.
     relies_on: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     why: str = ""
-    surprise: str = ""  # a warning for an ``add`` that should have found its target there
+    warning_if_added: str = ""  # a warning for an ``add`` that should have found its target there
 
     @property
     def family(self) -> str | None:

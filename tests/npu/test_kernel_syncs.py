@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import fake_cann
 from autopatch.kernels import rotary
-from autopatch.kernels.attention import Options, attend
+from autopatch.kernels.attention import AttentionOptions, attend
 from autopatch.kernels.grouped import grouped_matmul, grouped_matmul_by_ends
 from autopatch.kernels.memo import TensorMemo
 
@@ -64,8 +64,8 @@ def test_experts_take_three_calls_and_no_sync(experts, stored, given):
 
 def attention_formula(options):
     def formula(query, key, value):
-        hidden = options.mask(query.size(2), key.size(2), options.hidden.device).cpu()
-        weights = (query @ key.mT * options.scale).exp() * ~hidden
+        attn_mask = options.mask(query.size(2), key.size(2), options.attn_mask.device).cpu()
+        weights = (query @ key.mT * options.scale).exp() * ~attn_mask
         return weights / weights.sum(-1, keepdim=True).clamp(min=1e-100) @ value
 
     return formula
@@ -76,12 +76,12 @@ def test_only_the_first_of_the_calls_that_share_a_mask_syncs(kind):
     tokens = 2050 if "long" in kind else 9
     future, padding = torch.ones(1, 1, tokens, tokens).triu(1).bool(), torch.arange(tokens) >= tokens - 4
     options = {
-        "causal": Options(0.5, hidden=future),
-        "causal and padded": Options(0.5, hidden=future | padding),
-        "arbitrary": Options(0.5, hidden=torch.rand(1, 1, 9, 9) < 0.5),
-        "long, padded and windowed": Options(0.5, 5, 0, padding[None, None, None]),
+        "causal": AttentionOptions(0.5, attn_mask=future),
+        "causal and padded": AttentionOptions(0.5, attn_mask=future | padding),
+        "arbitrary": AttentionOptions(0.5, attn_mask=torch.rand(1, 1, 9, 9) < 0.5),
+        "long, padded and windowed": AttentionOptions(0.5, 5, 0, padding[None, None, None]),
     }[kind]
-    options, syncs = replace(options, hidden=options.hidden.npu(), shared={}), []
+    options, syncs = replace(options, attn_mask=options.attn_mask.npu(), shared={}), []
     for _ in range(2):
         inputs = leaves(*[(1, 1, tokens, 4)] * 3)
         with fake_cann.counting() as counted:
@@ -95,7 +95,7 @@ def test_only_the_first_of_the_calls_that_share_a_mask_syncs(kind):
 def test_the_inference_operator_gets_at_most_256_heads(heads, operator_calls):
     inputs = [part.detach() for part in leaves((1, heads, 1, 16), *[(1, 8, 3, 16)] * 2, dtype=torch.float16)]
     with fake_cann.counting() as counted:
-        found = attend(*inputs, Options(0.25), inference=True)
+        found = attend(*inputs, AttentionOptions(0.25), inference=True)
     assert counted.operators["npu_fused_infer_attention_score"] == operator_calls
     query, key, value = (part.cpu().double().repeat_interleave(heads // part.size(1), 1) for part in inputs)
     assert_close(found.cpu().double(), (query @ key.mT * 0.25).softmax(-1) @ value, atol=5e-3, rtol=5e-3)

@@ -158,7 +158,7 @@ def test_a_second_derivative_of_a_fused_operator_is_refused(kernel):
 
     x = random(1, 2, 3, 16)
     output = {
-        "attention": lambda: attention.attend(x, x, x, attention.Options(0.3)),
+        "attention": lambda: attention.attend(x, x, x, attention.AttentionOptions(0.3)),
         "rms_norm": lambda: norm.rms_norm(x, x[0, 0, 0], 1e-6),
         "rotary": lambda: rotary.rotate(x, *torch.ones(2, 1, 1, 3, 16, device=x.device), bound=1),
         "swiglu": lambda: swiglu.swiglu(x, x),

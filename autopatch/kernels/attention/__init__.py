@@ -13,12 +13,12 @@ from torch import Tensor
 
 from autopatch.kernels import devices
 from autopatch.kernels.attention import blocks, cpu, npu, padding, sdpa
-from autopatch.kernels.attention.options import Options
+from autopatch.kernels.attention.options import AttentionOptions
 
-__all__ = ["Options", "Packing", "attend", "attend_packed"]
+__all__ = ["AttentionOptions", "Packing", "attend", "attend_packed"]
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, options: Options, *, inference: bool = False) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, *, inference: bool = False) -> Tensor:
     """Tensors are [batch, heads, tokens, width]. ``inference`` allows an operator with no backward, if none is due."""
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = devices.autocast_inputs(query, key, value)
@@ -53,19 +53,19 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: Options, *, infer
     return blocks.attend(query, key, value, options) if output is None else output
 
 
-def _check(query: Tensor, key: Tensor, value: Tensor, options: Options) -> None:
+def _check(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> None:
     """Cutting a mask of the wrong size into blocks could hide the fault."""
     if query.size(1) % key.size(1) or key.shape[:3] != value.shape[:3] or query.size(0) != key.size(0):
         raise ValueError(
             f"queries {tuple(query.shape)} do not fit keys {tuple(key.shape)}, values {tuple(value.shape)}"
         )
     scores = (*query.shape[:3], key.size(2))
-    for name, given in (("mask", options.hidden), ("bias", options.bias)):
+    for name, given in (("mask", options.attn_mask), ("bias", options.bias)):
         if given is None:
             continue
         if given.dim() != 4 or any(size not in (1, full) for size, full in zip(given.shape, scores, strict=True)):
             raise ValueError(f"the attention {name} is {tuple(given.shape)}, which does not broadcast to {scores}")
-    if options.hidden is not None and options.hidden.dtype != torch.bool:
+    if options.attn_mask is not None and options.attn_mask.dtype != torch.bool:
         raise ValueError(f"the attention mask is {options.hidden.dtype}; it must be bool, where True hides a key")
     if min(options.left or 0, options.right or 0) < 0:
         raise ValueError(f"the attention window ({options.left}, {options.right}) has a negative side")
@@ -87,10 +87,10 @@ class Packing(NamedTuple):
 
 
 def attend_packed(
-    query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, options: Options
+    query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, options: AttentionOptions
 ) -> Tensor:
     """Tensors are [tokens, heads, width]. Each sequence attends to itself alone, and padding gives zeros."""
-    if options.hidden is not None or options.bias is not None:
+    if options.attn_mask is not None or options.bias is not None:
         raise ValueError("packed sequences take neither a mask nor a bias")
     if len(queries.starts) != len(keys.starts):
         raise ValueError(f"there are {len(queries.starts)} sequences of queries and {len(keys.starts)} of keys")

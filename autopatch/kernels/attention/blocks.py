@@ -13,17 +13,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopatch.kernels.attention import sdpa
-from autopatch.kernels.attention.options import Options, open_blank_rows, rectangle
+from autopatch.kernels.attention.options import AttentionOptions, open_blank_rows, rectangle
 from autopatch.kernels.gradients import gradients_of, needs_formula
 
 # Few enough to stay in a CPU's cache; an accelerator needs more to be kept busy.
 CPU_ROWS, ACCELERATOR_ROWS = 128, 1024
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     if is_one_block(query):
         return _block(query, key, value, options)
-    return _Recomputed.apply(query, key, value, options.bias, options.sinks, options.hidden, options)
+    return _Recomputed.apply(query, key, value, options.bias, options.sinks, options.attn_mask, options)
 
 
 def is_one_block(query: Tensor) -> bool:
@@ -34,12 +34,12 @@ def _rows(query: Tensor) -> int:
     return CPU_ROWS if query.device.type == "cpu" else ACCELERATOR_ROWS
 
 
-def _block(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+def _block(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     output = sdpa.attend(query, key, value, options)
     return by_formula(query, key, value, options) if output is None else output
 
 
-def by_formula(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+def by_formula(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     batch, heads, queries, width = query.shape
     groups, keys, value_width = value.shape[1:]
     rows = heads // groups * queries  # the heads of a group become rows, so that keys are not repeated
@@ -48,9 +48,9 @@ def by_formula(query: Tensor, key: Tensor, value: Tensor, options: Options) -> T
     if options.bias is not None:
         scores = scores + options.bias.to(scores.dtype)
     blank = None
-    if (hidden := options.mask(queries, keys, query.device)) is not None:
-        hidden, blank = open_blank_rows(hidden)
-        scores = scores.masked_fill(hidden, -torch.inf)
+    if (attn_mask := options.mask(queries, keys, query.device)) is not None:
+        attn_mask, blank = open_blank_rows(attn_mask)
+        scores = scores.masked_fill(attn_mask, -torch.inf)
     if options.sinks is None:
         weights = scores.softmax(-1)
     else:
@@ -61,7 +61,7 @@ def by_formula(query: Tensor, key: Tensor, value: Tensor, options: Options) -> T
     return output if blank is None else output.masked_fill(blank, 0)
 
 
-def _plan(query: Tensor, key: Tensor, options: Options) -> Iterator[tuple[slice, slice, Options]]:
+def _plan(query: Tensor, key: Tensor, options: AttentionOptions) -> Iterator[tuple[slice, slice, AttentionOptions]]:
     return options.plan(query.size(2), key.size(2), _rows(query))
 
 
@@ -114,11 +114,11 @@ class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
         value: Tensor,
         bias: Tensor | None,
         sinks: Tensor | None,
-        hidden: Tensor | None,
-        options: Options,
+        attn_mask: Tensor | None,
+        options: AttentionOptions,
     ) -> Tensor:
-        ctx.save_for_backward(query, key, value, bias, sinks, hidden)
-        ctx.options = replace(options, bias=None, sinks=None, hidden=None)
+        ctx.save_for_backward(query, key, value, bias, sinks, attn_mask)
+        ctx.options = replace(options, bias=None, sinks=None, attn_mask=None)
         ctx.random_state = _random_state(query.device) if options.dropout else None
         output = query.new_zeros(*query.shape[:3], value.size(-1))
         # SDPA picks a kernel by what needs a gradient, and two kernels would not drop the same weights.
@@ -128,28 +128,28 @@ class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
         return output
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, hidden = ctx.saved_tensors
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, attn_mask = ctx.saved_tensors
         query, key = inputs[:2]
-        is_by_formula = needs_formula(upstream)
+        is_by_formula = needs_formula(grad_output)
         wanted = [index for index in range(len(inputs)) if ctx.needs_input_grad[index]]
         totals: list[Tensor | None] = [None] * len(inputs)
         for index in wanted:
             precise = torch.promote_types(inputs[index].dtype, torch.float32)
-            totals[index] = upstream.new_zeros(inputs[index].shape, dtype=precise)  # vectorised, if upstream is
+            totals[index] = grad_output.new_zeros(inputs[index].shape, dtype=precise)  # vectorised, if upstream is
 
         with _replaying(ctx.random_state, query.device), torch.autocast(query.device.type, enabled=False):
-            for rows, columns, block in _plan(query, key, replace(ctx.options, hidden=hidden)):
+            for rows, columns, block in _plan(query, key, replace(ctx.options, attn_mask=attn_mask)):
                 with torch.enable_grad():
                     parts = _cut(inputs, rows, columns)
                 formula = partial(_on_parts, by_formula if is_by_formula or block.dropout else _block, block)
-                gradients = gradients_of(formula, parts, ctx.needs_input_grad, upstream[:, :, rows])
+                gradients = gradients_of(formula, parts, ctx.needs_input_grad, grad_output[:, :, rows])
                 shares: Any = _cut(totals, rows, columns)
                 for index in wanted:
                     shares[index].add_(gradients[index])
         return (*totals, None, None)  # autograd casts each to its input's dtype
 
 
-def _on_parts(compute: Callable[..., Tensor], options: Options, *parts: Any) -> Tensor:
+def _on_parts(compute: Callable[..., Tensor], options: AttentionOptions, *parts: Any) -> Tensor:
     query, key, value, bias, sinks = parts
     return compute(query, key, value, replace(options, bias=bias, sinks=sinks))

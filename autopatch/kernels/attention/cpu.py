@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from autopatch.kernels.attention import blocks, sdpa
-from autopatch.kernels.attention.options import Options
+from autopatch.kernels.attention.options import AttentionOptions
 from autopatch.kernels.gradients import gradients_of, needs_formula
 
 # A block also scores keys that only some of its rows see, so a narrow band wants few rows.
 _FEWEST_ROWS, _MOST_ROWS = 64, 256
 
 
-def takes(query: Tensor, key: Tensor, options: Options) -> bool:
+def takes(query: Tensor, key: Tensor, options: AttentionOptions) -> bool:
     """The calls for which the public function has no argument, or would build a square mask."""
     if query.device.type != "cpu" or query.size(2) == 1 or options.dropout or options.bias is not None:
         return False
@@ -33,28 +33,32 @@ def _kernel_groups_heads() -> bool:
     return bool(torch._fused_sdp_choice(query, key, key, enable_gqa=True) == SDPBackend.FLASH_ATTENTION.value)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-    output = _Flash.apply(*sdpa.equally_wide(query, key, value), options.sinks, options.hidden, options)
+def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    output = _Flash.apply(*sdpa.equally_wide(query, key, value), options.sinks, options.attn_mask, options)
     return output if output.size(-1) == value.size(-1) else output[..., : value.size(-1)]
 
 
-def _calls(query: Tensor, key: Tensor, options: Options) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
+def _calls(query: Tensor, key: Tensor, options: AttentionOptions) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
     """Rows, columns and the kernel's keywords, for each call of it."""
     queries, keys = query.size(2), key.size(2)
 
-    def keywords(hidden: Tensor | None, width: int, is_causal: bool = False) -> dict[str, Any]:
-        mask = None if hidden is None else query.new_zeros(*hidden.shape[:3], width).masked_fill_(hidden, -torch.inf)
+    def keywords(attn_mask: Tensor | None, width: int, is_causal: bool = False) -> dict[str, Any]:
+        mask = (
+            None
+            if attn_mask is None
+            else query.new_zeros(*attn_mask.shape[:3], width).masked_fill_(attn_mask, -torch.inf)
+        )
         return {"dropout_p": 0.0, "is_causal": is_causal, "attn_mask": mask, "scale": options.scale}
 
     is_triangle = options.left is None and options.right == 0 and queries == keys
-    if (is_triangle or not options.has_band) and (options.hidden is None or options.hidden.size(2) == 1):
-        yield slice(0, queries), slice(0, keys), keywords(options.hidden, keys, is_triangle)
+    if (is_triangle or not options.has_band) and (options.attn_mask is None or options.attn_mask.size(2) == 1):
+        yield slice(0, queries), slice(0, keys), keywords(options.attn_mask, keys, is_triangle)
         return
     step = _MOST_ROWS if options.left is None else min(_MOST_ROWS, max(_FEWEST_ROWS, options.left // 32 * 16))
     last_shape, last = None, {}
     for rows, columns, block in options.plan(queries, keys, step):
         height, width = rows.stop - rows.start, columns.stop - columns.start
-        if (shape := (height, width, block.left, block.right)) != last_shape or block.hidden is not None:
+        if (shape := (height, width, block.left, block.right)) != last_shape or block.attn_mask is not None:
             last_shape, last = shape, keywords(block.mask(height, width, query.device), width)
         yield rows, columns, last
 
@@ -69,8 +73,8 @@ class _Flash(torch.autograd.Function):  # type: ignore[misc]
         key: Tensor,
         value: Tensor,
         sinks: Tensor | None,
-        hidden: Tensor | None,
-        options: Options,
+        attn_mask: Tensor | None,
+        options: AttentionOptions,
     ) -> Tensor:
         batch, heads, queries, width = query.shape
         output = log_sum = None
@@ -90,25 +94,25 @@ class _Flash(torch.autograd.Function):  # type: ignore[misc]
             with_sinks = torch.logaddexp(log_sum, sinks.to(log_sum.dtype)[:, None])
             # Not in place: selective checkpointing may have kept the kernel's output.
             output, log_sum = (output * (log_sum - with_sinks).exp()[..., None]).to(output.dtype), with_sinks
-        ctx.save_for_backward(query, key, value, sinks, hidden, output, log_sum)
-        ctx.options = replace(options, sinks=None, hidden=None)
+        ctx.save_for_backward(query, key, value, sinks, attn_mask, output, log_sum)
+        ctx.options = replace(options, sinks=None, attn_mask=None)
         return output
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, sinks, hidden, output, log_sum = ctx.saved_tensors
-        options = replace(ctx.options, hidden=hidden)
-        if needs_formula(upstream):
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, sinks, attn_mask, output, log_sum = ctx.saved_tensors
+        options = replace(ctx.options, attn_mask=attn_mask)
+        if needs_formula(grad_output):
 
             def formula(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
                 return blocks.by_formula(query, key, value, replace(options, sinks=sinks))
 
-            return (*gradients_of(formula, (query, key, value, sinks), ctx.needs_input_grad, upstream), None, None)
+            return (*gradients_of(formula, (query, key, value, sinks), ctx.needs_input_grad, grad_output), None, None)
 
         totals: list[Tensor] = []
         for rows, columns, keywords in _calls(query, key, options):
             parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                upstream[:, :, rows], query[:, :, rows], key[:, :, columns], value[:, :, columns],
+                grad_output[:, :, rows], query[:, :, rows], key[:, :, columns], value[:, :, columns],
                 output[:, :, rows], log_sum[:, :, rows], **keywords,
             )  # fmt: skip
             if parts[0].shape == query.shape and parts[1].shape == key.shape:
@@ -122,5 +126,5 @@ class _Flash(torch.autograd.Function):  # type: ignore[misc]
         of_sinks = None
         if ctx.needs_input_grad[3]:
             sink_weights = (sinks.to(log_sum.dtype)[:, None] - log_sum).exp_()
-            of_sinks = -(sink_weights * (upstream * output).sum(-1, dtype=log_sum.dtype)).sum((0, 2))
+            of_sinks = -(sink_weights * (grad_output * output).sum(-1, dtype=log_sum.dtype)).sum((0, 2))
         return (*totals, of_sinks, None, None)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autopatch.kernels import devices
-from autopatch.kernels.attention.options import Options, open_blank_rows
+from autopatch.kernels.attention.options import AttentionOptions, open_blank_rows
 
 _TRAINING = "npu_fusion_attention"
 _HALF = (torch.float16, torch.bfloat16)
@@ -19,7 +19,7 @@ _UNLIMITED = 2**31 - 1
 _MASK, _BOTTOM_RIGHT_CAUSAL, _BOTTOM_RIGHT_BAND = 0, 3, 4  # values of sparse_mode
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor | None:
+def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor | None:
     import torch_npu
 
     if not devices.within_contract(_TRAINING, _training_limits(query, value, options)):
@@ -33,7 +33,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tenso
 
 
 def attend_packed(
-    query: Tensor, key: Tensor, value: Tensor, query_sizes: list[int], key_sizes: list[int], options: Options
+    query: Tensor, key: Tensor, value: Tensor, query_sizes: list[int], key_sizes: list[int], options: AttentionOptions
 ) -> Tensor | None:
     """The sizes are those of padding and sequences in turn."""
     import torch_npu
@@ -55,7 +55,7 @@ def attend_packed(
     return devices.first_order_only(output)
 
 
-def infer(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor | None:
+def infer(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor | None:
     """The operator has no backward."""
     import torch_npu
 
@@ -63,7 +63,7 @@ def infer(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor
     limits = {
         "a dtype other than float16 or bfloat16": query.dtype not in _HALF,
         "a bias, sinks or dropout": options.bias is not None or options.sinks is not None or options.dropout > 0,
-        "a mask for each head": options.hidden is not None and options.hidden.size(1) > 1,
+        "a mask for each head": options.attn_mask is not None and options.attn_mask.size(1) > 1,
         "unequal head sizes": width != value.size(-1),
         "a head size over 512, or no multiple of 16": width > 512 or (queries > 1 and width % 16 > 0),
         "over 256 heads": heads > 256,
@@ -79,7 +79,7 @@ def infer(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor
     return output if blank is None else output.masked_fill(blank, 0)
 
 
-def _training_limits(query: Tensor, value: Tensor, options: Options) -> dict[str, bool]:
+def _training_limits(query: Tensor, value: Tensor, options: AttentionOptions) -> dict[str, bool]:
     return {
         devices.NOT_AN_NPU_FLOAT: query.dtype not in devices.NPU_FLOATS,
         "a bias": options.bias is not None,
@@ -102,27 +102,29 @@ def _has_sinks() -> bool:
     return version is not None and (int(version[1]), int(version[2])) >= (8, 5)
 
 
-def _weighting(options: Options) -> dict[str, Any]:
+def _weighting(options: AttentionOptions) -> dict[str, Any]:
     sinks = {} if options.sinks is None else {"sink": options.sinks.float()}
     return {"scale": options.scale, "keep_prob": 1 - options.dropout, **sinks}
 
 
-def _masking(query: Tensor, key: Tensor, options: Options, spelling: str) -> tuple[dict[str, Any], Tensor | None]:
+def _masking(
+    query: Tensor, key: Tensor, options: AttentionOptions, spelling: str
+) -> tuple[dict[str, Any], Tensor | None]:
     """The operator's mask arguments, and the rows to zero afterwards."""
     queries, keys = query.size(2), key.size(2)
-    if options.hidden is None and (1 < queries <= keys or not options.has_band):
+    if options.attn_mask is None and (1 < queries <= keys or not options.has_band):
         return _band(options, query.device, spelling), None
 
     def dense_mask() -> tuple[Tensor, Tensor]:
-        hidden, blank = open_blank_rows(options.mask(queries, keys, query.device))
-        batch = query.size(0) if hidden.size(1) > 1 or queries == 1 else -1
-        return hidden.expand(batch, -1, queries, keys).contiguous(), blank
+        attn_mask, blank = open_blank_rows(options.mask(queries, keys, query.device))
+        batch = query.size(0) if attn_mask.size(1) > 1 or queries == 1 else -1
+        return attn_mask.expand(batch, -1, queries, keys).contiguous(), blank
 
     mask, blank = options.once((len(query), queries, keys, query.device), dense_mask)
     return {"atten_mask": mask, "sparse_mode": _MASK}, blank
 
 
-def _band(options: Options, device: torch.device, spelling: str) -> dict[str, Any]:
+def _band(options: AttentionOptions, device: torch.device, spelling: str) -> dict[str, Any]:
     if not options.has_band:
         return {}
     if options.left is None and options.right == 0:

@@ -10,23 +10,23 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from autopatch.kernels.attention.options import Options, open_blank_rows
+from autopatch.kernels.attention.options import AttentionOptions, open_blank_rows
 
 
-def needs_square_mask(options: Options, queries: int, keys: int) -> bool:
+def needs_square_mask(options: AttentionOptions, queries: int, keys: int) -> bool:
     """Whether SDPA would build, and keep for backward, a float for each query and key."""
-    masks = [mask for mask in (options.hidden, options.bias) if mask is not None]
+    masks = [mask for mask in (options.attn_mask, options.bias) if mask is not None]
     if options.has_band:
         return not _is_plain_causal(options, queries, keys)
     return any(mask.size(-2) > 1 for mask in masks)
 
 
-def _is_plain_causal(options: Options, queries: int, keys: int) -> bool:
-    unmasked = options.hidden is None and options.bias is None
+def _is_plain_causal(options: AttentionOptions, queries: int, keys: int) -> bool:
+    unmasked = options.attn_mask is None and options.bias is None
     return unmasked and options.left is None and options.right == 0 and queries == keys
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor | None:
+def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor | None:
     """None where SDPA would build the scores and repeat the key heads."""
     batch, heads, queries, width = query.shape
     groups, keys, value_width = value.shape[1:]
@@ -39,11 +39,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tenso
     query, key, value = equally_wide(query, key, value)
 
     causal = _is_plain_causal(options, queries, keys)
-    hidden = None if causal else options.mask(queries, keys, query.device)
+    attn_mask = None if causal else options.mask(queries, keys, query.device)
     mask, blank = None if options.bias is None else options.bias.to(query.dtype), None
-    if hidden is not None:
-        hidden, blank = open_blank_rows(hidden)
-        mask = ~hidden if mask is None else torch.where(hidden, -torch.inf, mask)
+    if attn_mask is not None:
+        attn_mask, blank = open_blank_rows(attn_mask)
+        mask = ~attn_mask if mask is None else torch.where(attn_mask, -torch.inf, mask)
     if mask is not None:
         mask = mask.expand(-1, -1, -1, keys)
     if queries == 1 and (mask is None or mask.size(1) == 1):
@@ -58,7 +58,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tenso
     return output if blank is None else output.masked_fill(blank, 0)
 
 
-def _with_sink_as_key(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor | None:
+def _with_sink_as_key(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor | None:
     """A first key, of value zero, that a further channel of each query scores with the sink."""
     assert options.sinks is not None
     queries, keys, width = query.size(2), key.size(2), query.size(3)
@@ -70,11 +70,13 @@ def _with_sink_as_key(query: Tensor, key: Tensor, value: Tensor, options: Option
     if _is_plain_causal(options, queries, keys):  # one more query keeps the triangle square
         output = attend(F.pad(query, (0, 0, 1, 0)), key, value, replace(options, sinks=None))
         return None if output is None else output[:, :, 1:]
-    hidden, bias = (
+    attn_mask, bias = (
         None if mask is None else F.pad(mask.expand(-1, -1, -1, keys), (1, 0))
         for mask in (options.mask(queries, keys, query.device), options.bias)
     )
-    return attend(query, key, value, Options(options.scale, hidden=hidden, bias=bias, dropout=options.dropout))
+    return attend(
+        query, key, value, AttentionOptions(options.scale, attn_mask=attn_mask, bias=bias, dropout=options.dropout)
+    )
 
 
 def equally_wide(query: Tensor, key: Tensor, value: Tensor) -> Iterator[Tensor]:

@@ -24,7 +24,7 @@ _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
 class Share(NamedTuple):
     """Several processes have the same logits and targets, and each works out the loss of its own tokens."""
 
-    hidden: Tensor  # [own tokens, width]
+    hidden_states: Tensor  # [own tokens, width]
     rows: Tensor  # for each token, its row there, or -1
     processes: int
     summed: Callable[[Tensor], Tensor]  # over the processes, with a gradient
@@ -35,7 +35,7 @@ class Share(NamedTuple):
 class Origin:
     """One call of the output layer."""
 
-    hidden: Tensor  # as it was given; the head has it flat
+    hidden_states: Tensor  # as it was given; the head has it flat
     head: chunks.Head
     needs_gradient: list[bool]
     was_fused: bool = False
@@ -48,7 +48,7 @@ class Origin:
 
     def build(self, shape: tuple[int, ...]) -> Tensor:
         self.was_built = True
-        return self.head.logits(self.head.hidden).view(shape)
+        return self.head.logits(self.head.hidden_states).view(shape)
 
 
 class _Recipe(NamedTuple):
@@ -57,13 +57,15 @@ class _Recipe(NamedTuple):
     trail: tuple[chunks.Step, ...] = ()  # all operators since then
 
 
-def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Logits:
+def linear(hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Logits:
     """``F.linear``, deferred. It copies its operands: the logits may be read after an optimizer has changed those."""
-    operands = _own(hidden), _own(weight), None if bias is None else _own(bias)
+    operands = _own(hidden_states), _own(weight), None if bias is None else _own(bias)
     needed = [part is not None and part.requires_grad for part in operands]
     values = operands[0].detach()
     head = chunks.Head(values.view(-1, values.size(-1)), *(None if x is None else x.detach() for x in operands[1:]))
-    logits: Logits = _Projection.apply(*operands, Origin(values, head, needed), (*hidden.shape[:-1], len(weight)))
+    logits: Logits = _Projection.apply(
+        *operands, Origin(values, head, needed), (*hidden_states.shape[:-1], len(weight))
+    )
     return logits
 
 
@@ -167,7 +169,7 @@ def _fused(
     if share is not None:
         own = (share.rows[rows] >= 0).nonzero()[:, 0]
         head, rows, counted, targets = (
-            head._replace(hidden=share.hidden),
+            head._replace(hidden_states=share.hidden_states),
             share.rows[rows[own]],
             counted[own],
             targets[own],
@@ -221,27 +223,27 @@ class _Gradient(Deferred):
 class _Projection(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, origin: Origin, shape: tuple[int, ...]
+        ctx: Any, hidden_states: Tensor, weight: Tensor, bias: Tensor | None, origin: Origin, shape: tuple[int, ...]
     ) -> Logits:
-        ctx.save_for_backward(hidden, weight)
+        ctx.save_for_backward(hidden_states, weight)
         ctx.origin = id(origin)  # the node outlives backward, and must not keep the operands
         logits = Logits(shaped(*shape, dtype=weight.dtype), weight.device, partial(origin.build, shape))
-        rows = torch.arange(len(origin.head.hidden), device=hidden.device).view(*shape[:-1], 1)
+        rows = torch.arange(len(origin.head.hidden_states), device=hidden_states.device).view(*shape[:-1], 1)
         logits._source, logits._recipe = origin, _Recipe(rows)
         return logits
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        is_ours = isinstance(upstream, _Gradient) and id(upstream.origin) == ctx.origin
-        if is_ours and upstream.is_pending and upstream.steps_to_undo == 0:
-            return (*upstream.of_head(), None, None)
-        hidden, weight = ctx.saved_tensors
-        upstream = upstream.reshape(-1, len(weight))
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        is_ours = isinstance(grad_output, _Gradient) and id(grad_output.origin) == ctx.origin
+        if is_ours and grad_output.is_pending and grad_output.steps_to_undo == 0:
+            return (*grad_output.of_head(), None, None)
+        hidden_states, weight = ctx.saved_tensors
+        grad_output = grad_output.reshape(-1, len(weight))
         needed = ctx.needs_input_grad
         return (
-            (upstream @ weight).view(hidden.shape) if needed[0] else None,
-            upstream.t() @ hidden.reshape(len(upstream), -1) if needed[1] else None,
-            upstream.sum(0) if needed[2] else None,
+            (grad_output @ weight).view(hidden_states.shape) if needed[0] else None,
+            grad_output.t() @ hidden_states.reshape(len(grad_output), -1) if needed[1] else None,
+            grad_output.sum(0) if needed[2] else None,
             None,
             None,
         )
@@ -258,23 +260,29 @@ class _Loss:
     early: list[Tensor | None] | None
     share: Share | None
 
-    def of_head(self, upstream: Tensor) -> list[Tensor | None]:
+    def of_head(self, grad_output: Tensor) -> list[Tensor | None]:
         early, self.early = self.early, None
         if early is not None:
-            gradients = [None if gradient is None else gradient.mul_(upstream) for gradient in early]
+            gradients = [None if gradient is None else gradient.mul_(grad_output) for gradient in early]
         else:
-            each = upstream.expand(len(self.counted))
+            each = grad_output.expand(len(self.counted))
             gradients = self.origin.compute(self.task, self.origin.needs_gradient, each)[1]
-        if (of_hidden := gradients[0]) is not None:
-            gradients[0] = self.share.whole(of_hidden) if self.share else of_hidden.view(self.origin.hidden.shape)
+        if (grad_hidden_states := gradients[0]) is not None:
+            gradients[0] = (
+                self.share.whole(grad_hidden_states)
+                if self.share
+                else grad_hidden_states.view(self.origin.hidden_states.shape)
+            )
         return gradients
 
-    def of_logits(self, logits: Tensor, upstream: Tensor) -> Tensor:
+    def of_logits(self, logits: Tensor, grad_output: Tensor) -> Tensor:
         """For all tokens, as a script may read it."""
         counted, targets = self.everyones
-        log_odds = logits[counted].log_softmax(-1, dtype=upstream.dtype)
-        gradient = chunks.gradient_in_place(log_odds, targets[:, None], self.task.smoothing)
-        each = (upstream[counted] if upstream.dim() else upstream) / (self.share.processes if self.share else 1)
+        log_probs = logits[counted].log_softmax(-1, dtype=grad_output.dtype)
+        gradient = chunks.gradient_in_place(log_probs, targets[:, None], self.task.smoothing)
+        each = (grad_output[counted] if grad_output.dim() else grad_output) / (
+            self.share.processes if self.share else 1
+        )
         gradient = gradient.mul_(each.reshape(-1, 1)).to(logits.dtype)
         return gradient.new_zeros(logits.shape).index_copy_(0, counted, gradient)
 
@@ -302,25 +310,25 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
         return losses.sum() if reduction == "sum" else losses.sum() / (count or math.nan)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         (logits,), loss = ctx.saved_tensors, ctx.loss
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             del ctx.loss  # a script may keep its losses for a whole epoch
-        of_all = upstream / max(1, len(loss.everyones[0])) if ctx.reduction == "mean" else upstream
-        upstream = of_all[loss.counted] if ctx.reduction == "none" else of_all
+        of_all = grad_output / max(1, len(loss.everyones[0])) if ctx.reduction == "mean" else grad_output
+        grad_output = of_all[loss.counted] if ctx.reduction == "none" else of_all
 
-        if needs_formula(upstream):
+        if needs_formula(grad_output):
 
             def formula(logits: Tensor) -> Tensor:
-                precise = logits[loss.counted].to(upstream.dtype)
+                precise = logits[loss.counted].to(grad_output.dtype)
                 return F.cross_entropy(
                     precise, loss.task.targets, reduction="none", label_smoothing=loss.task.smoothing
                 )
 
-            (gradient,) = gradients_of(formula, [logits], [True], upstream.expand(len(loss.counted)))
+            (gradient,) = gradients_of(formula, [logits], [True], grad_output.expand(len(loss.counted)))
         else:
             form = shaped(*logits.shape, dtype=logits.dtype)
             gradient = _Gradient(form, logits.device, partial(loss.of_logits, logits, of_all))
-            gradient.origin, gradient.of_head = loss.origin, partial(loss.of_head, upstream)
+            gradient.origin, gradient.of_head = loss.origin, partial(loss.of_head, grad_output)
             gradient.steps_to_undo = len(loss.task.steps)
         return gradient, None, None, None, None, None, None

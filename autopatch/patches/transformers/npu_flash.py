@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from autopatch.kernels.attention import Options, Packing, attend, attend_packed
+from autopatch.kernels.attention import AttentionOptions, Packing, attend, attend_packed
 from autopatch.patches import context
 
 _RULE = "device-transformers.flash-attention"
@@ -68,10 +68,10 @@ def _options(
     window: tuple[int, int],
     softcap: float,
     sinks: Tensor | None,
-) -> Options:
+) -> AttentionOptions:
     if softcap:
         cause = "the NPU's attention operator has no soft-capping. Use attn_implementation='eager'."
         raise context.refusal(_RULE, cause)
     left, right = (None if side < 0 else side for side in window)
     scale = query.size(-1) ** -0.5 if scale is None else scale
-    return Options(scale, left, 0 if is_causal else right, sinks=sinks, dropout=dropout)
+    return AttentionOptions(scale, left, 0 if is_causal else right, sinks=sinks, dropout=dropout)

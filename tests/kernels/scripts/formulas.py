@@ -15,7 +15,7 @@ import checks
 import fake_cann
 from autopatch.base import outcomes
 from autopatch.kernels import loss
-from autopatch.kernels.attention import Options, Packing, attend, attend_packed, padding
+from autopatch.kernels.attention import AttentionOptions, Packing, attend, attend_packed, padding
 from autopatch.kernels.grouped import grouped_matmul, grouped_matmul_by_ends
 from autopatch.kernels.norm import rms_norm
 from autopatch.kernels.rotary import rotate
@@ -35,7 +35,7 @@ def formula(query, key, value, options):
     scores = query @ key.mT * options.scale + (0 if options.bias is None else options.bias)
     queries, keys = scores.shape[-2:]
     distance = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
-    shown = torch.ones_like(scores, dtype=torch.bool) if options.hidden is None else ~options.hidden
+    shown = torch.ones_like(scores, dtype=torch.bool) if options.attn_mask is None else ~options.attn_mask
     shown = shown & (distance >= -(10**6 if options.left is None else options.left))
     shown = shown & (distance <= (10**6 if options.right is None else options.right))
     weights = scores.exp() * shown
@@ -96,11 +96,11 @@ def random_request(seed, dtypes):
         torch.rand(1, heads, queries, keys) < 0.5,
         torch.rand(1, 1, queries, 1) < 0.5,
     ]
-    options = Options(
+    options = AttentionOptions(
         scale=pick.choice([0.1, 0.3]),
         left=pick.choice([None, None, None, 0, 5, 140]),
         right=pick.choice([None, 0, 0, 0, 3]),
-        hidden=pick.choice(masks) if pick.random() < 0.5 else None,
+        attn_mask=pick.choice(masks) if pick.random() < 0.5 else None,
     )
     shapes = [(batch, heads, queries, width), (batch, groups, keys, width), (batch, groups, keys, value_width)]
     shapes.append(pick.choice([(1, heads, queries, keys), (batch, 1, 1, keys)]) if pick.random() < 0.2 else None)
@@ -112,8 +112,8 @@ def compare_attention(seed, dtypes, twice=False, **keywords):
     inputs, options = random_request(seed, dtypes)
 
     def run(function, *parts):
-        hidden = None if options.hidden is None else options.hidden.to(parts[0].device)
-        return function(*parts[:3], replace(options, hidden=hidden, bias=parts[3], sinks=parts[4]))
+        hidden = None if options.attn_mask is None else options.attn_mask.to(parts[0].device)
+        return function(*parts[:3], replace(options, attn_mask=hidden, bias=parts[3], sinks=parts[4]))
 
     compare(partial(run, partial(attend, **keywords)), partial(run, formula), inputs, f"seed {seed}", twice=twice)
 
@@ -152,11 +152,11 @@ def check_padded_sequences_one_by_one():
         tokens, edges = pick.randint(2, 30), torch.randint(30, (2, 3, 1, 1, 1))
         start, stop = (edges % tokens).sort(0).values
         hidden = (torch.arange(tokens) < start) | (torch.arange(tokens) > stop)
-        options = Options(0.3, pick.choice([None, None, 0, 2, 9]), pick.choice([None, 0, 0, 3]), hidden)
+        options = AttentionOptions(0.3, pick.choice([None, None, 0, 2, 9]), pick.choice([None, 0, 0, 3]), hidden)
         has_sinks = pick.random() < 0.3
 
         def one_by_one(query, key, value, sinks):
-            request = replace(options, hidden=hidden.to(DEVICE), sinks=sinks)
+            request = replace(options, attn_mask=hidden.to(DEVICE), sinks=sinks)
             return padding.attend(attend, query, key, value, request, padding.real_keys(query, key, request))
 
         inputs = leaves(
@@ -170,7 +170,9 @@ def check_padded_sequences_one_by_one():
     over_seeds(80, action, npu_fusion_attention=80)
     inputs = torch.zeros(2, 1, 1, 3, 8)
     for with_gap in ([False, True, False], [True] * 3):
-        assert padding.real_keys(*inputs, Options(1, hidden=torch.tensor(with_gap)[None, None, None])) is None
+        assert (
+            padding.real_keys(*inputs, AttentionOptions(1, attn_mask=torch.tensor(with_gap)[None, None, None])) is None
+        )
     padding.SHORTEST = shortest
 
 
@@ -178,7 +180,7 @@ def check_blank_rows_are_those_of_the_whole_mask():
     for seed in range(200):
         (query, key, *_), options = random_request(seed, [torch.float32])
         sizes = query.size(2), key.size(2)
-        if options.hidden is not None:
+        if options.attn_mask is not None:
             found, expected = torch.broadcast_tensors(
                 options.blank_rows(*sizes), options.mask(*sizes, "cpu").all(-1, True)
             )
@@ -195,7 +197,7 @@ def compare_packed(seed):
         Packing([sum(sizes[:n]) + n * gap for n in range(len(sizes))], sizes) for sizes in (lengths, key_lengths)
     ]
     queries, keys = (sum(sizes) + len(sizes) * gap for sizes in (lengths, key_lengths))
-    options = Options(0.3, left=pick.choice([None, 4]), right=pick.choice([None, 0, 0]))
+    options = AttentionOptions(0.3, left=pick.choice([None, 4]), right=pick.choice([None, 0, 0]))
 
     def plain(query, key, value, sinks):
         output = torch.zeros(queries, 4, 8, dtype=torch.float64)
@@ -221,7 +223,7 @@ def check_dropout_keeps_the_mean_and_backward_repeats_it():
     # With the identity as values the output is the weights, dropped ones included.
     query, key = leaves(torch.float32, (1, 2, 300, 300), (1, 1, 300, 300))
     value = torch.eye(300, device=DEVICE)[None, None].requires_grad_()
-    options = Options(0.05, right=0, dropout=0.25)
+    options = AttentionOptions(0.05, right=0, dropout=0.25)
     weights = attend(query, key, value, options).cpu()
     undropped = formula(query.cpu(), key.cpu(), value.detach().cpu(), options)
     kept = weights != 0
@@ -250,14 +252,14 @@ class Largest(TorchDispatchMode):
 
 def check_no_tensor_is_as_large_as_the_scores_or_as_repeated_keys():
     padding, sinks = torch.zeros(1, 1, 1, 2048, dtype=torch.bool, device=DEVICE), torch.zeros(4, device=DEVICE)
-    requests = [{}, {"dropout": 0.1}, {"left": 100}, {"hidden": padding}, {"sinks": sinks}]
+    requests = [{}, {"dropout": 0.1}, {"left": 100}, {"attn_mask": padding}, {"sinks": sinks}]
     if DEVICE == "npu":
         raise SkipTest("with padding, the operator takes a square mask")
     for request in requests:
         for queries, limit in [(2048, 2048 * 2048 * (1 if DEVICE == "cpu" else 4)), (1, 4 * 2048 * 16)]:
             inputs = leaves(torch.float32, (1, 4, queries, 16), (1, 1, 2048, 16), (1, 1, 2048, 16))
             with Largest() as largest:
-                attend(*inputs, Options(0.2, right=0, **request)).sum().backward()
+                attend(*inputs, AttentionOptions(0.2, right=0, **request)).sum().backward()
             assert largest.elements < limit, (request, queries)
 
 
@@ -396,7 +398,7 @@ def check_a_call_outside_an_operators_contract_is_counted():
     outcomes.forget()
     query, key, value = leaves(torch.float32, (1, 2, 3, 8), (1, 2, 3, 8), (1, 2, 3, 12))
     for _ in range(2):
-        attend(query, key, value, Options(0.3))
+        attend(query, key, value, AttentionOptions(0.3))
     expected = [{"operator": "npu_fusion_attention", "reason": "values wider than queries", "calls": 2}]
     assert outcomes.fallbacks() == (expected if DEVICE == "npu" else [])
 

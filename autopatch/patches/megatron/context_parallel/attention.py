@@ -8,13 +8,13 @@ from torch import Tensor
 
 from autopatch.parallel.ulysses import Exchange, Heads
 from autopatch.patches.megatron.context_parallel.layout import Layout
-from autopatch.patches.megatron.kernels.attention import Call
+from autopatch.patches.megatron.kernels.attention import AttentionCall
 
 COUNTED_AS = "context-parallel-megatron.blocks"
 
 
 @dataclass(kw_only=True)
-class _SomeHeads(Call):
+class _SomeHeads(AttentionCall):
     heads: Heads
 
     @property
@@ -23,7 +23,7 @@ class _SomeHeads(Call):
         return None if sinks is None else self.heads.of_queries(sinks, 0)
 
 
-def attend(call: Call, layout: Layout) -> Tensor:
+def attend(call: AttentionCall, layout: Layout) -> Tensor:
     """The call's mask, bias and packing are those of the whole sequence."""
     if not call.suits_the_kernel():
         raise ValueError("the softmax or dropout of attention is hooked or replaced, and no rank has all the weights")
@@ -49,7 +49,7 @@ def attend(call: Call, layout: Layout) -> Tensor:
     return output.reshape(*call.query.shape[:-2], -1)
 
 
-def real_mask(call: Call, queries: int, keys: int) -> Tensor | None:
+def real_mask(call: AttentionCall, queries: int, keys: int) -> Tensor | None:
     """Our stand-in for Transformer Engine's layer passes over some masks."""
     judge = getattr(call.module, "real_mask", None)
     mask: Tensor | None = call.attention_mask if judge is None else judge(call.attention_mask, queries, keys)

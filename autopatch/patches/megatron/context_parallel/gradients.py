@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autopatch.parallel.gradients import Region, entering
-from autopatch.parallel.split import Linear, summed
+from autopatch.parallel.split import Collective, summed
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.megatron.context_parallel import groups
@@ -31,7 +31,7 @@ def shared(tensor: Any, group: Any) -> Any:
         return tuple(shared(item, group) for item in tensor)
     if not getattr(tensor, "requires_grad", False):
         return tensor
-    return entering(Linear.apply(lambda whole: (whole.view_as(whole),), lambda x: (_mean(x, group),), tensor)[0])
+    return entering(Collective.apply(lambda whole: (whole.view_as(whole),), lambda x: (_mean(x, group),), tensor)[0])
 
 
 def region_of(block: Any, group: Any) -> Region:

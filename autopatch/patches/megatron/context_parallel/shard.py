@@ -20,7 +20,7 @@ from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.megatron.context_parallel import attention
 from autopatch.patches.megatron.context_parallel.layout import Layout
-from autopatch.patches.megatron.kernels.attention import Call
+from autopatch.patches.megatron.kernels.attention import AttentionCall
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,9 @@ def _attend(module: Any, *args: Any, **kwargs: Any) -> Any:
     if (shard := _current.get()) is None:
         return type(module).forward(module, *args, **kwargs)
     try:
-        output = attention.attend(replace(Call(module, *args, **kwargs), packed_seq_params=shard.packed), shard.layout)
+        output = attention.attend(
+            replace(AttentionCall(module, *args, **kwargs), packed_seq_params=shard.packed), shard.layout
+        )
     except ValueError as error:
         raise context.refusal(
             attention.COUNTED_AS, f"in {shard.tower}, layer {module.layer_number}, {error}."

@@ -18,7 +18,7 @@ from autopatch.patches.megatron import extensions, process_groups
 from autopatch.patches.megatron.context_parallel import attention, streams, support
 from autopatch.patches.megatron.context_parallel.layout import Layout, zigzag_runs
 from autopatch.patches.megatron.kernels import readings
-from autopatch.patches.megatron.kernels.attention import Call
+from autopatch.patches.megatron.kernels.attention import AttentionCall
 
 _RULE = "megatron-parallel.context-parallel-size"
 
@@ -72,7 +72,7 @@ def _obstacle(module: Any) -> str | None:
 
 
 def _forward(module: Any, is_counted: bool, *args: Any, **kwargs: Any) -> Tensor:
-    call = Call(module, *args, **kwargs)
+    call = AttentionCall(module, *args, **kwargs)
     drops = module.training and module.attention_dropout.p
     try:
         layout = _layout(call)
@@ -88,7 +88,7 @@ def _forward(module: Any, is_counted: bool, *args: Any, **kwargs: Any) -> Tensor
     return output
 
 
-def _layout(call: Call) -> Layout:
+def _layout(call: AttentionCall) -> Layout:
     group, packed = call.module.cp_group, call.packed_seq_params
     total = len(call.query) * group.size()
     if len(call.key) != len(call.query):
@@ -111,7 +111,7 @@ def _edges(packed: Any) -> list[int]:
     return list(readings.on_host(packed.cu_seqlens_q if padded is None else padded).tolist())
 
 
-def _mask(call: Call, layout: Layout) -> Any:
+def _mask(call: AttentionCall, layout: Layout) -> Any:
     mask, own = call.attention_mask, len(call.query)
     if torch.is_tensor(mask) and mask.shape[-2:] == (own, own):  # type: ignore[union-attr]
         mask = attention.real_mask(call, layout.split.total, layout.split.total)

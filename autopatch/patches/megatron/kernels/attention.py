@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopatch.kernels.attention import Options, Packing, attend, attend_packed
+from autopatch.kernels.attention import AttentionOptions, Packing, attend, attend_packed
 from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.megatron.kernels import readings
@@ -24,7 +24,7 @@ _DATA_PARALLEL = "megatron.core.distributed.distributed_data_parallel"
 
 
 @dataclass
-class Call:
+class AttentionCall:
     """Its fields are the arguments of ``forward``. Tensors are [tokens, batch, heads, width]."""
 
     module: Any
@@ -112,25 +112,25 @@ class Call:
         with get_cuda_rng_tracker().fork() if forks else nullcontext():
             return self._batched(options) if self.packed_seq_params is None else self._packed(options)
 
-    def _options(self) -> Options:
+    def _options(self) -> AttentionOptions:
         module = self.module
         left, right = self.band
         sinks = self.sinks
         mask = _four_dimensions(self.attention_mask) if self.packed_seq_params is None else None
         sizes = self.query.shape[:2], len(self.key)
-        return Options(
+        return AttentionOptions(
             # Scaling by layer divides the first factor and multiplies the second.
             scale=module.softmax_scale * (module.scale_mask_softmax.scale or 1),
             left=None if left == -1 else left,
             right=None if right == -1 else right,
-            hidden=mask,
+            attn_mask=mask,
             bias=_four_dimensions(self.attention_bias),
             sinks=None if sinks is None else sinks.to(self.query.device),
             dropout=module.attention_dropout.p if module.attention_dropout.training else 0.0,
             shared=None if mask is None else readings.once(mask, (left, right, *sizes), dict),
         )
 
-    def _batched(self, options: Options) -> Tensor:
+    def _batched(self, options: AttentionOptions) -> Tensor:
         query, key, value = (part.permute(1, 2, 0, 3) for part in (self.query, self.key, self.value))
         output = attend(query, key, value, options, inference=not self.module.training)
         if (blank := self._blank_rows(options)) is not None:
@@ -139,12 +139,12 @@ class Call:
             output = torch.where(blank, mean.to(output.dtype), output)
         return output.permute(2, 0, 1, 3).flatten(2).contiguous()
 
-    def _blank_rows(self, options: Options) -> Tensor | None:
-        if options.hidden is None or options.sinks is not None or self.window is not None:
+    def _blank_rows(self, options: AttentionOptions) -> Tensor | None:
+        if options.attn_mask is None or options.sinks is not None or self.window is not None:
             return None
-        return options.once("rows without keys", partial(_rows_without_keys, options.hidden))
+        return options.once("rows without keys", partial(_rows_without_keys, options.attn_mask))
 
-    def _packed(self, options: Options) -> Tensor:
+    def _packed(self, options: AttentionOptions) -> Tensor:
         packed = self.packed_seq_params
         if packed.cu_seqlens_q is None or any(part.dim() == 4 and part.size(1) != 1 for part in (self.query, self.key)):
             raise ValueError('packed sequences need cu_seqlens_q and a batch of one (qkv_format "thd")')
@@ -170,11 +170,11 @@ def _packing(boundaries: Tensor, with_padding: Tensor | None) -> Packing:
     return Packing(starts[:-1], [end - start for start, end in pairwise(edges)])
 
 
-def _routing(original: Function, rule: str, takes: Callable[[Call], bool]) -> Function:
+def _routing(original: Function, rule: str, takes: Callable[[AttentionCall], bool]) -> Function:
     @wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            call = Call(self, *args, **kwargs)
+            call = AttentionCall(self, *args, **kwargs)
         except TypeError:  # an argument that this version of Megatron has added
             return original(self, *args, **kwargs)
         if not takes(call):
@@ -188,11 +188,11 @@ def _routing(original: Function, rule: str, takes: Callable[[Call], bool]) -> Fu
 
 
 def beyond_stock(original: Function) -> Function:
-    return _routing(original, "megatron-layers.attention", Call.is_beyond_stock)
+    return _routing(original, "megatron-layers.attention", AttentionCall.is_beyond_stock)
 
 
 def flash(original: Function) -> Function:
-    def takes(call: Call) -> bool:
+    def takes(call: AttentionCall) -> bool:
         return call.suits_the_kernel() and not _REPLACED.why_changed()
 
     return _routing(original, "kernels-megatron.attention", takes)

@@ -25,7 +25,7 @@ def no_check_of_batch_norms(self: Any, module: Any) -> None:
 
 
 def sync_batch_norm(original: Function) -> Function:
-    from autopatch.parallel.split import Linear
+    from autopatch.parallel.split import Collective
 
     @wraps(original)
     def forward(self: Any, input: Tensor) -> Any:
@@ -35,7 +35,7 @@ def sync_batch_norm(original: Function) -> Function:
 
         def total(part: Tensor) -> Tensor:
             add = partial(_sum_over_ranks, group=self.process_group)
-            return Linear.apply(add, add, part)[0]
+            return Collective.apply(add, add, part)[0]
 
         x = input.to(torch.promote_types(input.dtype, torch.float32))
         dims, shape = [0, *range(2, x.dim())], (-1, *[1] * (x.dim() - 2))

@@ -39,7 +39,7 @@ class _Note(NamedTuple):
     wants_hidden_states: bool
 
 
-class Call:
+class ModelCall:
     """A call from the script. The language model may be this model, or lie inside it."""
 
     def __init__(self, model: Any, values: dict[str, Any]) -> None:

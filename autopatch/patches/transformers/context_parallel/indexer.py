@@ -13,7 +13,7 @@ from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import RULE, scope
 from autopatch.patches.transformers.context_parallel.attention import InShard
-from autopatch.patches.transformers.context_parallel.proof import InProbe
+from autopatch.patches.transformers.context_parallel.proof import InProof
 from autopatch.patches.transformers.kernels import layers
 
 
@@ -30,7 +30,7 @@ def adapt(layer: nn.Module) -> None:
 def _all_keys(original: Function) -> Function:
     def prepare_indexer_keys(keys: Tensor, *args: Any, **kwargs: Any) -> Any:
         place = scope.current()
-        if isinstance(place, InProbe):
+        if isinstance(place, InProof):
             place.must_be_per_token(keys)
             return keys
         return original(place.split.gather(keys, 1) if isinstance(place, InShard) else keys, *args, **kwargs)
@@ -42,7 +42,7 @@ def _own_queries(original: Function) -> Function:
     def select_indexer_tokens(scores: Tensor, attention_mask: Tensor, budget: int, *args: Any, **kwargs: Any) -> Any:
         """Its mask counts real tokens up to the last query, and leaps where a packed sequence starts."""
         place = scope.current()
-        if isinstance(place, InProbe):
+        if isinstance(place, InProof):
             return scores.new_zeros(*scores.shape[:-1], budget, dtype=torch.int32)
         if isinstance(place, InShard):
             own, lead = place.split.own, attention_mask.size(-1) - place.split.total
@@ -61,7 +61,7 @@ def mask_for_all_queries(original: Function) -> Function:
     @wraps(original)
     def build_attention_mask_from_topk(config: Any, topk_indices: Tensor, query_states: Tensor, kv_length: int) -> Any:
         place = scope.current()
-        if isinstance(place, InProbe):
+        if isinstance(place, InProof):
             return None
         if isinstance(place, InShard):
             whole = place.split.gather(topk_indices, topk_indices.dim() - 2)

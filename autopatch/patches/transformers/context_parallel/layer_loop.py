@@ -19,7 +19,7 @@ from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import RULE, caches, proof, recorded, scope, whole
 from autopatch.patches.transformers.context_parallel.attention import FLAT, Findings, InShard
-from autopatch.patches.transformers.context_parallel.call import Call
+from autopatch.patches.transformers.context_parallel.call import ModelCall
 from autopatch.patches.transformers.context_parallel.tokens import (
     Arguments,
     Tokens,
@@ -27,7 +27,7 @@ from autopatch.patches.transformers.context_parallel.tokens import (
     mapped,
     tensors_in,
 )
-from autopatch.patches.transformers.context_parallel.verdicts import Verdicts
+from autopatch.patches.transformers.context_parallel.verdicts import LayerVerdicts
 
 _SUPPORTED = (
     "--cp splits models whose layers mix tokens only through transformers' attention interface. "
@@ -79,11 +79,11 @@ def refusal(model: Any, part: nn.Module, cause: str) -> AutopatchError:
     return context.refusal(RULE, f"{_about(model, part)}: {cause}.\n  {_SUPPORTED}")
 
 
-class InStack(scope.Scope):
-    def __init__(self, call: Call, layers: list[nn.Module], norms: list[nn.Module], tokens: Tokens) -> None:
+class InLayerLoop(scope.Scope):
+    def __init__(self, call: ModelCall, layers: list[nn.Module], norms: list[nn.Module], tokens: Tokens) -> None:
         self.call, self.layers, self.norms, self.tokens = call, layers, norms, tokens
         setting = call.model.config._attn_implementation, recorded.names(layers[0])
-        self._verdicts = Verdicts(layers + norms, call.group.size(), setting)
+        self._verdicts = LayerVerdicts(layers + norms, call.group.size(), setting)
         self._shards = TensorMemo()  # of what all layers are given, such as rotary tables
         self._wholes: dict[int, tuple[Tensor, Tensor]] = {}  # a whole argument, and what takes its gradient's mean
         self._doubts: dict[nn.Module, str] = {}
@@ -120,14 +120,14 @@ class InStack(scope.Scope):
             others = f" and {count - 1} more" * (count > 1)
             context.warn(f"under --cp, {_about(model, layer)}{others}: {cause}, so it runs whole on every rank.")
 
-    def _tokens_of(self, hidden: Any) -> Tokens | None:
-        if not isinstance(hidden, Tensor) or hidden.dim() < 3:
+    def _tokens_of(self, hidden_states: Any) -> Tokens | None:
+        if not isinstance(hidden_states, Tensor) or hidden_states.dim() < 3:
             return None
-        if hidden.dim() == 3:  # a model may have put image tokens before the text's
-            tokens = Tokens(*hidden.shape[:2])
+        if hidden_states.dim() == 3:  # a model may have put image tokens before the text's
+            tokens = Tokens(*hidden_states.shape[:2])
             is_long = tokens.length >= shortest(self.call.group) and tokens.length != tokens.batch
             return tokens if tokens.batch == self.tokens.batch and is_long else None
-        return self.tokens if self.tokens.dim_of(hidden) else None
+        return self.tokens if self.tokens.dim_of(hidden_states) else None
 
     def _forward(self, layer: nn.Module, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
         call = Arguments.of(type(layer).forward, args, kwargs)

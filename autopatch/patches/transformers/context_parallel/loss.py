@@ -31,8 +31,10 @@ class _Sharing(loss.Deferring):
     _was_shared = False
 
     def why_no_kernel(self, *operands: Tensor) -> str:
-        hidden = operands[0]
-        return super().why_no_kernel(hidden.shard if isinstance(hidden, whole.Whole) else hidden, *operands[1:])
+        hidden_states = operands[0]
+        return super().why_no_kernel(
+            hidden_states.shard if isinstance(hidden_states, whole.Whole) else hidden_states, *operands[1:]
+        )
 
     def __call__(self, input: Tensor) -> Tensor:
         if (call := model.split_call()) is None:
@@ -40,7 +42,7 @@ class _Sharing(loss.Deferring):
         with call.region.part([input]) as close:
             logits = super().__call__(input)
             if isinstance(logits, Logits):
-                logits.origin.share, self._was_shared = _own_tokens(logits.origin.hidden, call.group), True
+                logits.origin.share, self._was_shared = _own_tokens(logits.origin.hidden_states, call.group), True
                 close(logits)
         return logits
 
@@ -48,16 +50,16 @@ class _Sharing(loss.Deferring):
         """From here on, the script may use its logits on one rank alone."""
         for origin in self.origins:
             origin.share = None
-            if isinstance(origin.hidden, whole.Whole):
-                origin.hidden.resolved()
+            if isinstance(origin.hidden_states, whole.Whole):
+                origin.hidden_states.resolved()
         return super().finish() or ("" if self._was_shared else "the call was not split")
 
 
-def _own_tokens(hidden: Tensor, group: Any) -> Share:
-    dim = hidden.dim() - 2
-    split = Split.even(group, hidden.size(dim))
-    shard = whole.shard_of(hidden, split, dim)
-    rows = torch.full(hidden.shape[:-1], -1, device=hidden.device)
+def _own_tokens(hidden_states: Tensor, group: Any) -> Share:
+    dim = hidden_states.dim() - 2
+    split = Split.even(group, hidden_states.size(dim))
+    shard = whole.shard_of(hidden_states, split, dim)
+    rows = torch.full(hidden_states.shape[:-1], -1, device=hidden_states.device)
     own = rows.narrow(dim, split.own.start, len(split.own))
     own.copy_(torch.arange(own.numel(), device=rows.device).view(own.shape))
     return Share(

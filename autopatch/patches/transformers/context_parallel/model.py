@@ -17,14 +17,14 @@ from autopatch.patches import context
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import RULE, caches, layer_loop, proof, scope, whole
 from autopatch.patches.transformers.context_parallel.attention import InLayer
-from autopatch.patches.transformers.context_parallel.call import Call
+from autopatch.patches.transformers.context_parallel.call import ModelCall
 from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, mapped
 from autopatch.patches.transformers.kernels import layers
 
-_call: ContextVar[Call | None] = ContextVar("autopatch_call", default=None)
+_call: ContextVar[ModelCall | None] = ContextVar("autopatch_call", default=None)
 
 
-def split_call() -> Call | None:
+def split_call() -> ModelCall | None:
     call = _call.get()
     return call if call is not None and call.was_split else None
 
@@ -48,7 +48,7 @@ def _wrap(original: Function) -> Function:
         arguments = Arguments.of(original, args, kwargs)
         if (call := _call.get()) is not None:
             return _run(call, self, original, arguments)
-        call = Call(self, arguments.values)
+        call = ModelCall(self, arguments.values)
         token = _call.set(call)
         try:
             with call.in_step() if _has_text(arguments) and layer_loop.has_layers(self) else nullcontext():
@@ -81,14 +81,14 @@ def _has_text(arguments: Arguments) -> bool:
     return isinstance(text := _text(arguments), Tensor) and text.dim() >= 2
 
 
-def _run(call: Call, model: Any, original: Function, arguments: Arguments) -> Any:
+def _run(call: ModelCall, model: Any, original: Function, arguments: Arguments) -> Any:
     def stock() -> Any:
         return arguments.given_to(original.__get__(model))
 
     values, place = arguments.values, scope.current()
     own_layers = layer_loop.layers_of(model)
     # True in the forward of a base class, which the model's own forward has called.
-    is_under_way = isinstance(place, layer_loop.InStack) and place.layers == own_layers
+    is_under_way = isinstance(place, layer_loop.InLayerLoop) and place.layers == own_layers
     if is_under_way or not own_layers or not _has_text(arguments):
         return stock()
 
@@ -108,7 +108,7 @@ def _run(call: Call, model: Any, original: Function, arguments: Arguments) -> An
 
     if getattr(call.model, "_tp_size", None) not in (None, 1):
         raise layer_loop.refusal(call.model, model, proof.SPLIT_ALREADY)
-    inside = layer_loop.InStack(call, own_layers, layer_loop.norms_of(model), tokens)
+    inside = layer_loop.InLayerLoop(call, own_layers, layer_loop.norms_of(model), tokens)
     with inside.entered():
         output = stock()
     inside.finish()

@@ -42,7 +42,7 @@ class Unsplittable(Exception):
 
 
 @dataclass
-class InProbe(attention.InLayer):
+class InProof(attention.InLayer):
     tracker: Tracker
     tokens: Tokens
     masks: list[Tensor]
@@ -90,7 +90,7 @@ class InProbe(attention.InLayer):
             self.must_be_per_token(item)
 
 
-class Probe:
+class Prover:
     """For the layers of one call of a model, as one may read what another has left in a dict."""
 
     def __init__(self, layers: Iterable[nn.Module], call: Arguments, ranks: int) -> None:
@@ -168,7 +168,7 @@ class Probe:
             return part
 
         masks = [item for name, value in call.values.items() if is_for_attention(name) for item in tensors_in(value)]
-        place, arguments = InProbe(follower, tokens._replace(length=length), masks, self._ranks), call.edited(argument)
+        place, arguments = InProof(follower, tokens._replace(length=length), masks, self._ranks), call.edited(argument)
         with place.entered(), recorded.taken_back(layer) as records, follower.following():
             output = arguments.given_to(forward)
         dims = tuple(map(place.must_be_per_token, tensors_in(output)))

@@ -30,12 +30,12 @@ class _Proof:
 _proofs: WeakKeyDictionary[nn.Module, list[_Proof]] = WeakKeyDictionary()
 
 
-class Verdicts:
+class LayerVerdicts:
     """For one call of a model, and its recomputation. Its layers are proven together, as they may share a dict."""
 
     def __init__(self, layers: list[nn.Module], ranks: int, setting: object) -> None:
         self._layers, self._ranks = layers, ranks
-        self._probe: proof.Probe | None = None
+        self._probe: proof.Prover | None = None
         modules = [part for layer in layers for part in layer.modules()]
         # Whether there is a mask differs between groups, and all of them must call a part whose weights are sharded.
         self._ignores_masks = any(map(_fetches_its_weights, set(modules) - set(layers)))
@@ -64,7 +64,7 @@ class Verdicts:
         proof, way = self._proof, (id(layer), (given, tokens.batch == 1))
         if way not in proof.verdicts:
             indexer.adapt(layer)
-            self._probe = self._probe or proof.Probe(self._layers, call, self._ranks)
+            self._probe = self._probe or proof.Prover(self._layers, call, self._ranks)
             proof.verdicts[way] = self._probe.check(layer, forward, call, tokens)
             proof.code.update(self._probe.code)
             proof.of_code = self._of_code()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from autopatch.base import outcomes
 from autopatch.kernels import devices
-from autopatch.kernels.attention import Options, attend, attend_packed, blocks, sdpa
+from autopatch.kernels.attention import AttentionOptions, attend, attend_packed, blocks, sdpa
 from autopatch.kernels.deferred import shaped
 from autopatch.kernels.gradients import with_second_derivatives
 from autopatch.kernels.stock import Stock
@@ -113,7 +113,7 @@ def _sdpa(cuts_mask: bool, obeys_flag: bool, layer: nn.Module, /, *tensors: Any,
     scale, is_causal = keywords.get("scaling"), keywords.get("is_causal")
     if is_causal and obeys_flag and (mask is not None or query.size(2) == 1 < key.size(2)):
         return Stock("it is causal beside a mask, or for one query")
-    options = Options(query.size(3) ** -0.5 if scale is None else scale, dropout=keywords.get("dropout", 0.0))
+    options = AttentionOptions(query.size(3) ** -0.5 if scale is None else scale, dropout=keywords.get("dropout", 0.0))
     is_causal = getattr(layer, "is_causal", True) if is_causal is None else is_causal
     if mask is None and is_causal and query.size(2) > 1:
         # This triangle starts at the first key: further keys are the empty part of a static cache.
@@ -130,14 +130,14 @@ def _sdpa(cuts_mask: bool, obeys_flag: bool, layer: nn.Module, /, *tensors: Any,
         if not devices.is_npu(query) and mask.isinf().any():
             return Stock(_BIAS)
         if isinstance(_hidden(mask), Stock):  # on an NPU, stock would take every nonzero entry for a hidden key
-            hidden = mask == -torch.inf
-            options = replace(options, hidden=hidden, bias=mask.masked_fill(hidden, 0))
+            attn_mask = mask == -torch.inf
+            options = replace(options, attn_mask=attn_mask, bias=mask.masked_fill(attn_mask, 0))
             mask = None
     output = _attend(layer, query, key, value, mask, options)
     return output if isinstance(output, Stock) else (output, None)
 
 
-def _with_bias(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Any:
+def _with_bias(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Any:
     """The operator that stock calls, but with no key head repeated. Another would treat blank rows differently."""
     assert options.bias is not None
     is_same = options.bias.dtype == query.dtype and query.size(3) == value.size(3) and not options.dropout
@@ -166,7 +166,7 @@ def _inline(layer: nn.Module, *tensors: Any, cuts_mask: bool, **keywords: Any) -
         return Stock(reason)
     query, key, value, mask = tensors
     mask = _cut(mask, key)
-    output = _attend_as_eager(layer, query, key, value, mask, Options(formula.scale, dropout=formula.dropout))
+    output = _attend_as_eager(layer, query, key, value, mask, AttentionOptions(formula.scale, dropout=formula.dropout))
     if isinstance(output, Stock):
         return output
     form = shaped(*query.shape[:3], key.size(2), dtype=output.dtype)
@@ -187,7 +187,7 @@ def _eager(function: Function, recogniser: eager.Recogniser, layer: nn.Module, *
     if sinks is not None and (reason := recognition.why_no_kernel(query, sinks)):
         return Stock(reason)
 
-    options = Options(plan.scale, sinks=sinks, dropout=plan.dropout)
+    options = AttentionOptions(plan.scale, sinks=sinks, dropout=plan.dropout)
     output = _attend_as_eager(layer, query, key, value, _cut(mask, key), options)
     if isinstance(output, Stock):
         return output
@@ -197,7 +197,9 @@ def _eager(function: Function, recogniser: eager.Recogniser, layer: nn.Module, *
     return output, Weights.of(lambda: function(layer, query, key, value, mask, **keywords)[1], form, query, key)
 
 
-def _attend_as_eager(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Options) -> Any:
+def _attend_as_eager(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: AttentionOptions
+) -> Any:
     """Scripts choose eager attention for its second derivatives, which no fused operator has."""
     query, key, value = devices.autocast_inputs(query, key, value)
     output = _attend(layer, query, key, value, mask, options)
@@ -214,13 +216,13 @@ def _attend_as_eager(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor
 def _hidden(mask: Tensor) -> Tensor | Stock:
     if mask.dtype == torch.bool:
         return ~mask
-    hidden = mask <= torch.finfo(mask.dtype).min
+    attn_mask = mask <= torch.finfo(mask.dtype).min
     # A query that sees no key weighs alike all those that are hidden by a finite number, and gives the others nothing.
-    has_uneven_blank_row = (hidden.all(-1) & (mask == -torch.inf).any(-1)).any()
-    return Stock("its mask holds a bias") if (hidden != (mask != 0)).any() | has_uneven_blank_row else hidden
+    has_uneven_blank_row = (attn_mask.all(-1) & (mask == -torch.inf).any(-1)).any()
+    return Stock("its mask holds a bias") if (attn_mask != (mask != 0)).any() | has_uneven_blank_row else attn_mask
 
 
-def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Options) -> Any:
+def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: AttentionOptions) -> Any:
     """The output is [batch, tokens, heads, width]."""
     if not isinstance(options.scale, int | float):
         return Stock("its scale is a tensor")
@@ -228,14 +230,14 @@ def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: A
         return Stock("it has dropout, which no fused kernel has on a CPU")
     if isinstance(mask, Mask) and mask.is_pending and mask.shape == (len(query), 1, query.size(2), key.size(2)):
         left, right, packing, padding = mask.pattern
-        options = replace(options, left=left, right=right, hidden=padding, shared=mask.shared)
+        options = replace(options, left=left, right=right, attn_mask=padding, shared=mask.shared)
         if packing is not None:
             parts = [part.transpose(1, 2).flatten(0, 1) for part in (query, key, value)]
             return attend_packed(parts[0], parts[1], parts[2], packing, packing, options).unflatten(0, (len(query), -1))
     elif mask is not None:
-        if isinstance(hidden := _hidden(mask), Stock):
-            return hidden
-        options = replace(options, hidden=hidden)
+        if isinstance(attn_mask := _hidden(mask), Stock):
+            return attn_mask
+        options = replace(options, attn_mask=attn_mask)
     output = attend(query, key, value, options, inference=not getattr(layer, "training", True))
     if mask is not None and mask.dtype != torch.bool:
         output = eager.with_blank_rows_as_eager(output, query, key, value, options)

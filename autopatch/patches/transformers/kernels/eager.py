@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from autopatch.kernels.attention import Options
+from autopatch.kernels.attention import AttentionOptions
 from autopatch.kernels.attention.blocks import by_formula
 from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.kernels import recognition
@@ -75,10 +75,10 @@ def _recognise(trace: Trace, layer: nn.Module, tensors: dict[str, Any], keywords
         query=(2, heads, _QUERIES, width), key=(2, key.size(1), _KEYS, width), sinks=(heads,),
         value=(2, key.size(1), _KEYS, value.size(3)), mask=(2, 1, _QUERIES, _KEYS),
     )  # fmt: skip
-    hidden, sinks = inputs.pop("mask") > 0.5, inputs.pop("sinks")
-    hidden[..., 0] = False
-    hidden[0, 0, 0] = True  # a query that sees no key
-    lowest = torch.zeros(hidden.shape, dtype=torch.float32).masked_fill(hidden, torch.finfo(torch.float32).min)
+    attn_mask, sinks = inputs.pop("mask") > 0.5, inputs.pop("sinks")
+    attn_mask[..., 0] = False
+    attn_mask[0, 0, 0] = True  # a query that sees no key
+    lowest = torch.zeros(attn_mask.shape, dtype=torch.float32).masked_fill(attn_mask, torch.finfo(torch.float32).min)
     additive = {"mask": nn.functional.pad(lowest, (0, _spare_keys(mask, key) or 0))}
 
     plan = Plan(1.0, _dropout(trace), others[0] if others else None, None)
@@ -96,7 +96,9 @@ def _recognise(trace: Trace, layer: nn.Module, tensors: dict[str, Any], keywords
 
         def standard(given: dict[str, Tensor], scale: float = scale) -> list[Tensor]:
             parts = given["query"], given["key"], given["value"]
-            options = Options(scale, hidden=None if mask is None else hidden, sinks=given.get(plan.sinks or ""))
+            options = AttentionOptions(
+                scale, attn_mask=None if mask is None else attn_mask, sinks=given.get(plan.sinks or "")
+            )
             return [with_blank_rows_as_eager(by_formula(*parts, options), *parts, options).transpose(1, 2)]
 
         scaled = {**inputs, "query": inputs["query"] * (2 / scale / width**0.5)}
@@ -126,12 +128,14 @@ def _with_casts(node: fx.Node) -> list[fx.Node]:
     return [node, *_with_casts(node.args[0])] if operation(node) in ("to", "type", "type_as") else [node]
 
 
-def with_blank_rows_as_eager(output: Tensor, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+def with_blank_rows_as_eager(
+    output: Tensor, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+) -> Tensor:
     """An additive mask is finite. So a query that sees no key weighs all keys alike, and still passes on a gradient.
 
     That counts: with left padding, such a query predicts the first real token.
     """
-    if options.sinks is not None or options.hidden is None:
+    if options.sinks is not None or options.attn_mask is None:
         return output
     shared = {} if options.shared is None else options.shared
     if "blank rows" not in shared:

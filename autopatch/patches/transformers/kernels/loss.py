@@ -129,17 +129,17 @@ class Deferring:
 
 def _deferral_passes(rule: str, origin: loss.Origin, to_loss: Function) -> bool:
     """Repeats what the model did to its logits, on deferred ones and on plain ones."""
-    if isinstance(origin.hidden, Deferred):  # to build the logits of a split call would take every rank
+    if isinstance(origin.hidden_states, Deferred):  # to build the logits of a split call would take every rank
         return True
 
     def side(linear: Function) -> Function:
-        def run(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
-            logits = linear(hidden, weight, bias)
+        def run(hidden_states: Tensor, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
+            logits = linear(hidden_states, weight, bias)
             return {"loss": to_loss(logits), "logits": logits.detach() * 1.0}
 
         return run
 
-    given = zip((origin.hidden, *origin.head[1:]), origin.needs_gradient, strict=True)
+    given = zip((origin.hidden_states, *origin.head[1:]), origin.needs_gradient, strict=True)
     operands = tuple(None if part is None else part.detach().requires_grad_(needed) for part, needed in given)
     return context.passes_check(rule, side(loss.linear), side(F.linear), operands, {})
 
@@ -162,8 +162,8 @@ _SIDES = _named(chunks.losses_and_gradients), _named(chunks.by_formula)
 
 
 def _why_not_worth_it(operands: list[Tensor]) -> str:
-    hidden, weight = operands[:2]
-    if hidden.shape[-1:] != weight.shape[1:] or len(set(map(devices.product_dtype, operands))) > 1:
+    hidden_states, weight = operands[:2]
+    if hidden_states.shape[-1:] != weight.shape[1:] or len(set(map(devices.product_dtype, operands))) > 1:
         return "its input does not fit its output layer"
     # The kernel holds a copy of the weight, which would then be the larger tensor.
-    return "it had fewer tokens than its hidden size" if hidden.numel() < weight.size(1) ** 2 else ""
+    return "it had fewer tokens than its hidden size" if hidden_states.numel() < weight.size(1) ** 2 else ""

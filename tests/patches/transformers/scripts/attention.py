@@ -124,7 +124,7 @@ def check_a_mask_that_a_hook_writes_to():
 
 
 def check_a_deferred_mask_is_the_stock_mask_and_its_pattern_says_the_same():
-    from autopatch.kernels.attention import Options
+    from autopatch.kernels.attention import AttentionOptions
 
     def within_reach(reach, _batch, _head, query, key):
         return (query - key).abs() <= reach
@@ -156,7 +156,7 @@ def check_a_deferred_mask_is_the_stock_mask_and_its_pattern_says_the_same():
         if hasattr(mask, "pattern"):
             deferred += 1
             left, right, packing, padding = mask.pattern
-            hidden = Options(1, left, right, padding).mask(tokens, tokens, mask.device)
+            hidden = AttentionOptions(1, left, right, padding).mask(tokens, tokens, mask.device)
             described = torch.ones_like(shown) if hidden is None else ~hidden.expand(shown.shape)
             if packing:
                 sequence = torch.repeat_interleave(torch.tensor(packing.lengths)).view(2, 1, tokens).to(device())
