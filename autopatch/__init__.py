@@ -25,5 +25,12 @@ else:
         return getattr(api, name)
 
 
+def _boot(at_startup: bool = False) -> None:
+    """Starts the engine. sitecustomize hands this to the gate, which calls it when the engine is first needed."""
+    from autopatch.runtime.boot import boot
+
+    boot(at_startup)
+
+
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]

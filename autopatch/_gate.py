@@ -2,6 +2,7 @@
 
 This module runs at the start of every Python process. It imports only what the interpreter has
 already loaded, and lies outside the engine's package because even an empty one costs 1% of start-up.
+For the same reason ``start``, which decides whether the engine is needed yet, is here too.
 """
 
 import atexit
@@ -11,13 +12,23 @@ from _thread import get_ident
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Callable, Mapping, Sequence
     from importlib.machinery import ModuleSpec
     from importlib.util import module_from_spec
     from types import CodeType, ModuleType
-    from typing import Any
+    from typing import Any, Protocol
 
-    from autopatch.engine.session import Session
+    class Listener(Protocol):
+        """What the gate reports to. ``engine.session.Session`` is one, and describes each method."""
+
+        def before_load(self, name: str) -> None: ...
+        def after_load(self, name: str, module: ModuleType) -> None: ...
+        def tolerates(self, name: str, module: ModuleType, error: Exception) -> bool: ...
+        def spec_of_added(self, name: str) -> ModuleSpec | None: ...
+        def code_for_main(self, name: str, loader: Any, code: CodeType) -> CodeType: ...
+        def patch_main(self, name: str, module: Any) -> None: ...
+        def finish(self) -> None: ...
+
 else:
     from _frozen_importlib import module_from_spec
 
@@ -33,17 +44,18 @@ _OPTIONS = ("RULES", "DEVICE", "ENABLE", "DISABLE", "CP", "SET", "REPORT", "STRI
 
 
 class WouldImport(BaseException):
-    """Raised in place of loading a module while a thread is probing; no import guard catches it."""
+    """Raised in place of loading a module in a thread that is barred from importing. No import guard catches it."""
 
 
 class Gate:
-    """Hands each watched module to the session, once its body has run."""
+    """Tells its listener when a watched module is about to load, and when its body has run."""
 
     def __init__(self) -> None:
         self.watched: set[str] = set()
         self.loading: set[str] = set()
         self.threads_barred_from_importing: set[int] = set()
-        self.session: Session | None = None
+        self.listener: Listener | None = None
+        self.boot: Callable[[], None] | None = None  # sets the listener, when one is first needed
         self._finding: set[tuple[int, str]] = set()
 
     def open(self) -> None:
@@ -52,7 +64,7 @@ class Gate:
 
     def close(self) -> None:
         self.watched.clear()
-        self.session = None
+        self.listener = None
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
 
     def find_spec(
@@ -67,23 +79,27 @@ class Gate:
             return None
         if (get_ident(), name) in self._finding:
             return None
-        spec = self.find_unhooked(name, path, target)
+        spec = self._ask(sys.meta_path[:], name, path, target)
         if spec is None:
-            return self.session.spec_of_added(name) if self.session else None
+            return self.listener.spec_of_added(name) if self.listener else None
         if spec.loader is None or hasattr(spec.loader, "exec_module"):
             spec.loader = Loader(spec)  # type: ignore[assignment]
         return spec
 
-    def find_unhooked(
-        self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
+    def find_unhooked(self, name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":
+        """Returns the spec that the other finders give for a module. Nothing is imported."""
+        # wrapt's finder would change the loader of a module that is running its body.
+        return self._ask([finder for finder in sys.meta_path if not _is_wrapts(finder)], name, path, None)
+
+    def _ask(
+        self, finders: "Sequence[Any]", name: str, path: "Sequence[str] | None", target: "ModuleType | None"
     ) -> "ModuleSpec | None":
-        """What the other finders say of a module. Nothing is imported."""
         key = (get_ident(), name)
         self._finding.add(key)
         try:
-            for finder in sys.meta_path[:]:
+            for finder in finders:
                 if finder is not self and hasattr(finder, "find_spec"):
-                    spec = finder.find_spec(name, path, target)
+                    spec: ModuleSpec | None = finder.find_spec(name, path, target)
                     if spec is not None:
                         return spec
             return None
@@ -91,25 +107,27 @@ class Gate:
             self._finding.discard(key)
 
     def _move_ahead(self) -> None:
-        """A finder ahead of us could load a watched module unseen. wrapt's always asks the others."""
+        """Goes ahead of any finder that could load a watched module unseen. wrapt's always asks the others."""
         for finder in sys.meta_path:
             if finder is self:
                 return
-            if type(finder).__module__ != "wrapt.importer":
+            if not _is_wrapts(finder):
                 # The old entry stays: removing it would make another thread's loop skip a finder.
                 sys.meta_path.insert(0, self)
                 return
 
-    def ready_session(self) -> "Session | None":
-        if self.session is None and self.watched:
-            from autopatch.runtime.boot import boot
-
-            boot()
-        return self.session
+    def ready_listener(self) -> "Listener | None":
+        if self.listener is None and self.watched and self.boot is not None:
+            self.boot()
+        return self.listener
 
     def finish(self) -> None:
-        if self.session is not None:
-            self.session.finish()
+        if self.listener is not None:
+            self.listener.finish()
+
+
+def _is_wrapts(finder: object) -> bool:
+    return type(finder).__module__ == "wrapt.importer"
 
 
 class Loader:
@@ -129,6 +147,8 @@ class Loader:
     def create_module(self, spec: "ModuleSpec") -> "ModuleType":
         if get_ident() in GATE.threads_barred_from_importing:
             raise WouldImport(spec.name)
+        if listener := GATE.ready_listener():
+            listener.before_load(spec.name)
         outermost, spec.loader = spec.loader, self._loader
         try:
             module = module_from_spec(spec)
@@ -147,26 +167,26 @@ class Loader:
             module.__loader__ = self._loader
         GATE.loading.add(name)
         try:
-            GATE.ready_session()
+            GATE.ready_listener()  # a reload has not come through create_module
             self._loader.exec_module(module)
         except Exception as error:
             GATE.loading.discard(name)
-            if GATE.session is not None and GATE.session.excuses(name, module, error):
+            if GATE.listener is not None and GATE.listener.tolerates(name, module, error):
                 return
             raise
         finally:
             GATE.loading.discard(name)
-        if GATE.session is not None:
-            GATE.session.deliver(name)
+        if GATE.listener is not None:
+            GATE.listener.after_load(name, module)
 
     def get_code(self, name: str) -> "CodeType | None":
-        """``python -m name`` asks for the code and runs it itself."""
+        """Gives a module's code, which is hooked if ``python -m name`` is about to run it without the loader."""
         code: CodeType | None = self._loader.get_code(name)
         if sys._getframe(1).f_globals.get("__name__") != "runpy":
             return code
         self._spec.loader = self._loader
-        session = GATE.ready_session()
-        return session.code_for_main(name, self._loader, code) if session and code else code
+        listener = GATE.ready_listener()
+        return listener.code_for_main(name, self._loader, code) if listener and code else code
 
 
 # Tracebacks and warnings leave out the frames of this file name, as they should ours.
@@ -177,7 +197,7 @@ atexit.register(GATE.finish)  # this early, it runs after the script's own handl
 
 
 def fingerprint(environment: "Mapping[str, str]") -> str:
-    """Changes when an option or a rule file does; empty when no option is set."""
+    """Returns a digest of the options and the rule files' times and sizes, or "" when no option is set."""
     facts: list[object] = [environment.get("AUTOPATCH_" + option, "") for option in _OPTIONS]
     if not any(facts):
         return ""
@@ -190,10 +210,11 @@ def fingerprint(environment: "Mapping[str, str]") -> str:
     return f"{int.from_bytes(ascii(facts).encode(), 'big') % (2**89 - 1):x}"
 
 
-def start() -> None:
-    """Called by sitecustomize. Reads the options now only if no parent process has checked them."""
+def start(boot: "Callable[..., None] | None" = None) -> None:
+    """Opens the gate, for sitecustomize. ``boot`` runs now only if no parent process has checked the options."""
     if GATE in sys.meta_path:
         return
+    GATE.boot = boot = boot or sys.modules["autopatch"]._boot  # a copy of an older sitecustomize passes none
     GATE.open()
     GATE.watched.update(BUILT_IN_PACKAGES)
     choices = fingerprint(os.environ)
@@ -204,6 +225,4 @@ def start() -> None:
     # The process that the user started must hear at exit of a rule of theirs that never applied.
     answers_for_rules = checked[1:] and os.environ.get(MAIN_VARIABLE) == str(os.getpid())
     if not is_checked or answers_for_rules or not GATE.watched.isdisjoint(sys.modules):
-        from autopatch.runtime.boot import boot
-
         boot(at_startup=True)

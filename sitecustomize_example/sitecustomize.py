@@ -19,7 +19,7 @@ def _start_autopatch(folder):
         from autopatch._gate import start
     except ModuleNotFoundError:  # this file was copied elsewhere, and this interpreter has no autopatch
         return
-    start()
+    start(sys.modules["autopatch"]._boot)
 
 
 def _load(name, file, path):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from autopatch.base.types import Status
+
 
 class AutopatchError(RuntimeError):
     """A wrong option, a bad rule file, a rule that cannot apply, or a call that cannot be mapped."""
@@ -20,7 +22,7 @@ class StrictError(AutopatchError):
 class RuleProblem(Exception):
     """Why one rule cannot apply. The session turns it into a status, and a warning or an error."""
 
-    status = "failed"
+    status: Status = "failed"
 
 
 class Missing(RuleProblem):

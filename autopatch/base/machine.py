@@ -8,7 +8,6 @@ import platform
 import re
 from contextlib import suppress
 
-from autopatch import __version__
 from autopatch.base import versions
 
 _PACKAGES = (
@@ -17,7 +16,7 @@ _PACKAGES = (
 
 
 def installed() -> dict[str, str]:
-    found = {"autopatch": __version__, **{name: versions.version_of(name) for name in ("python", *_PACKAGES)}}
+    found = {name: versions.version_of(name) for name in ("autopatch", "python", *_PACKAGES)}
     found.update(CANN=_cann_version(), system=f"{platform.system()} {platform.machine()}")
     return {name: version for name, version in found.items() if version}
 

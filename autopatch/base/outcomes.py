@@ -6,9 +6,23 @@ from _thread import get_ident
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypedDict
 
-from autopatch.engine.counting import at_trace_time
+from autopatch.base.compiling import at_trace_time
+
+
+class LayerEntry(TypedDict):
+    rule: str
+    layer: str
+    fused: int
+    stock: dict[str, int]  # how many calls the stock code took, by reason
+
+
+class FallbackEntry(TypedDict):
+    operator: str
+    reason: str
+    calls: int
+
 
 _layers: Counter[tuple[str, str, str]] = Counter()
 _fallbacks: Counter[tuple[str, str]] = Counter()
@@ -42,8 +56,8 @@ def count_fallback(operator: str, reason: str) -> None:
         _fallbacks[operator, reason] += 1
 
 
-def layers() -> list[dict[str, Any]]:
-    entries: dict[tuple[str, str], dict[str, Any]] = {}
+def layers() -> list[LayerEntry]:
+    entries: dict[tuple[str, str], LayerEntry] = {}
     for (rule, layer, why_stock), calls in sorted(_layers.copy().items()):
         entry = entries.setdefault((rule, layer), {"rule": rule, "layer": layer, "fused": 0, "stock": {}})
         if why_stock:
@@ -53,7 +67,7 @@ def layers() -> list[dict[str, Any]]:
     return list(entries.values())
 
 
-def fallbacks() -> list[dict[str, Any]]:
+def fallbacks() -> list[FallbackEntry]:
     counted = sorted(_fallbacks.copy().items())
     return [{"operator": operator, "reason": reason, "calls": calls} for (operator, reason), calls in counted]
 

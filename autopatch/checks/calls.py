@@ -5,43 +5,42 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from autopatch._gate import GATE
 from autopatch.base import machine, outcomes, process
-from autopatch.base.errors import AutopatchError, StrictError
-from autopatch.checks import compare
+from autopatch.base.types import Device, Function
+from autopatch.checks import compare, reference
+from autopatch.checks.check_log import RuleChecks
 from autopatch.checks.compare import CheckedCall, Unchecked
-from autopatch.engine.counting import at_trace_time
-from autopatch.patches.arguments import Function
-
-if TYPE_CHECKING:
-    from autopatch.checks.check_log import RuleChecks
-    from autopatch.engine.session import Session
 
 _CALLS = 2  # of each kind, in each layer
 
 
+class CheckedRule(Protocol):
+    """What a comparison needs to know of the rule under test, and of its run."""
+
+    checks: RuleChecks
+
+    def device(self) -> Device:
+        """Returns the device that "cuda" means."""
+
+    def uncounted(self) -> AbstractContextManager[None]:
+        """Keeps the calls made inside it out of the report."""
+
+    def announce(self, mismatch: str) -> None:
+        """Warns of a mismatch from whichever rank it happens on, or raises."""
+
+
 def approves(
-    rule: str,
-    patched: Function,
-    original: Function,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    *,
-    can_fall_back: bool = True,
+    rule: CheckedRule, patched: Function, original: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> bool:
-    """Whether ``patched`` may take this call. Both sides run on copies, so the caller still has to make it."""
-    session = GATE.session
-    if session is None:
-        return True
-    if torch.compiler.is_compiling():
-        return bool(_note_compiled(rule))
-    checks = session.checks.of(rule)
+    """Says whether ``patched`` may take this call, and compares it with ``original`` if the call is of a new kind."""
+    checks = rule.checks
     if outcomes.is_trial() or torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
         return not checks.mismatch
     callers = _calling_layers()
@@ -53,39 +52,27 @@ def approves(
     if not checks.mismatch and checks.tries[site] < _CALLS:
         checks.tries[site] += 1
         call = CheckedCall.of(original, args, kwargs)
-        if differences := _differences(session, checks, patched, original, call):
+        if differences := _differences(rule, patched, original, call):
             checks.mismatch = _bug_report(differences, call, layer, callers)
-            _announce(session, rule, checks.mismatch, can_fall_back)
+            rule.announce(checks.mismatch)
     if not is_backward:
         checks.ran_forward[site] = not checks.mismatch
     return not checks.mismatch
 
 
-@at_trace_time
-def _note_compiled(rule: str) -> bool:
-    assert GATE.session is not None
-    checks = GATE.session.checks.of(rule)
-    checks.unchecked["torch.compile traced it"] += 1
-    return not checks.mismatch
-
-
-def _differences(
-    session: Session, checks: RuleChecks, patched: Function, original: Function, call: CheckedCall
-) -> list[str]:
-    tallies = [(state.tally, state.tally.calls) for state in session.states.values()]
+def _differences(rule: CheckedRule, patched: Function, original: Function, call: CheckedCall) -> list[str]:
+    checks = rule.checks
     try:
-        with outcomes.trial(), warnings.catch_warnings():
+        with rule.uncounted(), outcomes.trial(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            verdict = compare.compare(patched, original, call)
+            oracle = reference.independent(original) if rule.device() == "npu" else original
+            verdict = compare.compare(patched, oracle, call)
     except Unchecked as reason:
         checks.unchecked.update(reason.args)
         return []
     except Exception as error:
         checks.unchecked[f"comparing raised {type(error).__name__}"] += 1
         return []
-    finally:
-        for tally, calls in tallies:
-            tally.calls = calls
     if not verdict.differences:
         checks.note_agreement(verdict.error, verdict.tolerance, verdict.has_gradients)
     return verdict.differences
@@ -142,14 +129,3 @@ def _path_of(layer: nn.Module | None, callers: list[nn.Module]) -> str:
 def _name_of(device: torch.device) -> str:
     ask = getattr(getattr(torch, device.type, None), "get_device_name", None)
     return f"{device} ({ask(device)})" if ask else str(device)
-
-
-def _announce(session: Session, name: str, report: str, can_fall_back: bool) -> None:
-    """From whichever rank it happens on."""
-    head = f"{session.table.rules.get(name, name)} failed --check."
-    advice = f"  To run without it: --disable {name}"
-    if session.table.options.strict:
-        raise StrictError(f"{head}\n{report}\n{advice}")
-    if not can_fall_back:
-        raise AutopatchError(f"{head} The original cannot take over in mid-run.\n{report}\n{advice}")
-    process.say(f"warning: {head} The original runs in its place from now on.\n{report}\n{advice}")

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
+
+
+class CheckEntry(TypedDict):
+    rule: str
+    calls: int
+    with_gradients: int
+    error: float
+    tolerance: float
+    mismatch: str
+    unchecked: dict[str, int]
 
 
 @dataclass
@@ -52,7 +62,7 @@ class CheckLog:
     def summary(self) -> list[str]:
         return [f"{rule}: {checks.summary()}" for rule, checks in self._with_results()]
 
-    def entries(self) -> list[dict[str, Any]]:
+    def entries(self) -> list[CheckEntry]:
         return [
             {
                 "rule": rule,

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autopatch.base.types import Function
 from autopatch.checks import dropout
-from autopatch.checks.reference import independent
 from autopatch.checks.sandbox import Sandbox, version
 from autopatch.kernels.stock import Stock
-from autopatch.patches.arguments import Function
 
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _GRADIENT = "gradient of "
@@ -66,8 +65,7 @@ class _Run:
         return {**self.outputs, **after, **self.gradients}
 
 
-def compare(patched: Function, original: Function, call: CheckedCall) -> Verdict:
-    reference = independent(original)
+def compare(patched: Function, reference: Function, call: CheckedCall) -> Verdict:
     found: _Run | Exception
     try:
         found = _run(patched, call)

@@ -14,8 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from autopatch.patches import context
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 
 
 def _attention(
@@ -68,10 +67,10 @@ class _PlainOperators(TorchFunctionMode):  # type: ignore[misc]
 
 
 def independent(original: Function) -> Function:
-    """The original, which on an NPU now calls none of the fused operators."""
+    """Returns the original, made to call none of the NPU's fused operators."""
 
     def reference(*args: Any, **kwargs: Any) -> Any:
         with _PlainOperators():
             return original(*args, **kwargs)
 
-    return reference if context.device() == "npu" else original
+    return reference

@@ -57,7 +57,7 @@ def _explain(table: Table, device: str, group: list[Rule]) -> str:
     name = rule.name if len(group) == 1 else rule.selectors[1]
     reasons = dict.fromkeys(_why_off(table, device, member) for member in group)
     aliases = {True: "follow", False: "do not follow", "names": "follow in module globals only"}[rule.aliases]
-    absent = "warns" if rule.speed_only else "stops the run"
+    absent = "warns" if rule.traits.speed_only else "stops the run"
     facts = {
         "why": rule.why,
         "target": ", ".join(member.target.text for member in group),

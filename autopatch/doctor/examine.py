@@ -15,11 +15,11 @@ from autopatch.doctor import helpers, patchers, signatures
 from autopatch.doctor.findings import Finding, Level
 from autopatch.engine import reliance, rule_code
 from autopatch.engine.resolve import Resolver
-from autopatch.engine.session import Session
 from autopatch.engine.stack import failure
 from autopatch.hardware import devices
 from autopatch.rebind import descriptors
 from autopatch.rebind.slots import Slot, namespace
+from autopatch.runtime.current import Run
 from autopatch.table.rules import Rule, Target
 
 _Found = TypeVar("_Found")
@@ -34,8 +34,8 @@ class Unloadable(Exception):
 class Examination:
     """``status`` becomes "fits", "off" (it would fit), "misfit", or "unexamined"."""
 
-    def __init__(self, session: Session, rule: Rule, load: Callable[[str], None]) -> None:
-        self._session, self._rule, self._load = session, rule, load
+    def __init__(self, run: Run, rule: Rule, load: Callable[[str], None]) -> None:
+        self._table, self._session, self._rule, self._load = run.table, run.session, rule, load
         self._resolver = Resolver(lambda _: False)
         self.status, self.reason = "fits", ""
         self.findings: list[Finding] = []
@@ -44,13 +44,13 @@ class Examination:
         self._why_off = ""
 
     def run(self, device: str) -> None:
-        rule, table = self._rule, self._session.table
+        rule, table = self._rule, self._table
         self._why_off = table.why_off(rule) or table.why_not_on(device, rule)
         try:
             if self._why_off.startswith("disabled"):
                 raise Skipped(self._why_off)
             # Under an adapter, merely to look for a name in "torch" imports things, and may raise.
-            if devices.adapter() and (self._why_off or rule.family not in (None, "compat")):
+            if devices.adapter() and (self._why_off or (rule.built_in and rule.target.parts[0] == "megatron")):
                 raise Skipped(self._why_off or "torch is an adapter over MindSpore")
             self._require_package()
             self._examine()
@@ -162,7 +162,7 @@ class Examination:
         if found.fingerprint:
             self.fingerprints[text] = found.fingerprint
         if found.problem:
-            effect = " So the stock code runs instead." * self._session.table.steps_aside(self._rule)
+            effect = " So the stock code runs instead." * self._table.steps_aside(self._rule)
             self._find("warning", found.problem + effect, found.advice)
 
     def _find(self, level: Level, problem: str, advice: str = "") -> None:

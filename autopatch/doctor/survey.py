@@ -12,11 +12,13 @@ from typing import Any
 
 from autopatch._gate import GATE
 from autopatch.base import machine
-from autopatch.base.errors import UsageError
+from autopatch.base.errors import RuleProblem, UsageError
+from autopatch.base.types import Device
 from autopatch.doctor import patchers
 from autopatch.doctor.examine import Examination, Unloadable, described
-from autopatch.engine.session import Session
 from autopatch.hardware import devices
+from autopatch.runtime import current
+from autopatch.runtime.host import TrainingHost
 from autopatch.runtime.messages import Messages
 from autopatch.table.options import Options
 from autopatch.table.rules import Rule
@@ -24,22 +26,26 @@ from autopatch.table.table import Table
 
 
 class _Silent(Messages):
-    """What a rule's failure would say is in its state."""
-
     def announce(self, device: str) -> None:
         pass
 
     def warn(self, message: str) -> None:
         pass
 
-    def stops_the_run(self, rule: Rule) -> bool:
-        return False
+
+class _Tolerant(TrainingHost):
+    """Goes on after a rule has failed, which leaves the cause in the rule's state."""
+
+    checks_reliance = False  # an examination does that itself, and looks at the rule either way
+
+    def failed(self, rule: Rule, problem: RuleProblem) -> None:
+        pass
 
 
 class _OrElseTheCpu(devices.Choice):
     absence: str | None = None
 
-    def get(self) -> str:
+    def get(self) -> Device:
         try:
             return super().get()
         except UsageError as error:
@@ -51,20 +57,18 @@ class Survey:
     def __init__(self, job: dict[str, Any]) -> None:
         self._job = job
         self._unloadable: dict[str, BaseException] = {name: ImportError() for name in job["crashed"]}
-        self._session = session = Session(Table(Options.from_environment()))
-        session.messages, session.checks_reliance = _Silent(session.table), False
-        session.device = self._choice = _OrElseTheCpu(session.device.requested)
-        session.watch(rule for rule in session.table.rules.values() if rule.name not in job["crashed"])
-        GATE.session = session
-        GATE.open()
-        session.catch_up(session.states)
+        self._run = run = current.Run(Table(Options.from_environment()), _Tolerant)
+        run.messages = _Silent(run.table)
+        run.device = self._choice = _OrElseTheCpu(run.device.requested)
+        current.begin(run, [rule for rule in run.table.rules.values() if rule.name not in job["crashed"]])
+        run.session.catch_up(run.session.states)
 
     def run(self) -> None:
         device = self._device()
-        own = {(rule.code_module or "").partition(".")[0] for rule in self._session.states}
-        for rule in [rule for rule in self._session.states if rule.name in self._job["rules"]]:
+        own = {(rule.code_module or "").partition(".")[0] for rule in self._run.session.states}
+        for rule in [rule for rule in self._run.session.states if rule.name in self._job["rules"]]:
             self._write(step=rule.name)
-            found = Examination(self._session, rule, self._load)
+            found = Examination(self._run, rule, self._load)
             found.run(device)
             strangers = [name for name in found.strangers if name.partition(".")[0] not in own]
             entry = {"id": rule.name, "target": rule.target.text, "status": found.status, "reason": found.reason}
@@ -75,7 +79,7 @@ class Survey:
             )
         self._write(versions=machine.installed(), patchers=patchers.loaded(), done=True)
 
-    def _device(self) -> str:
+    def _device(self) -> Device:
         # Without PyTorch, the libraries import only after an adapter has put itself in its place.
         installed = [name for name in ("torch", *devices.ADAPTERS) if GATE.find_unhooked(name, None)]
         if first := self._job["library"] or next(iter(installed), None):

@@ -1,1 +1,1 @@
-"""The import hook and its rule table. It imports no machine-learning library."""
+"""Applies rules to modules as they load. It could patch any Python program; ``host.Host`` is how one adapts it."""

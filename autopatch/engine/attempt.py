@@ -5,11 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from autopatch.base import versions
 from autopatch.base.errors import (
-    AutopatchError,
     Missing,
     RuleProblem,
     Skipped,
@@ -19,22 +18,27 @@ from autopatch.base.errors import (
     nearest,
 )
 from autopatch.engine import reliance, rule_code
+from autopatch.engine.host import Host
+from autopatch.engine.ledger import Ledger
 from autopatch.engine.resolve import Resolver
 from autopatch.engine.stack import Patch, failure
 from autopatch.engine.state import RuleState
-from autopatch.hardware import devices
+from autopatch.engine.watchlist import Watchlist
 from autopatch.rebind.slots import ABSENT, AttributeSlot, Slot, namespace
-from autopatch.runtime.messages import cannot_apply
 from autopatch.table.rules import Rule
-
-if TYPE_CHECKING:
-    from autopatch.engine.session import Session
 
 
 class Attempt:
-    def __init__(self, session: Session, running: Mapping[str, Any] | None = None) -> None:
-        self._session = session
-        self._resolver = Resolver(session.is_loading, running)
+    def __init__(
+        self,
+        host: Host,
+        ledger: Ledger,
+        watchlist: Watchlist,
+        states: Mapping[Rule, RuleState],
+        running: Mapping[str, Any] | None,
+    ) -> None:
+        self._host, self._ledger, self._watchlist, self._states = host, ledger, watchlist, states
+        self._resolver = Resolver(watchlist.is_loading, running)
 
     def run(self, states: Sequence[RuleState]) -> None:
         """Additions come first, so that they can be wrapped; ``after_import`` sees the module patched."""
@@ -61,16 +65,16 @@ class Attempt:
             self._add(state, Slot(sys.modules, state.rule.target.path))
 
     def retract(self, rules: Collection[Rule]) -> None:
-        self._settle(self._session.ledger.retract(rules))
+        self._settle(self._ledger.retract(rules))
 
     def _install(self, patches: dict[RuleState, Patch]) -> None:
         with rule_code.running([state.rule for state in patches]):
-            changed = self._session.ledger.apply(list(patches.values()))
+            changed = self._ledger.apply(list(patches.values()))
         self._settle(changed)
 
     def _settle(self, changed: Sequence[Patch]) -> None:
         for patch in sorted(changed, key=lambda patch: (patch.problem is None, patch.order)):
-            state = self._session.states[patch.rule]
+            state = self._states[patch.rule]
             with self._outcome_of(state):
                 if patch.problem:
                     raise patch.problem
@@ -94,19 +98,19 @@ class Attempt:
             raise Skipped(f"{rule.target.text} exists already")
         if rule.warning_if_added:
             hint = nearest(slot.key, namespace(slot.owner))
-            self._session.messages.warn(rule.warning_if_added + (hint if "Did you mean" in hint else ""))
+            self._host.warn(rule.warning_if_added + (hint if "Did you mean" in hint else ""))
         self._add(state, slot)
 
     def _add(self, state: RuleState, slot: Slot) -> None:
-        state.added = self._session.ledger.add(state.rule, slot, self._code(state.rule), state.tally)
+        state.added = self._ledger.add(state.rule, slot, self._code(state.rule), state.tally)
         self._applied(state)
 
     def _after_import(self, state: RuleState) -> None:
         module = self._locate(state, self._resolver.module)
         function, claim = self._code(state.rule), object()
-        load = (id(module), self._session.loads[state.rule.target.path])
+        load = (id(module), self._watchlist.loads[state.rule.target.path])
         if state.loads_seen.setdefault(load, claim) is claim:
-            with rule_code.running([state.rule]), self._session.ledger.journal.watching(module):
+            with rule_code.running([state.rule]), self._ledger.journal.watching(module):
                 function(module)
             state.tally.calls = (state.tally.calls or 0) + 1
             self._applied(state)
@@ -114,9 +118,7 @@ class Attempt:
     def _locate(self, state: RuleState, resolve: Any) -> Any:
         """Finds the target. A false condition comes first: it is often why the target is absent."""
         rule = state.rule
-        # Under an adapter, merely to look for a name in "torch" imports things, and may raise.
-        if devices.adapter() and (reason := self._session.table.why_not_on("mindspore", rule)):
-            raise Skipped(reason)
+        self._host.before_lookup(rule)
         try:
             found = resolve(rule.target)
         except Missing:
@@ -129,53 +131,47 @@ class Attempt:
 
     def _check_reliance(self, state: RuleState) -> None:
         """Code in a module that has not loaded yet cannot have run, and is checked when it loads."""
-        rule, session = state.rule, self._session
-        for text in rule.relies_on if session.checks_reliance else ():
+        rule = state.rule
+        for text in rule.relies_on if self._host.checks_reliance else ():
             try:
-                found = state.reliance.get(text) or reliance.compare(rule, text, self._resolver.slot, session.ledger)
+                found = state.reliance.get(text) or reliance.compare(rule, text, self._resolver.slot, self._ledger)
             except Wait as wait:
-                session.wait_for(wait.module, state)
+                self._watchlist.wait_for(wait.module, state)
                 continue
             state.reliance[text] = found
-            if found.problem and not session.table.steps_aside(rule):
-                session.messages.warn(f"{rule} may give wrong results.\n  {found.problem}\n  {found.advice}")
+            if found.problem and not self._host.steps_aside(rule):
+                self._host.warn(f"{rule} may give wrong results.\n  {found.problem}\n  {found.advice}")
             elif found.problem:
                 if state.status == "applied":
                     self.retract([rule])
                 cure = f"The stock code runs instead. To try the rule: --enable {rule.name} --check"
-                session.messages.warn(f"{rule} is off.\n  {found.problem}\n  {cure}")
+                self._host.warn(f"{rule} is off.\n  {found.problem}\n  {cure}")
                 raise Skipped(found.problem)
 
     def _check_conditions(self, rule: Rule) -> None:
-        # An enabled built-in rule holds on any device, but its code still asks which one it is.
-        if self._session.table.needs_device(rule) or (rule.built_in and rule.device is not None):
-            for name in filter(self._session.cannot_finish_now, devices.PACKAGES):
-                raise Wait(name)
-            if reason := self._session.table.why_not_on(self._session.device.get(), rule):
-                raise Skipped(reason)
-        versions.check(rule.requires, self._session.is_loading)
+        self._host.check_conditions(rule)
+        versions.check(rule.requires, self._watchlist.is_loading)
 
     def _wait_for_packages(self, rule: Rule) -> None:
         """What a half-imported package lacks, it may still get."""
-        for name in filter(self._session.is_loading, rule.target.possible_modules()):
+        for name in filter(self._watchlist.is_loading, rule.target.possible_modules()):
             raise Wait(name) from None
 
     def _code(self, rule: Rule) -> Any:
         try:
-            return rule_code.load(rule, self._session.cannot_finish_now)
+            return rule_code.load(rule, self._watchlist.cannot_finish_now)
         except (ImportError, AttributeError):
             self._wait_for_packages(rule)
             raise
 
     def _applied(self, state: RuleState, stale: Sequence[str] = ()) -> None:
-        if not state.rule.built_in:  # it may be applied long before torch loads, if that ever does
-            self._session.messages.announce(self._session.device.if_known() or "auto")
+        self._host.applied(state.rule)
         was_applied = state.status == "applied"
         state.settle("applied", f"old references remain: {'; '.join(stale)}" if stale else "")
         if stale:
-            self._session.messages.warn(f"{state.rule} is applied, but {state.reason}.")
+            self._host.warn(f"{state.rule} is applied, but {state.reason}.")
         elif not was_applied:
-            self._session.messages.detail(f"applied {state.rule.name} to {state.rule.target.text}")
+            self._host.detail(f"applied {state.rule.name} to {state.rule.target.text}")
 
     @contextmanager
     def _outcome_of(self, state: RuleState) -> Iterator[None]:
@@ -183,7 +179,7 @@ class Attempt:
         try:
             yield
         except Wait as wait:
-            self._session.wait_for(wait.module, state)
+            self._watchlist.wait_for(wait.module, state)
         except (UsageError, StrictError):
             raise
         except Exception as error:
@@ -194,8 +190,6 @@ class Attempt:
                 problem = Missing(versions.explained(problem, rule.target.parts))
             state.settle(problem.status, str(problem))
             if isinstance(problem, Skipped):
-                self._session.messages.detail(f"skipped {rule.name}: {problem}")
-            elif not self._session.messages.stops_the_run(rule):
-                self._session.messages.warn(cannot_apply(rule, problem))
+                self._host.detail(f"skipped {rule.name}: {problem}")
             else:
-                raise AutopatchError(cannot_apply(rule, problem)) from None
+                self._host.failed(rule, problem)

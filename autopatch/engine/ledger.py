@@ -1,4 +1,16 @@
-"""Installs patches, and knows what they displaced."""
+"""Installs patches, and knows what they displaced, so that any of them can be taken back.
+
+Say that ``lib.f`` is wrapped by the rules A and B, and that ``app`` has run ``from lib import f``. A *slot* is one
+place that holds the function: here ``lib.f`` and ``app.f``. The function has one *stack*, whose *layers* are ``f``,
+``A(f)`` and ``B(A(f))``. ``apply`` works in three steps:
+
+1. It searches for the slots that no rule names, and finds ``app.f``.
+2. It runs each rule's code to build the layers. The reference to ``f`` that A keeps is made after the search, and so
+   is never taken for a stale copy.
+3. Under a lock, it writes ``B(A(f))`` into both slots, and the *journal* notes what they held.
+
+``retract([A])`` builds ``B(f)`` and swaps that in the same way. ``undo`` plays the journal backwards.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +23,9 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from autopatch.base.errors import RuleProblem
-from autopatch.engine.counting import Tally, counted
-from autopatch.engine.stack import Layer, Patch, Place, Stack, name_for_pickle
+from autopatch.engine.counting import Tally
+from autopatch.engine.host import Host
+from autopatch.engine.stack import Layer, Patch, Place, Stack, counted, name_for_pickle
 from autopatch.rebind import descriptors, references
 from autopatch.rebind.own_code import Kept, own_code
 from autopatch.rebind.references import Search
@@ -43,8 +56,9 @@ class _Job:
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, host: Host) -> None:
         self.journal = Journal()
+        self._host = host
         self._stacks: list[Stack] = []
         self._by_slot: dict[object, Stack] = {}
         self._by_object: dict[int, Stack] = {}
@@ -65,7 +79,7 @@ class Ledger:
         for job in jobs:
             self._build(job)
         failed = [patch for job in jobs for patch in job.all_patches() if patch.problem]
-        if any(not patch.rule.speed_only for patch in failed):
+        if any(not patch.rule.traits.speed_only for patch in failed):
             return failed
         self._note_known_names(jobs)
         with _lock:
@@ -102,7 +116,7 @@ class Ledger:
 
     def add(self, rule: Rule, slot: Slot, code: Any, tally: Tally) -> Any:
         """Fills an empty slot, and returns what it put there."""
-        value = counted(code, None, rule, tally)
+        value = counted(code, None, rule, tally, self._host)
         if value is not code:
             name_for_pickle(value, None, rule, slot)
         self.journal.write(slot, value)
@@ -172,7 +186,7 @@ class Ledger:
         return place.after is not place.before or descriptors.inner(place.after) is not stack.original.value
 
     def _stack_for(self, place: Place) -> Stack:
-        stack = Stack(place)
+        stack = Stack(place, self._host)
         if stack.has_aliases:  # two targets may be two names of one function
             stack = self._by_object.setdefault(id(stack.original.value), stack)
         if not stack.places:

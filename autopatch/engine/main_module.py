@@ -31,8 +31,8 @@ def reached(name: str, names: dict[str, Any]) -> None:
     if getattr(module, "__dict__", None) is not names:  # runpy.run_module keeps it out of sys.modules
         module = type("Namespace", (), {})()
         module.__dict__ = names
-    if GATE.session is not None:
-        GATE.session.deliver_main(name, module)
+    if GATE.listener is not None:
+        GATE.listener.patch_main(name, module)
 
 
 def _is_main_guard(statement: ast.stmt) -> bool:

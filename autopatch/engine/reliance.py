@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from autopatch.base import versions
 from autopatch.base.errors import Missing
+from autopatch.engine.ledger import Ledger
 from autopatch.rebind import descriptors
 from autopatch.rebind.slots import Slot
 from autopatch.table.rules import Rule, Target
-
-if TYPE_CHECKING:
-    from autopatch.engine.ledger import Ledger
 
 
 class Comparison(NamedTuple):

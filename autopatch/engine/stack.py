@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import sys
 import types
 from collections.abc import Sequence
@@ -9,11 +11,14 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 from autopatch.base.errors import RuleProblem
-from autopatch.engine.counting import Tally, counted
+from autopatch.engine.counting import Tally
+from autopatch.engine.host import Host
 from autopatch.rebind import descriptors
 from autopatch.rebind.slots import ABSENT, AttributeSlot, Bookkeeping, Journal, Slot, is_c_class, namespace
-from autopatch.table.rules import TABLE_PACK, Rule
-from autopatch.table.table import conflict
+from autopatch.table.rules import Rule, conflict
+
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
+_OUR_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, descriptors.__file__))
 
 
 class Patch(Bookkeeping):
@@ -21,7 +26,7 @@ class Patch(Bookkeeping):
 
     __slots__ = ("code", "order", "overridden_by", "problem", "rule", "slot", "stale", "tally")
 
-    def __init__(self, rule: Rule, order: int, slot: Slot, code: Any, tally: Tally) -> None:
+    def __init__(self, rule: Rule, order: tuple[int, int], slot: Slot, code: Any, tally: Tally) -> None:
         self.rule, self.order, self.slot, self.code, self.tally = rule, order, slot, code, tally
         self.problem: RuleProblem | None = None
         self.overridden_by: Rule | None = None
@@ -54,7 +59,8 @@ class Place(Bookkeeping):
 
 
 class Stack:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, host: Host) -> None:
+        self._host = host
         slot, raw = place.slot, place.before
         substitute = descriptors.stand_in(slot, raw)
         self.original = Layer(substitute or (descriptors.inner(raw) if slot.in_class else raw))
@@ -72,9 +78,7 @@ class Stack:
         return self.has_aliases and bool(patch.rule.aliases)
 
     def is_searched_deeply(self, patches: Sequence[Patch]) -> bool:
-        # The kernels package dresses a function as a layer, and builds more layers from the types of its other names.
-        is_dressed = "kernel_layer_name" in namespace(type(self.original.value))
-        return not is_dressed and any(patch.rule.aliases is True for patch in patches)
+        return self._host.searches_heap_for(self.original.value) and any(p.rule.aliases is True for p in patches)
 
     def build(self, patches: Sequence[Patch], slot: Slot | None, journal: Journal) -> Layer:
         """The patch for one named slot, or with ``None`` for the other names. Each rule's code runs once."""
@@ -85,7 +89,7 @@ class Stack:
         for patch in [*_replacement(usable), *(p for p in usable if p.rule.action == "wrap")]:
             if patch.rule not in layer.above:
                 try:
-                    layer.above.setdefault(patch.rule, _apply(patch, layer, journal))
+                    layer.above.setdefault(patch.rule, _apply(patch, layer, journal, self._host))
                 except Exception as error:
                     patch.problem = failure(error)
                     continue
@@ -100,12 +104,9 @@ def failure(error: BaseException) -> RuleProblem:
     if isinstance(error, RuleProblem):
         return error
     frames = traceback.extract_tb(error.__traceback__)
-    outside = [f for f in frames if "importlib" not in f.filename and not f.filename.startswith(_ENGINE)]
+    outside = [f for f in frames if "importlib" not in f.filename and not f.filename.startswith(_OUR_FOLDERS)]
     where = f" ({outside[-1].filename}, line {outside[-1].lineno})" if outside else ""
     return RuleProblem(f"Its code raised {type(error).__name__}: {error}{where}")
-
-
-_ENGINE = __file__.removesuffix("stack.py")
 
 
 def _replacement(patches: Sequence[Patch]) -> list[Patch]:
@@ -122,14 +123,13 @@ def _replacement(patches: Sequence[Patch]) -> list[Patch]:
     return [winner]
 
 
-def _strength(patch: Patch) -> tuple[bool, bool, int]:
-    """A user's override beats ours. In a MindSpeed table, of two names for one function the later wins."""
+def _strength(patch: Patch) -> tuple[bool, bool, tuple[int, ...]]:
+    """Ranks the rules that replace one object. An override beats a plain rule, and a user's override beats ours."""
     rule = patch.rule
-    is_from_table = rule.pack == TABLE_PACK and rule.folder is None
-    return rule.override, rule.override and not rule.built_in, patch.order if is_from_table else -1
+    return rule.override, rule.override and not rule.built_in, patch.order if rule.later_wins else ()
 
 
-def _apply(patch: Patch, below: Layer, journal: Journal) -> Layer:
+def _apply(patch: Patch, below: Layer, journal: Journal, host: Host) -> Layer:
     value, descriptor = patch.code, below.descriptor
     if patch.rule.action == "wrap":
         # A class decorator may change the class itself and return it.
@@ -142,10 +142,20 @@ def _apply(patch: Patch, below: Layer, journal: Journal) -> Layer:
     if isinstance(value, type) and "<locals>" in value.__qualname__ and isinstance(below.value, type):
         value.__name__ = below.value.__name__
         name_for_pickle(value, below.value, patch.rule, patch.slot)
-    made = counted(value, below.value, patch.rule, patch.tally)
+    made = counted(value, below.value, patch.rule, patch.tally, host)
     if made is not value:
         name_for_pickle(made, below.value, patch.rule, patch.slot)
     return Layer(made, descriptor)
+
+
+def counted(value: Any, original: Any, rule: Rule, tally: Tally, host: Host) -> Any:
+    """Returns what is installed for a rule: the host's patch for a function, and anything else as it is."""
+    if isinstance(value, _FUNCTIONS):
+        return host.make_patch(value, original, rule, tally)
+    if rule.check:
+        raise RuleProblem('"check" compares calls of a function. For a class, make its forward the target.')
+    tally.calls = None
+    return value
 
 
 def name_for_pickle(new: Any, old: Any, rule: Rule, slot: Slot) -> None:

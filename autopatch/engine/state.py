@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from _thread import get_ident
 
+from autopatch.base.types import Status
 from autopatch.engine.counting import Tally
 from autopatch.engine.reliance import Comparison
 from autopatch.table.rules import Rule
 
 
 class RuleState:
-    def __init__(self, rule: Rule, order: int) -> None:
-        self.rule, self.order = rule, order
-        self.status = "waiting"
+    def __init__(self, rule: Rule, order: tuple[int, int]) -> None:
+        self.rule, self.order = rule, order  # its pack's order, then its place in the table
+        self.status: Status = "waiting"
         self.reason = ""
         self.awaited = rule.target.parts[0]
         self.tally = Tally()
@@ -22,7 +23,7 @@ class RuleState:
         # The threads that are deciding this rule now, each with whether it must look again afterwards.
         self._deciding: dict[int, bool] = {}
 
-    def settle(self, status: str, reason: str) -> None:
+    def settle(self, status: Status, reason: str) -> None:
         self.status, self.reason = status, reason
 
     def begin(self) -> bool:

@@ -6,9 +6,11 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
+from typing import cast
 
 from autopatch._gate import GATE
 from autopatch.base.errors import UsageError
+from autopatch.base.types import Device, Requested
 
 # The device cannot be asked for while one of these is half imported.
 PACKAGES = ("torch", "torch_npu")
@@ -19,10 +21,10 @@ _MINDSPORE_TARGETS = {"npu": "Ascend", "cuda": "GPU", "cpu": "CPU"}
 
 
 class Choice:
-    def __init__(self, requested: str) -> None:
+    def __init__(self, requested: Requested) -> None:
         self.requested = requested
         self.npu_failure: str | None = None  # what torch_npu raised as it loaded
-        self._device: str | None = None
+        self._device: Device | None = None
         self._is_confirmed = False
 
     def check(self) -> None:
@@ -30,7 +32,7 @@ class Choice:
         if "torch" not in sys.modules:
             _from_files(self.requested)
 
-    def if_known(self) -> str | None:
+    def if_known(self) -> Device | None:
         """The device, unless it would take torch to tell."""
         if self._device is not None:
             return self._device
@@ -38,14 +40,14 @@ class Choice:
             return _from_files(self.requested)
         return "mindspore" if _has_only_mindspore() else self.requested
 
-    def if_certain(self) -> str | None:
+    def if_certain(self) -> Device | None:
         """The device, unless torch may yet say that it is not there."""
         if self._is_confirmed:
             return self._device
         known = self.if_known()
         return known if known == "mindspore" or (known == "cpu" and not _has_an_adapter()) else None
 
-    def get(self) -> str:
+    def get(self) -> Device:
         """The device. Not to be called while one of ``PACKAGES`` is loading."""
         if not self._is_confirmed and "torch" in sys.modules:
             self._device, self._is_confirmed = from_torch(self.requested, self.npu_failure), True
@@ -60,7 +62,7 @@ class Choice:
         return f"{_does_not_load(self.npu_failure)}, so this runs on the CPU. To choose that, use --device cpu."
 
 
-def _from_files(requested: str) -> str | None:
+def _from_files(requested: Requested) -> Device | None:
     """The device as far as the installed files tell; ``None`` if only torch can."""
     if requested == "mindspore" and _folders("mindspore") is None:
         raise _absent("mindspore", "mindspore is not installed")
@@ -83,7 +85,7 @@ def _from_files(requested: str) -> str | None:
     return None if has_npu_plugin or has_cuda_build else "cpu"
 
 
-def from_torch(requested: str, npu_failure: str | None = None) -> str:
+def from_torch(requested: Requested, npu_failure: str | None = None) -> Device:
     """Asks torch, which has finished loading."""
     if adapter() and requested in _MINDSPORE_TARGETS:
         target = sys.modules["mindspore"].get_context("device_target")
@@ -91,7 +93,7 @@ def from_torch(requested: str, npu_failure: str | None = None) -> str:
             raise UsageError(f"device {requested} was asked for, but torch is MindSpore here, and that is on {target}.")
     if adapter() or requested == "mindspore":
         return "mindspore"
-    reasons: dict[str, Callable[[], str]] = {"npu": _why_no_npu, "cuda": _why_no_cuda, "cpu": lambda: ""}
+    reasons: dict[Device, Callable[[], str]] = {"npu": _why_no_npu, "cuda": _why_no_cuda, "cpu": lambda: ""}
     if npu_failure is not None:
         reasons["npu"] = lambda: _does_not_load(npu_failure)
     if requested == "auto":
@@ -117,7 +119,7 @@ def _has_only_mindspore() -> bool:
     return "torch" not in sys.modules and _folders("torch") is None and _folders("mindspore") is not None
 
 
-def _from_child_process() -> str:
+def _from_child_process() -> Device:
     """What "auto" will choose, for a process that has not imported torch and may never."""
     import subprocess
 
@@ -135,7 +137,7 @@ def _from_child_process() -> str:
     if child.returncode != 0:
         cause = child.stderr.strip().rpartition("\n")[2]
         raise UsageError(f"cannot find the device, because torch does not load ({cause}). Name it with --device.")
-    return child.stdout.split()[-1]
+    return cast(Device, child.stdout.split()[-1])
 
 
 def _folders(package: str) -> list[str] | None:

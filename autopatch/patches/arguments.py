@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-Function = Callable[..., Any]
+from autopatch.base.types import Function
 
 
 def editing(original: Function, **editors: Callable[[Any], Any]) -> Function:

@@ -1,53 +1,75 @@
-"""What a patch may ask of the running session."""
+"""The one door from patches to the runtime: the device, settings, warnings, ``--check`` and undoable assignments."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, MutableMapping
 from types import CellType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from autopatch._gate import GATE
 from autopatch.base.errors import AutopatchError, Skipped
-from autopatch.engine.counting import is_checking
+from autopatch.base.types import Device, Function
+from autopatch.hardware import devices, ranks
 from autopatch.rebind.slots import AttributeSlot, MemberSlot, Slot
+from autopatch.runtime import api, checking, current
+from autopatch.table.rules import Rule, Value
 
-if TYPE_CHECKING:
-    from autopatch.engine.session import Session
-    from autopatch.patches.arguments import Function
-    from autopatch.table.rules import Value
-
-
-def _session() -> Session:
-    assert GATE.session is not None, "a rule's code runs only while autopatch is active"
-    return GATE.session
+adapter = devices.adapter
+check_world_size = ranks.check
+is_checking = checking.is_on
+original = api.original
 
 
-def device() -> str:
+def _run() -> current.Run:
+    assert current.run is not None, "a rule's code runs only while autopatch is active"
+    return current.run
+
+
+def device() -> Device:
     """The device that "cuda" means. Ask while building a patch, not on every call."""
-    return _session().device.get()
+    return _run().device.get()
 
 
 def setting(name: str) -> Value:
-    return _session().table.settings[name]
+    return _run().table.settings[name]
 
 
 def chosen_setting(name: str) -> Value | None:
     """None if the user left it at its default."""
-    return setting(name) if name in _session().table.options.settings else None
+    return setting(name) if name in _run().table.options.settings else None
 
 
 def cp_size() -> int:
-    return _session().table.cp
+    return _run().table.cp
 
 
 def tower_sizes() -> dict[str, int]:
     """The settings ``cp.NAME``, by NAME. Each divides ``cp_size()``."""
-    return dict(_session().table.towers)
+    return dict(_run().table.towers)
+
+
+def why_off(rule: str) -> str:
+    """Says why the user's choices turn the rule of this name off, or returns "" if they do not."""
+    return _run().table.why_off(_run().table.rules[rule])
+
+
+def rules_on(function: Any) -> list[Rule]:
+    """Returns the rules that have wrapped or replaced a function, outermost first."""
+    rules: dict[Rule, None] = {}
+
+    def collect(layer: Any) -> bool:
+        rule = getattr(layer, "_autopatch_rule", None)
+        if isinstance(rule, Rule):
+            rules[rule] = None
+        return False
+
+    inspect.unwrap(function, stop=collect)
+    return list(rules)
 
 
 def note(message: str) -> None:
     """Shown with ``-v``."""
-    _session().messages.detail(message)
+    _run().messages.detail(message)
 
 
 def skip(reason: str) -> NoReturn:
@@ -61,28 +83,24 @@ def refusal(rule: str, cause: str) -> AutopatchError:
 
 def warn(message: str) -> None:
     """Once for each message; an error under ``--strict``."""
-    _session().messages.warn(message)
+    _run().messages.warn(message)
 
 
 def passes_check(
     rule: str, kernel: Function, original: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], **how: bool
 ) -> bool:
     """For a kernel that is not itself a rule's wrap, where ``check = true`` would do. True without ``--check``."""
-    if not is_checking():
-        return True
-    from autopatch.checks.calls import approves
-
-    return approves(rule, kernel, original, args, kwargs, **how)
+    return not checking.is_on() or checking.approves(rule, kernel, original, args, kwargs, **how)
 
 
 def assign(owner: object, name: str, value: Any) -> None:
     """``setattr`` that ``deactivate()`` undoes."""
-    _session().ledger.journal.write(AttributeSlot(owner, name), value)
+    _run().session.ledger.journal.write(AttributeSlot(owner, name), value)
 
 
 def assign_entry(mapping: MutableMapping[str, Any], key: str, value: Any) -> None:
-    _session().ledger.journal.write(Slot(mapping, key), value)
+    _run().session.ledger.journal.write(Slot(mapping, key), value)
 
 
 def assign_cell(cell: CellType, value: Any) -> None:
-    _session().ledger.journal.write(MemberSlot(cell, vars(CellType)["cell_contents"]), value)
+    _run().session.ledger.journal.write(MemberSlot(cell, vars(CellType)["cell_contents"]), value)

@@ -8,7 +8,6 @@ from typing import Any
 import torch.distributed as dist
 
 from autopatch.base import process
-from autopatch.hardware import ranks
 from autopatch.parallel import groups
 from autopatch.patches import context
 
@@ -16,7 +15,7 @@ from autopatch.patches import context
 def world_size() -> int:
     """Raises unless ``--cp`` divides it."""
     size = dist.get_world_size() if dist.is_initialized() else process.world_size()
-    ranks.check(context.cp_size(), size)
+    context.check_world_size(context.cp_size(), size)
     assert size is not None
     return int(size)
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-from autopatch.hardware import devices
+from autopatch.patches import context
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -37,7 +37,7 @@ def call_on_cpu(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     with ExitStack() as stack:
         if "mindspore" in sys.modules:
             stack.enter_context(_mindspore_on_cpu())
-        if adapter := devices.adapter():
+        if adapter := context.adapter():
             stack.enter_context(_adapter_on_cpu(sys.modules[adapter]))
         elif (torch := sys.modules.get("torch")) and _may_have_another_default(torch):
             stack.enter_context(torch.device("cpu"))

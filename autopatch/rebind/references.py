@@ -162,7 +162,7 @@ def _is_harmless(holder: Any, search: Search) -> bool:
     """Holders that never call the object: type hints, caches' keys, a class's own descriptors, our frames."""
     kind = type(holder)
     if kind is types.FrameType:
-        return bool(holder.f_globals.get("__package__") == __package__)
+        return str(holder.f_globals.get("__package__")).partition(".")[0] == __name__.partition(".")[0]
     if kind is types.FunctionType:
         return holder.__defaults__ is not search.old
     if kind is _LRU_CACHE:

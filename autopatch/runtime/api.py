@@ -6,15 +6,15 @@ import importlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace as changed
-from typing import Any
+from typing import Any, cast
 
-from autopatch._gate import GATE
-from autopatch.base import outcomes, process
+from autopatch.base import process
 from autopatch.base.errors import AutopatchError, Missing, UsageError, Wait
+from autopatch.base.types import Requested
 from autopatch.engine.resolve import Resolver
-from autopatch.engine.session import Session
 from autopatch.rebind.slots import ABSENT
-from autopatch.runtime import boot, report
+from autopatch.runtime import boot, current, report
+from autopatch.runtime.host import TrainingHost
 from autopatch.table.options import Options, split_names, switched_off
 from autopatch.table.rule_files import located, registered_rule
 from autopatch.table.rules import Rule, Target
@@ -50,7 +50,7 @@ def activate(
     if isinstance(rules, (str, os.PathLike)):
         rules = [rules]
     options = Options(
-        device=device,
+        device=cast(Requested | None, device),  # Options checks it
         rules=None if rules is None else tuple(os.fspath(path) for path in rules),
         enable=_names(enable),
         disable=_names(disable),
@@ -61,22 +61,21 @@ def activate(
         check=check,
         log=log,
     ).anchored()
-    active = GATE.ready_session()
+    active = current.ready()
     present = active.table.chosen if active else Options.from_environment()
     if active and options.rules:
         options = changed(options, rules=(*(present.rules or ()), *options.rules)).anchored()
     options = options.over(present)
     if active and options == present:
         return
-    table = Table(options, _registered)
-    session = Session(table)
-    session.device.check()
+    run = current.Run(Table(options, _registered), TrainingHost)
+    run.device.check()
     try:
-        _switch_to(session)
+        _switch_to(run)
     except BaseException:
         # The caller may go on, so leave things as they were.
         if active:
-            _switch_to(Session(active.table))
+            _switch_to(current.Run(active.table, TrainingHost))
         else:
             deactivate()
         raise
@@ -84,7 +83,7 @@ def activate(
 
 def deactivate() -> None:
     """Undoes every patch, forgets the registered rules, and restores the variables that ``activate`` set."""
-    _stop_session()
+    current.end()
     _registered.clear()
     for name, value in _displaced_variables.items():
         if value is None:
@@ -130,35 +129,36 @@ def register(
 
 def add_rules(rules: Sequence[Rule]) -> None:
     """If one cannot apply, those that are not in place yet are dropped."""
-    if GATE.ready_session() is None:
+    if current.ready() is None:
         activate()
-    if (session := GATE.session) is None:
+    if (run := current.run) is None:
         return
     try:
         for rule in rules:
-            session.table.add(rule)
-            session.watch([rule])
-        session.catch_up(rules)
+            run.table.add(rule)
+            run.session.watch([rule])
+        run.session.catch_up(rules)
     except AutopatchError:
-        session.forget([rule for rule in rules if is_registered(rule) and not has_applied(rule)])
+        run.forget(rule for rule in rules if is_registered(rule) and not has_applied(rule))
         raise
     finally:
         _registered.extend(filter(is_registered, rules))
 
 
 def is_registered(rule: Rule) -> bool:
-    return GATE.session is not None and rule in GATE.session.states
+    return current.run is not None and rule in current.run.session.states
 
 
 def has_applied(rule: Rule) -> bool:
-    return GATE.session is not None and rule in GATE.session.states and GATE.session.states[rule].status == "applied"
+    state = current.run.session.states.get(rule) if current.run else None
+    return state is not None and state.status == "applied"
 
 
 def remove_rules(rules: Iterable[Rule]) -> None:
     present = dict.fromkeys(filter(is_registered, rules))
     _registered[:] = [rule for rule in _registered if rule not in present]
-    if GATE.session is not None and present:
-        GATE.session.forget(present)
+    if current.run is not None and present:
+        current.run.forget(present)
 
 
 def original(target: str) -> Any:
@@ -175,7 +175,7 @@ def original(target: str) -> Any:
             importlib.import_module(wait.module)
         except Missing as missing:
             raise UsageError(f"original(): {missing}{missing.hint()}") from None
-    value = GATE.session.ledger.original_at(slot) if GATE.session else slot.read()
+    value = current.run.session.ledger.original_at(slot) if current.run else slot.read()
     if slot.in_class and isinstance(value, (staticmethod, classmethod)):
         return value.__get__(None, slot.owner)
     return value
@@ -183,31 +183,19 @@ def original(target: str) -> Any:
 
 def status() -> dict[str, Any]:
     """The report as it stands now. While autopatch is not active, it has no device and no rules."""
-    session = GATE.ready_session()
-    if session is None:
-        return report.while_inactive()
-    return report.build(session)
+    run = current.ready()
+    return dict(report.while_inactive() if run is None else report.build(run))
 
 
 def _names(names: str | Iterable[str] | None) -> tuple[str, ...] | None:
     return None if names is None else split_names([names] if isinstance(names, str) else names)
 
 
-def _stop_session() -> None:
-    session = GATE.session
-    GATE.close()
-    if session is not None:
-        session.ledger.undo()
-    outcomes.forget()
-
-
-def _switch_to(session: Session) -> None:
-    variables = {**boot.checked_environment(session.table), "PYTHONPATH": boot.python_path()}
+def _switch_to(run: current.Run) -> None:
+    variables = {**boot.checked_environment(run.table), "PYTHONPATH": boot.python_path()}
     for name in (*variables, process.OWNER_VARIABLE, process.ANNOUNCED_VARIABLE):
         _displaced_variables.setdefault(name, os.environ.get(name))
-    _stop_session()
+    current.end()
     os.environ.update(variables)
-    session.watch(session.table.rules.values())
-    GATE.session = session
-    GATE.open()
-    session.catch_up(session.table.rules.values())
+    current.begin(run, run.table.rules.values())
+    run.session.catch_up(run.table.rules.values())

@@ -36,17 +36,17 @@ def boot(at_startup: bool = False) -> None:
                 GATE.close()
                 process.say(f"warning: nothing is patched in this process: {lack}.")
             return
-        from autopatch.engine.session import Session
+        from autopatch.runtime import current
+        from autopatch.runtime.host import TrainingHost
         from autopatch.table.table import Table
 
-        session = Session(Table(options))
+        run = current.Run(Table(options), TrainingHost)
         with _publishing:  # two threads may both have come this far
-            if GATE.session is not None:
+            if current.run is not None:
                 return
-            os.environ.update(checked_environment(session.table))
-            session.watch(session.table.rules.values())
-            GATE.session = session
-        session.catch_up(session.table.rules.values())
+            os.environ.update(checked_environment(run.table))
+            current.begin(run, run.table.rules.values())
+        run.session.catch_up(run.table.rules.values())
     except AutopatchError as error:
         status = 2 if isinstance(error, UsageError) else 1
         if not at_startup:

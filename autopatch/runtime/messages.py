@@ -6,7 +6,7 @@ import os
 from collections import Counter, defaultdict
 
 from autopatch.base import process, versions
-from autopatch.base.errors import RuleProblem, StrictError
+from autopatch.base.errors import StrictError
 from autopatch.checks.check_log import CheckLog
 from autopatch.table.rules import Rule
 from autopatch.table.table import Table
@@ -45,10 +45,6 @@ class Messages:
         if is_new and process.is_first_to_say(message):
             process.say(f"warning: {message}" + f" (rank {process.rank()})" * bool(process.rank()))
 
-    def stops_the_run(self, rule: Rule) -> bool:
-        """Whether its failure is an error, and not a warning."""
-        return not rule.speed_only
-
     def summarise(self, checks: CheckLog) -> None:
         if (lines := checks.summary()) and not process.rank():
             from autopatch.base import machine
@@ -70,10 +66,3 @@ def _packs_for_other_versions(rules: list[Rule]) -> dict[str, str]:
         if rule.pack not in unconditional and "" not in reasons[rule.pack]:
             reasons[rule.pack][versions.unmet(rule.requires)] += 1
     return {pack: counts.most_common(1)[0][0] for pack, counts in reasons.items() if "" not in counts}
-
-
-def cannot_apply(rule: Rule, problem: RuleProblem) -> str:
-    consequence = "The stock code runs instead." if rule.speed_only else f"{rule.target.text} was left unchanged."
-    return (
-        f"{rule} cannot apply.\n  {problem}\n  {consequence}\n  Fix the rule, or skip it: AUTOPATCH_DISABLE={rule.name}"
-    )

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from autopatch.hardware import devices
 from autopatch.runtime import api
 from autopatch.table.rule_files import located
-from autopatch.table.rules import TABLE_PACK, Rule, Target
+from autopatch.table.rules import TABLE_PACK, Action, Rule, Target
 
 _SOURCE = "MindSpeedPatchesManager"
 _additions: dict[str, Rule] = {}  # by target: entries share their dummy packages, and an addition is never taken back
@@ -108,9 +108,11 @@ def refresh_adapter() -> None:
             getattr(getattr(type(module), "__getattr__", None), "cache_clear", lambda: None)()
 
 
-def _rule(path: str, name: str, action: str, code: Any, **fields: Any) -> Rule:
+def _rule(path: str, name: str, action: Action, code: Any, **fields: Any) -> Rule:
     full_name = ".".join([TABLE_PACK, *(re.sub(r"[^\w-]", "-", part) for part in (path, name))])
-    return Rule(full_name, TABLE_PACK, Target.parse(path), action, code, _SOURCE, aliases="names", **fields)
+    return Rule(
+        full_name, TABLE_PACK, Target.parse(path), action, code, _SOURCE, aliases="names", later_wins=True, **fields
+    )
 
 
 def _addition(path: str, code: Any, warning_if_added: str = "") -> Rule:

@@ -5,61 +5,79 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TypedDict
 
-from autopatch import __version__
 from autopatch._gate import GATE
 from autopatch.base import outcomes, process, versions
 from autopatch.base.errors import nearest
+from autopatch.base.types import Status
+from autopatch.checks.check_log import CheckEntry
 from autopatch.engine.state import RuleState
-
-if TYPE_CHECKING:
-    from autopatch.engine.session import Session
+from autopatch.runtime.current import Run
+from autopatch.table.rules import Value
 
 FORMAT = 1
 
 
-def build(session: Session) -> dict[str, Any]:
-    device = session.device.if_known()
-    found = {"python": versions.version_of("python"), "autopatch": __version__}
-    packages = {name for rule in session.states for name in (rule.target.parts[0], *rule.requires)}
-    for name in sorted({*packages, "torch_npu", "megatron-core"}):
-        if versions.is_imported(name) and (version := versions.version_of(name)):
-            found[name] = version
+class RuleEntry(TypedDict):
+    id: str
+    target: str
+    status: Status
+    reason: str
+    calls: int | None
+
+
+class Report(TypedDict):
+    """docs/running.md describes each key."""
+
+    format: int
+    device: str | None
+    rank: int | None
+    versions: dict[str, str]
+    cp: int
+    settings: dict[str, Value]
+    rules: list[RuleEntry]
+    layers: list[outcomes.LayerEntry]
+    fallbacks: list[outcomes.FallbackEntry]
+    checks: list[CheckEntry]
+    warnings: list[str]
+
+
+def build(run: Run) -> Report:
+    device, states = run.device.if_known(), run.session.states
+    packages = {name for rule in states for name in (rule.target.parts[0], *rule.requires)}
+    imported = filter(versions.is_imported, sorted({*packages, "torch_npu", "megatron-core"}))
+    found = {name: version for name in ("python", "autopatch", *imported) if (version := versions.version_of(name))}
     rules = []
-    for rule, state in session.states.items():
+    for rule, state in states.items():
         status, reason = state.status, state.reason
-        if status == "waiting" and device and (reason := session.table.why_not_on(device, rule)):
+        if status == "waiting" and device and (reason := run.table.why_not_on(device, rule)):
             status = "skipped"
         elif status == "waiting":
             reason = _why_waiting(state)
         rules.append(
-            {
-                "id": rule.name,
-                "target": rule.target.text,
-                "status": status,
-                "reason": reason,
-                "calls": state.tally.calls,
-            }
+            RuleEntry(id=rule.name, target=rule.target.text, status=status, reason=reason, calls=state.tally.calls)
         )
     return {
         "format": FORMAT,
-        "device": device or session.device.requested,
+        "device": device or run.device.requested,
         "rank": process.rank(),
         "versions": found,
-        "cp": session.table.cp,
-        "settings": dict(session.table.settings),
+        "cp": run.table.cp,
+        "settings": dict(run.table.settings),
         "rules": rules,
         "layers": outcomes.layers(),
         "fallbacks": outcomes.fallbacks(),
-        "checks": session.checks.entries(),
-        "warnings": list(session.messages.warnings),
+        "checks": run.checks.entries(),
+        "warnings": list(run.messages.warnings),
     }
 
 
-def while_inactive() -> dict[str, Any]:
-    lists: dict[str, list[object]] = {name: [] for name in ("rules", "layers", "fallbacks", "checks", "warnings")}
-    return {"format": FORMAT, "device": None, "rank": process.rank(), "versions": {}, "cp": 1, "settings": {}, **lists}
+def while_inactive() -> Report:
+    return Report(
+        format=FORMAT, device=None, rank=process.rank(), versions={}, cp=1, settings={}, rules=[], layers=[],
+        fallbacks=[], checks=[], warnings=[],
+    )  # fmt: skip
 
 
 def _why_waiting(state: RuleState) -> str:
@@ -68,12 +86,12 @@ def _why_waiting(state: RuleState) -> str:
     return f"{state.awaited} was never imported"
 
 
-def closing_warnings(session: Session) -> list[str]:
+def closing_warnings(run: Run) -> list[str]:
     """Rules that the user asked for and that silently did nothing."""
     warnings = []
-    device = session.device.if_known()
-    for rule, state in session.states.items():
-        if state.status != "waiting" or rule.built_in or (device and session.table.why_not_on(device, rule)):
+    device = run.device.if_known()
+    for rule, state in run.session.states.items():
+        if state.status != "waiting" or rule.built_in or (device and run.table.why_not_on(device, rule)):
             continue
         top = rule.target.parts[0]
         if state.awaited in sys.modules:
@@ -84,14 +102,15 @@ def closing_warnings(session: Session) -> list[str]:
             hint = nearest(top, (module.name for module in pkgutil.iter_modules()))
             state.settle("missing", f'there is no module "{top}".{hint}')
             warnings.append(f"{rule} was never applied: {state.reason}")
-    for pattern in session.table.options.enable or ():
-        states = [session.states[rule] for rule in session.table.select(pattern)]
+    for pattern in run.table.options.enable or ():
+        states = [run.session.states[rule] for rule in run.table.select(pattern)]
         if not any(state.status == "applied" and state.tally.calls != 0 for state in states):
             warnings.append(f'"{pattern}" was enabled, but none of its rules ran.')
-    was_split = any(entry["fused"] and entry["rule"].startswith("context-parallel") for entry in outcomes.layers())
-    if session.table.cp > 1 and process.rank() is not None and not was_split:
-        warnings.append(f'--cp {session.table.cp} split no sequence. The report has any reasons under "layers".')
-    if session.table.options.check and session.checks.is_empty():
+    splitting = {pack.name for pack in run.table.packs if pack.traits.context_parallel}
+    was_split = any(entry["fused"] and entry["rule"].partition(".")[0] in splitting for entry in outcomes.layers())
+    if run.table.cp > 1 and process.rank() is not None and not was_split:
+        warnings.append(f'--cp {run.table.cp} split no sequence. The report has any reasons under "layers".')
+    if run.table.options.check and run.checks.is_empty():
         warnings.append(
             "--check compared nothing: no kernel, and no rule with check = true, took a call that it could."
         )
@@ -109,7 +128,7 @@ class ReportFile:
         self._path = path
         self._at_start = self._stamp()
 
-    def write(self, report: dict[str, Any], is_idle: bool) -> None:
+    def write(self, report: Report, is_idle: bool) -> None:
         import json
 
         stem, extension = os.path.splitext(self._path)

@@ -6,8 +6,10 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from typing import cast
 
 from autopatch.base.errors import UsageError, nearest
+from autopatch.base.types import Requested
 from autopatch.table.rules import DEVICES
 
 _CHOICES = {"device": ("auto", *DEVICES), "log": ("quiet", "normal", "verbose")}
@@ -67,7 +69,7 @@ def split_names(items: Iterable[str]) -> tuple[str, ...]:
 class Options:
     """One layer of choices; ``None`` leaves a choice to the layer below."""
 
-    device: str | None = None
+    device: Requested | None = None
     rules: tuple[str, ...] | None = None
     enable: tuple[str, ...] | None = None
     disable: tuple[str, ...] | None = None
@@ -99,7 +101,7 @@ class Options:
 
         rules, enable, disable = map(read, ("RULES", "ENABLE", "DISABLE"))
         return cls(
-            device=read("DEVICE"),
+            device=cast(Requested | None, read("DEVICE")),
             rules=tuple(filter(None, rules.split(os.pathsep))) if rules else None,
             enable=split_names([enable]) if enable else None,
             disable=split_names([disable]) if disable else None,

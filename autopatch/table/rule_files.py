@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, get_args
 
 from autopatch.base.errors import UsageError, nearest
-from autopatch.table.rules import ACTIONS, DEVICES, Pack, Reference, Rule, Setting, Target
+from autopatch.table.rules import ACTIONS, DEVICES, Pack, Reference, Rule, Setting, Target, TorchScript, Traits
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -24,6 +24,7 @@ _MOST_KEY_PARTS = 100
 _KEY_PART = r"""(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
 _LONG_KEY = re.compile(rf"(?m)(?:^|[{{,\[])(?:[ \t]*{_KEY_PART}[ \t]*\.){{{_MOST_KEY_PARTS}}}")
 
+_Key = TypeVar("_Key", bound=str)
 _Types = Mapping[str, tuple[type, ...]]
 _SCALARS = (bool, int, float, str)
 _FILE_KEYS: _Types = {
@@ -33,7 +34,8 @@ _FILE_KEYS: _Types = {
     "setting": (list,),
     "settings": (dict,),
 }
-_PACK_KEYS: _Types = {"name": (str,), "summary": (str,)}
+_TRAIT_KEYS: _Types = {key: (type(default),) for key, default in vars(Traits()).items()}
+_PACK_KEYS: _Types = {"name": (str,), "summary": (str,), **_TRAIT_KEYS}
 _SETTING_KEYS: _Types = {"name": (str,), "default": _SCALARS, "why": (str,)}
 _RULE_KEYS: _Types = {
     "id": (str,),
@@ -58,12 +60,6 @@ _TYPE_NAMES = {
     list: "a list",
     dict: "a table",
 }
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 @contextmanager
@@ -87,6 +83,7 @@ def read_pack(path: str, *, built_in: bool = False) -> Pack:
             header = document.get("pack", {})
             _check_keys(header, _PACK_KEYS, required=("name",) if "rule" in document else ())
             name = check_name(header["name"]) if "name" in header else ""
+            traits = _traits(header)
         rules: dict[str, Rule] = {}
         ids: set[str] = set()
         for number, fields in enumerate(_tables(document, "rule"), 1):
@@ -95,12 +92,12 @@ def read_pack(path: str, *, built_in: bool = False) -> Pack:
                 if fields["id"] in ids:
                     raise ValueError("duplicate id: an earlier rule in this file has it too.")
                 ids.add(fields["id"])
-                for rule in build_rules(fields, name, source, os.path.dirname(path), built_in):
+                for rule in build_rules(fields, name, source, os.path.dirname(path), built_in, traits):
                     if rules.setdefault(rule.name, rule) is not rule:
                         raise ValueError(f'two targets would both be called "{rule.name}". Use two rules.')
         settings = [_setting(fields, source) for fields in _tables(document, "setting")]
         values = flatten(document.get("settings", {}))
-    return Pack(name, header.get("summary", ""), source, list(rules.values()), settings, values)
+    return Pack(name, header.get("summary", ""), source, traits, list(rules.values()), settings, values)
 
 
 def _read(path: str) -> bytes:
@@ -117,11 +114,8 @@ def _read(path: str) -> bytes:
 
 
 def _decode(data: bytes) -> str:
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:  # UTF-16 with no byte-order mark
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return re.sub("\r+\n?", "\n", data.decode(encoding))
+        return re.sub("\r+\n?", "\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
@@ -198,6 +192,13 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _traits(header: Mapping[str, Any]) -> Traits:
+    traits = Traits(**{key: header[key] for key in _TRAIT_KEYS if key in header})
+    if traits.torchscript not in get_args(TorchScript):
+        raise ValueError(f'"torchscript" must be "patched", "either" or "stock", not {traits.torchscript!r}.')
+    return traits
+
+
 def _setting(fields: Mapping[str, Any], source: str) -> Setting:
     with located(f'setting "{fields.get("name", "")}"'):
         _check_keys(fields, _SETTING_KEYS, required=("name", "default"))
@@ -210,10 +211,12 @@ def registered_rule(fields: Mapping[str, Any], pack: str) -> Rule:
     """A rule from ``autopatch.register``, whose action may be the object itself."""
     with located(f'register(): rule "{fields["id"]}"'):
         _check_keys({key: value for key, value in fields.items() if key not in ACTIONS}, _RULE_KEYS, ())
-        return build_rules(fields, check_name(pack), "register()", None, False)[0]
+        return build_rules(fields, check_name(pack), "register()", None, False, Traits())[0]
 
 
-def build_rules(fields: Mapping[str, Any], pack: str, source: str, folder: str | None, built_in: bool) -> list[Rule]:
+def build_rules(
+    fields: Mapping[str, Any], pack: str, source: str, folder: str | None, built_in: bool, traits: Traits
+) -> list[Rule]:
     """One rule for ``target``, or one for each entry of ``targets``."""
     name = f"{pack}.{check_name(fields['id'])}"
     action = _exactly_one(fields, ACTIONS)
@@ -244,7 +247,9 @@ def build_rules(fields: Mapping[str, Any], pack: str, source: str, folder: str |
         named = [(f"{name}.{_last_word(target)}", target) for target in targets]
         if not named:
             raise ValueError('"targets" is empty.')
-    return [Rule(name, pack, target, action, code, source, folder, built_in, **common) for name, target in named]
+    return [
+        Rule(name, pack, target, action, code, source, folder, built_in, traits, **common) for name, target in named
+    ]
 
 
 def _last_word(target: Target) -> str:
@@ -254,7 +259,7 @@ def _last_word(target: Target) -> str:
     return target.parts[-2 if special else -1]
 
 
-def _exactly_one(fields: Mapping[str, Any], keys: tuple[str, ...]) -> str:
+def _exactly_one(fields: Mapping[str, Any], keys: tuple[_Key, ...]) -> _Key:
     given = [key for key in keys if key in fields]
     if len(given) != 1:
         raise ValueError(f"give exactly one of {', '.join(keys)}; this rule has {' and '.join(given) or 'none'}.")

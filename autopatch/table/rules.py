@@ -6,11 +6,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
+from typing import Literal, get_args
 
-ACTIONS = ("wrap", "replace", "add", "after_import")
-DEVICES = ("npu", "cuda", "cpu", "mindspore")  # the last chooses the hardware itself
+from autopatch.base.types import Device
+
+Action = Literal["wrap", "replace", "add", "after_import"]
+TorchScript = Literal["patched", "either", "stock"]
+ACTIONS: tuple[Action, ...] = get_args(Action)
+DEVICES: tuple[Device, ...] = get_args(Device)
 TABLE_PACK = "mindspeed"  # holds what a script registers through ``autopatch.mindspeed``
-PACK_FAMILIES = ("device", "megatron", "kernels", "context-parallel", "compat")
 
 Value = bool | int | float | str
 
@@ -69,16 +73,28 @@ class Reference:
         return f"{self.module}:{self.attribute}" if self.attribute else self.module
 
 
+@dataclass(frozen=True)
+class Traits:
+    """How a pack's rules fail, stack and compile. Each field is a key of ``[pack]``; see docs/writing-a-rule.md."""
+
+    speed_only: bool = False  # a script gives the same numbers without the rule, so its failure is only a warning
+    order: int = 100  # a higher one wraps around a lower one
+    context_parallel: bool = False  # on only with --cp above 1
+    idempotent: bool = False  # running a wrap twice for one call does no harm
+    torchscript: TorchScript = "patched"  # which code torch.jit.script may compile for a wrapped function
+
+
 @dataclass(frozen=True, eq=False)
 class Rule:
     name: str  # pack.id, with one more part for each entry of "targets"
     pack: str
     target: Target
-    action: str
+    action: Action
     code: Reference | object  # the object itself when it was registered from Python
     source: str
     folder: str | None = None  # where its code may lie
     built_in: bool = False
+    traits: Traits = Traits()
     requires: Mapping[str, str] = field(default_factory=dict)
     device: tuple[str, ...] | None = None
     when: Mapping[str, Value] = field(default_factory=dict)
@@ -90,16 +106,7 @@ class Rule:
     relies_on: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     why: str = ""
     warning_if_added: str = ""  # a warning for an ``add`` that should have found its target there
-
-    @property
-    def family(self) -> str | None:
-        """The kind of built-in pack that the rule is in; a user's rule has none, whatever its name."""
-        return next((word for word in PACK_FAMILIES if self.built_in and self.pack.startswith(word)), None)
-
-    @property
-    def speed_only(self) -> bool:
-        """A script gives the same numbers without it, so its failure need not stop the run."""
-        return self.family == "kernels"
+    later_wins: bool = False  # of two such rules that replace one object, the later one is used
 
     @property
     def code_module(self) -> str | None:
@@ -133,6 +140,13 @@ class Pack:
     name: str
     summary: str
     source: str
+    traits: Traits
     rules: list[Rule]
     settings: list[Setting]
     values: dict[str, object]  # the file's [settings] table
+
+
+def conflict(first: Rule, second: Rule) -> str:
+    """Describes two rules that replace the same object, and what to do about it."""
+    advice = "Disable one" if first.override else "Disable one, or give the one that should win override = true"
+    return f"{first} and {second} both replace {second.target.text}. {advice}."

@@ -11,9 +11,11 @@ from autopatch.base import layout
 from autopatch.base.errors import UsageError, nearest
 from autopatch.table.options import FILE_OPTIONS, Options, parse_bool, split_names
 from autopatch.table.rule_files import located, read_pack
-from autopatch.table.rules import PACK_FAMILIES, TABLE_PACK, Pack, Rule, Setting, Value
+from autopatch.table.rules import TABLE_PACK, Pack, Rule, Setting, Value, conflict
 
 _TOWER = "cp."  # and the name of a tower, which only the model knows
+# --enable and --disable have always taken these words, whether or not a pack has the name.
+_ACCEPTED_NAMES = ("device", "megatron", "kernels", "context-parallel", "compat")
 
 
 class Table:
@@ -64,7 +66,7 @@ class Table:
         closeness, pattern = _closest(rule, self.options.disable)
         if pattern and closeness >= _closest(rule, self.options.enable)[0]:
             return f'disabled by "{pattern}"'
-        if rule.family == "context-parallel" and self.cp == 1:
+        if rule.traits.context_parallel and self.cp == 1:
             return "needs --cp above 1"
         for name, wanted in rule.when.items():
             if (value := self.settings.get(name, self.cp)) != wanted:  # a tower that is not set has the size of --cp
@@ -73,7 +75,7 @@ class Table:
 
     def steps_aside(self, rule: Rule) -> bool:
         """Whether it is left off where the code that it relies on is not the code that it was tested on."""
-        return rule.speed_only and not _closest(rule, self.options.enable)[1]
+        return rule.traits.speed_only and not _closest(rule, self.options.enable)[1]
 
     def needs_device(self, rule: Rule) -> bool:
         return rule.device is not None and not _closest(rule, self.options.enable)[1]
@@ -101,10 +103,9 @@ class Table:
 
     def _check_selectors(self, options: Options) -> None:
         for pattern in (*(options.enable or ()), *(options.disable or ())):
-            # A family may be empty in this release, and a command that names it should still run.
-            is_family = any(fnmatchcase(family, pattern) for family in PACK_FAMILIES)
+            is_accepted = any(fnmatchcase(name, pattern) for name in _ACCEPTED_NAMES)
             is_still_to_come = pattern.partition(".")[0].rstrip("*") == TABLE_PACK
-            if not is_family and not is_still_to_come and not self.select(pattern):
+            if not is_accepted and not is_still_to_come and not self.select(pattern):
                 raise UsageError(self.unknown_name(pattern))
 
     def _file_options(self, pack: Pack) -> Options:
@@ -141,11 +142,6 @@ def show(value: Value) -> str:
     return f'"{value}"' if isinstance(value, str) else str(value).lower()
 
 
-def conflict(first: Rule, second: Rule) -> str:
-    advice = "Disable one" if first.override else "Disable one, or give the one that should win override = true"
-    return f"{first} and {second} both replace {second.target.text}. {advice}."
-
-
 def _closest(rule: Rule, patterns: Iterable[str] | None) -> tuple[int, str]:
     """The pattern that names a rule most exactly: a glob, then its pack, then its own name."""
     best = (-1, "")
@@ -159,11 +155,10 @@ def _closest(rule: Rule, patterns: Iterable[str] | None) -> tuple[int, str]:
 
 def _built_in_packs() -> list[Pack]:
     names = sorted(os.listdir(layout.RULES)) if os.path.isdir(layout.RULES) else []
-    names.sort(key=lambda name: name.startswith("context-parallel"))  # outermost: the others work on what it splits
     packs = [read_pack(os.path.join(layout.RULES, name), built_in=True) for name in names if name.endswith(".toml")]
     if not packs:
         raise UsageError(f"no built-in rules in {layout.RULES}. The installation is broken: install it again.")
-    return packs
+    return sorted(packs, key=lambda pack: pack.traits.order)
 
 
 def _declared_settings(packs: Iterable[Pack]) -> dict[str, Setting]:

@@ -30,7 +30,7 @@ def suspects_in(table: Table, keep: Collection[str]) -> dict[str, list[str]]:
     kernels: dict[str, list[str]] = {}
     own: dict[str, list[str]] = {}
     for rule in table.rules.values():
-        if (rule.speed_only or not rule.built_in) and rule not in kept and not table.why_off(rule):
+        if (rule.traits.speed_only or not rule.built_in) and rule not in kept and not table.why_off(rule):
             (kernels if rule.built_in else own).setdefault(rule.selectors[1], []).append(rule.name)
     return {**kernels, **({SPLITTING: []} if table.cp > 1 else {}), **own}
 

@@ -165,7 +165,7 @@ def test_the_rule_reference_is_up_to_date(project):
 
 
 def test_every_built_in_rule_says_why_and_is_in_a_family():
-    assert all(rule.why and rule.family for rule in Table(Options()).rules.values())
+    assert all(rule.why and rule.traits.order < 100 for rule in Table(Options()).rules.values())
 
 
 def test_reading_the_rules_imports_no_library(project):

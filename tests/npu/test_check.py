@@ -13,9 +13,9 @@ def failed_rules():
     """Trains a step and decodes a token, with each of the six operators."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from autopatch._gate import GATE
+    from autopatch.runtime import current
 
-    GATE.session.checks.__init__()
+    current.run.checks.__init__()
     sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 4}
     tokens = torch.arange(8).cuda()[None]

@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from autopatch.parallel.dependence.shadows import TOKENS, Doubt, union
-
-if TYPE_CHECKING:
-    from autopatch.parallel.dependence.tracker import Tracker
+from autopatch.parallel.dependence.shadows import TOKENS, Doubt, Shadows, union
 
 Place = tuple[CodeType, int]  # a line of code
 PLUMBING = ("torch", "torch_npu", "autopatch", "wrapt", "einops", "contextlib")
 _HOST_READS = ("tolist", "numpy", "__array__", "__repr__", "__format__", "__dlpack__", "__reduce_ex__")
 LENGTH = "what it does depends on the length of its input"
+
+
+class _Tracker(Protocol):
+    """The part of ``tracker.Tracker`` that is used here."""
+
+    is_paused: bool
+    shadows: Shadows
+
+    def paused(self) -> AbstractContextManager[None]: ...
+    def is_library(self) -> bool: ...
+    def reads_on_host(self, is_library: bool, /) -> None: ...
+    def takes_some_tokens(self, *, is_all: bool) -> None: ...
 
 
 def package_of(frame: FrameType) -> str:
@@ -75,7 +85,7 @@ class BesideOperators(TorchFunctionMode):  # type: ignore[misc]
 
     needs_stock = True  # a kernel hides the operators that it stands for
 
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, tracker: _Tracker) -> None:
         super().__init__()
         self._tracker = tracker
 

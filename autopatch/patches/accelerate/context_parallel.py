@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from autopatch.base.types import Function
 from autopatch.patches import context, cp_group
-from autopatch.patches.arguments import Function
 
 
 class _GroupView:

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from autopatch.base import process
-from autopatch.hardware import devices
+from autopatch.base.types import Function
 from autopatch.patches import context
 from autopatch.patches.accelerate import launchers
-from autopatch.patches.arguments import Function
 
 
 def find_local_rank(original: Function) -> Function:
@@ -31,7 +30,7 @@ def find_local_rank(original: Function) -> Function:
 
 
 def _check_can_meet(variables: dict[str, str]) -> None:
-    if devices.adapter() or torch.distributed.is_initialized() or torch.distributed.is_mpi_available():
+    if context.adapter() or torch.distributed.is_initialized() or torch.distributed.is_mpi_available():
         return
     advice = {"RANK": "Give msrun --node_rank.", "MASTER_ADDR": "Set MASTER_ADDR to the host of rank 0."}
     for name in advice:
@@ -53,7 +52,7 @@ def _present_device(state: Any) -> Any:
     kind = {"MULTI_NPU": "npu", "MULTI_GPU": "cuda"}.get(state.distributed_type.name)
     if kind is None:
         return None
-    if devices.adapter():
+    if context.adapter():
         return torch.device(f"{kind}:{state.local_process_index}") if _has_mindspore_started() else None
     module = getattr(torch, kind)
     # torch can change it, and must if it is another: or else every rank would stay on the first card.

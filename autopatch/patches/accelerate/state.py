@@ -6,8 +6,8 @@ import os
 from functools import wraps
 from typing import Any
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.torch.names import map_backend
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 from functools import partial
 
-from autopatch.patches.arguments import Function, editing
+from autopatch.base.types import Function
+from autopatch.patches.arguments import editing
 from autopatch.patches.on_cpu import call_on_cpu
 
 

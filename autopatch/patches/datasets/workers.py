@@ -10,8 +10,8 @@ from typing import Any
 import multiprocess
 import multiprocess.pool
 
-from autopatch.hardware import devices
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
+from autopatch.patches import context
 
 
 class _Pool(multiprocess.pool.Pool):  # type: ignore[misc]
@@ -28,7 +28,7 @@ class _Pool(multiprocess.pool.Pool):  # type: ignore[misc]
 
 def _prepare_worker(initializer: Function | None, *arguments: Any) -> None:
     # A fork has none of OpenMP's threads, and would wait for them for ever.
-    if "torch" in sys.modules and not devices.adapter():
+    if "torch" in sys.modules and not context.adapter():
         sys.modules["torch"].set_num_threads(1)
     if initializer is not None:
         initializer(*arguments)

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from autopatch.patches.arguments import Function, editing
+from autopatch.base.types import Function
+from autopatch.patches.arguments import editing
 
 
 def in_pageable_memory(original: Function) -> Function:

@@ -9,10 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-import autopatch
+from autopatch.base.types import Function
 from autopatch.kernels.grouped import grouped_matmul
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.megatron import extensions, settings
 
 
@@ -69,6 +68,6 @@ def stock_linears(original: Function) -> Function:
         for expert in self.local_experts:
             for linear, kind in ((expert.linear_fc1, "ColumnParallelLinear"), (expert.linear_fc2, "RowParallelLinear")):
                 if isinstance(linear, getattr(layers, kind)):
-                    linear.forward = MethodType(autopatch.original(f"{layers.__name__}.{kind}.forward"), linear)
+                    linear.forward = MethodType(context.original(f"{layers.__name__}.{kind}.forward"), linear)
 
     return __init__

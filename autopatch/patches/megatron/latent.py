@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 from autopatch.patches.megatron import process_groups
 
 

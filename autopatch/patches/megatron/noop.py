@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function, with_known_keywords
+from autopatch.patches.arguments import with_known_keywords
 from autopatch.patches.megatron import process_groups, settings
 
 _RULE = "megatron-memory.noop-layers"

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from autopatch.base.types import Function
 from autopatch.kernels.norm import rms_norm
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.megatron import extensions
 from autopatch.patches.megatron.extra_state import IgnoresExtraState
 from autopatch.patches.stock_torch import Replaced

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from autopatch.patches.arguments import Function, editing
+from autopatch.base.types import Function
+from autopatch.patches.arguments import editing
 
 
 def _is_over_torch_adam(optimizer: Any) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.megatron import process_groups
 
 

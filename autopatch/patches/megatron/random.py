@@ -7,8 +7,8 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.torch.cpu import generators
 
 

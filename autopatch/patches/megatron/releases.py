@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import wraps
 from typing import Any
 
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 
 
 def in_torch_format(original: Function) -> Function:

@@ -6,8 +6,8 @@ import sys
 from functools import wraps
 from typing import Any
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 
 NAMES = ("recompute_norm", "recompute_norm_num_layers", "noop_layers", "stock_expert_linears")
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 
 
 def with_hccl(original: Function) -> Function:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.megatron import extensions
 
 _WEIGHT_GRADIENTS = "fused_weight_gradient_mlp_cuda"

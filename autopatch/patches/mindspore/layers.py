@@ -7,8 +7,8 @@ from typing import Any
 
 from mindspore import ops
 
+from autopatch.base.types import Function
 from autopatch.patches import operators
-from autopatch.patches.arguments import Function
 
 
 def mixed_layer(original: Function) -> Function:

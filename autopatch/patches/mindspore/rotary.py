@@ -10,9 +10,8 @@ import mindspore
 from mindspore import ops
 
 from autopatch.base import outcomes
-from autopatch.hardware import devices
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 
 
 def rotary_position_embedding(x: Any, cos: Any, sin: Any, mode: int = 0) -> Any:
@@ -22,7 +21,7 @@ def rotary_position_embedding(x: Any, cos: Any, sin: Any, mode: int = 0) -> Any:
 
         return rotary.rotary_position_embedding(x, cos, sin, mode)
     # mindtorch cannot use a tensor that it did not make.
-    if hasattr(ops, "rotary_position_embedding") and devices.adapter() != "mindtorch" and _has_a_kernel():
+    if hasattr(ops, "rotary_position_embedding") and context.adapter() != "mindtorch" and _has_a_kernel():
         return ops.rotary_position_embedding(x, cos, sin, mode)
     return _by_formula(x, cos, sin, mode)
 
@@ -46,7 +45,7 @@ def _by_formula(x: Any, cos: Any, sin: Any, mode: int) -> Any:
     if mode not in (0, 1):
         raise context.refusal("compat-mindspore.rotary", f"mode is 0 (halves) or 1 (interleaved), not {mode!r}.")
     wide, axis = x.float(), -1 if mode else -2  # the CPU has few kernels for bfloat16
-    library = sys.modules.get(devices.adapter() or "", ops)
+    library = sys.modules.get(context.adapter() or "", ops)
     first, second = library.split(wide.reshape(*x.shape[:-1], *((-1, 2) if mode else (2, -1))), 1, axis)
     partners = library.cat([-second, first], axis).reshape(x.shape)
     return (wide * cos.float() + partners * sin.float()).to(x.dtype)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.torch import callers, properties, runtime
 from autopatch.patches.torch.cpu import sides
 from autopatch.patches.torch.names import map_tensor_type, tensor_type_prefix

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 
 _LINEAR_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
 

@@ -14,7 +14,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from autopatch.base import layout
-from autopatch.engine.counting import at_trace_time
+from autopatch.base.compiling import at_trace_time
 from autopatch.patches import context
 
 _OURS = layout.PACKAGE + os.sep

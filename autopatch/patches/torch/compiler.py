@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from autopatch.engine.counting import at_trace_time
+from autopatch.base.compiling import at_trace_time
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.torch import callers
 
 

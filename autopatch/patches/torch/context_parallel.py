@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from autopatch.base.types import Function
 from autopatch.patches import context, cp_group
-from autopatch.patches.arguments import Function
 from autopatch.patches.torch import callers
 
 _PASSES_IT_ON = ("autopatch.", "torch.distributed.nn.", "torch.autograd.function", "torch.distributed.c10d_logger")

@@ -9,8 +9,9 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function, editing
+from autopatch.patches.arguments import editing
 from autopatch.patches.torch.names import map_backend, map_keeping_type
 
 _HANDOVER_SECONDS = 0.05

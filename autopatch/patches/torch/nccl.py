@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.torch import callers
 
 # The first release with bfloat16, AVG and PREMUL_SUM, which is what scripts test the version for.

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function, editing
+from autopatch.patches.arguments import editing
 from autopatch.patches.torch import callers
 from autopatch.patches.torch.cpu import sides, transfers
 from autopatch.patches.torch.cpu.sides import Side

@@ -9,10 +9,9 @@ from typing import Any, NoReturn
 
 import torch
 
-import autopatch
 from autopatch.base.errors import AutopatchError
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.torch.cpu import cpu_runtime
 from autopatch.patches.torch.names import map_keeping_type
 
@@ -50,7 +49,7 @@ def translated(
 def cuda_arguments(original: Function) -> Function:
     """Lets the constructor of a class of ``torch.npu`` take the arguments of CUDA's class too."""
     name = original.__qualname__.partition(".")[0].replace("NPU", "CUDA")
-    cls = autopatch.original(f"torch.cuda.{name}")
+    cls = context.original(f"torch.cuda.{name}")
     cuda = cls.__new__ if "__new__" in vars(cls) else cls.__init__
     flags = [type(one.default) is bool for one in inspect.signature(original).parameters.values()]
 

@@ -9,32 +9,14 @@ from types import ModuleType
 from typing import Any
 
 from autopatch.base.errors import AutopatchError
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
-from autopatch.table.rules import Rule
-
-# A call that torch can run as it stands gives the same result with their wraps and without.
-_KEEP_RESULTS = ("device", "compat")
 
 
-def _rules_on(function: Any) -> list[Rule]:
-    """The rules in a stack of wraps, outermost first."""
-    rules: dict[Rule, None] = {}
-
-    def note(layer: Any) -> bool:
-        rule = getattr(layer, "_autopatch_rule", None)
-        if isinstance(rule, Rule):
-            rules[rule] = None
-        return False
-
-    inspect.unwrap(function, stop=note)
-    return list(rules)
-
-
-def _changes_results(function: Any) -> Rule | None:
-    return next(
-        (rule for rule in _rules_on(function) if rule.action == "wrap" and rule.family not in _KEEP_RESULTS), None
-    )
+def _needs_its_patch(function: Any) -> list[Any]:
+    """Returns the rules whose wrap of a function TorchScript must not leave out."""
+    rules = context.rules_on(function)
+    return [rule for rule in rules if rule.action == "wrap" and rule.traits.torchscript == "patched"]
 
 
 def introduce_patches(torch: ModuleType) -> None:
@@ -42,13 +24,13 @@ def introduce_patches(torch: ModuleType) -> None:
     functions = type(torch._C._VariableFunctions)
     for module in (torch, torch.fft, torch.nn.functional):
         for name, patch in list(vars(module).items()):
-            if not inspect.isfunction(patch) or not _rules_on(patch):
+            if not inspect.isfunction(patch) or not context.rules_on(patch):
                 continue
             # __torch_function__ gets its "func" from here, and compares it with torch.<name>.
             if module is torch and name in vars(functions):
                 context.assign(functions, name, staticmethod(patch))
             operator = builtins._find_builtin(inspect.unwrap(patch))
-            if operator and not _changes_results(patch):
+            if operator and not _needs_its_patch(patch):
                 builtins._register_builtin(patch, operator)
 
     lazy = torch.nn.parameter.UninitializedTensorMixin
@@ -61,7 +43,7 @@ def introduce_patches(torch: ModuleType) -> None:
 def refuse_wrapped_source(original: Function) -> Function:
     @wraps(original)
     def parse(fn: Any, *args: Any, **kwargs: Any) -> Any:
-        if rule := _changes_results(fn):
+        for rule in _needs_its_patch(fn):
             raise AutopatchError(
                 f"torch.jit.script would compile {rule.target.text} without the wrap of {rule}. "
                 f'Write that rule as a "replace", or skip it: AUTOPATCH_DISABLE={rule.name}'

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopatch.hardware import devices
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
+from autopatch.patches import context
 
 _LARGEST_SHIFT = 16  # scaling first rounds at the size of the shift, where stock's subtraction may be exact
 
 
 def in_one_pass(original: Function) -> Function:
-    is_mindspore = devices.adapter() is not None
+    is_mindspore = context.adapter() is not None
 
     @wraps(original)
     def normalize_image(image: Tensor, mean: Any, std: Any, inplace: bool = False) -> Tensor:

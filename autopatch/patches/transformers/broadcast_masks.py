@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 
 _EXPANDERS = ("_vmap_for_bhqkv", "_vmap_expansion_sdpa")  # before transformers 5, and since
 

@@ -18,7 +18,7 @@ from transformers.image_processing_utils import BatchFeature
 from transformers.image_utils import SizeDict
 
 from autopatch.base import outcomes
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 
 _RULE = "compat-data.qwen-images"
 _BAND = 2**17  # numbers

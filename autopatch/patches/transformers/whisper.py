@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 
 
 def by_numpy(original: Function) -> Function:

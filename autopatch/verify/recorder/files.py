@@ -14,7 +14,7 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 from autopatch.verify.recorder import link
 
 _CACHES = {"__pycache__", ".cache", ".triton", ".nv"}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 from autopatch.verify.recorder import coordinates, steps
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 from autopatch.verify.recorder import coordinates, layers, link, sketch
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}

@@ -17,10 +17,9 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 
 import autopatch
 import checks
-from autopatch._gate import GATE
 from autopatch.base import outcomes
 from autopatch.checks.check_log import CheckLog
-from autopatch.runtime import api
+from autopatch.runtime import api, current
 
 DEVICE = os.environ["AUTOPATCH_DEVICE"]
 NORM, MLP = RULES["wrong_epsilon"], RULES["wrong_derivative"]
@@ -29,7 +28,7 @@ NORM, MLP = RULES["wrong_epsilon"], RULES["wrong_derivative"]
 @contextmanager
 def active(*rules, check=True, strict=False):
     """Yields what autopatch writes. To activate anew for each case would take most of the time."""
-    table = GATE.session.table
+    table = current.run.table
     table.options = replace(table.options, check=check, strict=strict)
     try:
         for target, wrap in rules:
@@ -37,9 +36,8 @@ def active(*rules, check=True, strict=False):
         with redirect_stderr(io.StringIO()) as said:
             yield said
     finally:
-        session = GATE.session
-        api.remove_rules([rule for rule in session.states if not rule.built_in])
-        session.checks = CheckLog()
+        api.remove_rules([rule for rule in current.run.session.states if not rule.built_in])
+        current.run.checks = CheckLog()
         outcomes.forget()
 
 

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autopatch.base import outcomes
+from autopatch.base.types import Function
 from autopatch.parallel.gradients import entering
 from autopatch.parallel.split import Split
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.megatron import process_groups
 from autopatch.patches.megatron.context_parallel import batches, gradients, shard, streams, support, towers
 from autopatch.patches.megatron.context_parallel.attention import COUNTED_AS as _RULE

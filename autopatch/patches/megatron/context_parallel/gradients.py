@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from autopatch.base.types import Function
 from autopatch.parallel.gradients import Region, entering
 from autopatch.parallel.split import Collective, summed
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.megatron.context_parallel import groups
 from autopatch.patches.torch.averaging import Wrappers
 

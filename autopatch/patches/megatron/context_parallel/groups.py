@@ -10,8 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 
 _RULE = "context-parallel-megatron.groups"
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autopatch.base import outcomes
+from autopatch.base.types import Function
 from autopatch.parallel.gradients import Region
 from autopatch.parallel.split import Split
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.megatron.context_parallel import attention
 from autopatch.patches.megatron.context_parallel.layout import Layout
 from autopatch.patches.megatron.kernels.attention import AttentionCall

@@ -12,8 +12,8 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.megatron.context_parallel import groups
 
 _RULE = "context-parallel-megatron.towers"

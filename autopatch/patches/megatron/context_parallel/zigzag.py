@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from autopatch.base import outcomes
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.megatron import extensions, process_groups
 from autopatch.patches.megatron.context_parallel import attention, streams, support
 from autopatch.patches.megatron.context_parallel.layout import Layout, zigzag_runs

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopatch.base.types import Function
 from autopatch.kernels.attention import AttentionOptions, Packing, attend, attend_packed
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.megatron.kernels import readings
 from autopatch.patches.stock_torch import Replaced
 

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from autopatch.base import outcomes
+from autopatch.base.types import Function
 from autopatch.kernels import devices
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 
 _RULE = "kernels-megatron.adamw"
 _DEFAULTS = {

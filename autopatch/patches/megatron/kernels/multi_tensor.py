@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autopatch.patches.arguments import Function, editing
+from autopatch.base.types import Function
+from autopatch.patches.arguments import editing
 
 _JOINED_AT_ONCE = 2**24  # elements, so that the copy stays small beside the gradients
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopatch.base.types import Function
 from autopatch.kernels.rotary import regrouped, rotate
 from autopatch.kernels.swiglu import swiglu_of_halves
-from autopatch.patches.arguments import Function
 from autopatch.patches.stock_torch import Replaced
 
 _IN_ROTARY, _IN_SWIGLU = Replaced("cat", "stack", "__mul__", "__add__"), Replaced("silu", "__mul__")

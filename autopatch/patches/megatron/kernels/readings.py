@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from autopatch.base.types import Function
 from autopatch.kernels.memo import TensorMemo
-from autopatch.patches.arguments import Function, editing
+from autopatch.patches.arguments import editing
 
 _Result = TypeVar("_Result")
 _current: ContextVar[TensorMemo | None] = ContextVar("readings", default=None)

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 
 _RULE = "kernels-megatron.rotate-once"
 

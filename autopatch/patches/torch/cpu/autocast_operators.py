@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from autopatch.engine.counting import at_trace_time
+from autopatch.base.compiling import at_trace_time
 from autopatch.patches import context
 
 # All others that CUDA alone has a rule for run in float32.

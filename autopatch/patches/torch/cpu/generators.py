@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from autopatch.base import process
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.torch import callers
 from autopatch.patches.torch.cpu import sides
 

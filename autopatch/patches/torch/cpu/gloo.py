@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.torch.collectives import finished
 
 _running: list[tuple[Any, list[range]]] = []  # each collective that may not have ended, with the memory that it uses

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 from autopatch.patches.torch import callers
 from autopatch.patches.torch.cpu import generators, sides
 from autopatch.patches.torch.cpu.sides import Side

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 from autopatch.patches.torch import callers
 
 # These cast to float64 where float32 will do, as in order to print a tensor.

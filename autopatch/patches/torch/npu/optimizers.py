@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 
 
 def fused_or_foreach(original: Function) -> Function:

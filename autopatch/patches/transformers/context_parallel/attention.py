@@ -12,12 +12,12 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from autopatch.base.types import Function
 from autopatch.kernels import devices
 from autopatch.parallel.gradients import Region
 from autopatch.parallel.split import Split
 from autopatch.parallel.ulysses import Exchange, Heads
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import scope
 from autopatch.patches.transformers.context_parallel.positions import Places, Shifting
 from autopatch.patches.transformers.context_parallel.tokens import mapped, tensors_in

@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from autopatch.base.types import Function
 from autopatch.parallel import digests, gradients, rendezvous
 from autopatch.parallel import random as generators
 from autopatch.parallel.rendezvous import Purpose
 from autopatch.patches import context, cp_group
-from autopatch.patches.arguments import Function
 from autopatch.patches.torch import averaging
 from autopatch.patches.torch.cpu.generators import as_one
 from autopatch.patches.transformers.context_parallel import RULE, caches, hooks

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autopatch.base.types import Function
 from autopatch.parallel.dependence import Doubt
 from autopatch.parallel.ulysses import Heads
-from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import attention
 
 

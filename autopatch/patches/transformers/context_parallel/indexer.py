@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import RULE, scope
 from autopatch.patches.transformers.context_parallel.attention import InShard
 from autopatch.patches.transformers.context_parallel.proof import InProof

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from autopatch.base import outcomes
 from autopatch.base.errors import AutopatchError
+from autopatch.base.types import Function
 from autopatch.kernels.memo import TensorMemo
 from autopatch.parallel import gradients, random
 from autopatch.parallel.split import Split
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import RULE, caches, proof, recorded, scope, whole
 from autopatch.patches.transformers.context_parallel.attention import FLAT, Findings, InShard
 from autopatch.patches.transformers.context_parallel.call import ModelCall

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autopatch.base.types import Function
 from autopatch.kernels.loss import Logits, Share
 from autopatch.parallel.split import Split, summed
-from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import model, whole
 from autopatch.patches.transformers.kernels import loss
 

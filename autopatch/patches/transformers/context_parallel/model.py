@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from autopatch.base import outcomes
-from autopatch.engine.counting import at_trace_time
+from autopatch.base.compiling import at_trace_time
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import RULE, caches, layer_loop, proof, scope, whole
 from autopatch.patches.transformers.context_parallel.attention import InLayer
 from autopatch.patches.transformers.context_parallel.call import ModelCall

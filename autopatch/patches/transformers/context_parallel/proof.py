@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from autopatch.base import outcomes
+from autopatch.base.types import Function
 from autopatch.parallel.dependence import Doubt, Tracker, callers, shadows, traces, tracker
-from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import attention, heads, recorded
 from autopatch.patches.transformers.context_parallel.attention import FLAT, Findings
 from autopatch.patches.transformers.context_parallel.tokens import (

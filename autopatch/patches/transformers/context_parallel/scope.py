@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 
 _current: ContextVar[Scope | None] = ContextVar("autopatch_scope", default=None)
 

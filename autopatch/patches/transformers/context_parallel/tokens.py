@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 
 
 class Tokens(NamedTuple):

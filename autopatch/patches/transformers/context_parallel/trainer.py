@@ -6,8 +6,9 @@ from functools import wraps
 from typing import Any
 
 from autopatch.base import process
+from autopatch.base.types import Function
 from autopatch.patches import context, cp_group
-from autopatch.patches.arguments import Function, editing
+from autopatch.patches.arguments import editing
 from autopatch.patches.torch import callers
 
 

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from autopatch.base.types import Function
 from autopatch.parallel.dependence import premises
-from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.context_parallel import indexer, proof
 from autopatch.patches.transformers.context_parallel.attention import Findings
 from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, is_for_attention, tensors_in

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from autopatch.base import outcomes
+from autopatch.base.types import Function
 from autopatch.kernels import devices
 from autopatch.kernels.attention import AttentionOptions, attend, attend_packed, blocks, sdpa
 from autopatch.kernels.deferred import shaped
 from autopatch.kernels.gradients import with_second_derivatives
 from autopatch.kernels.stock import Stock
-from autopatch.patches.arguments import Function
 from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers import versions
 from autopatch.patches.transformers.kernels import eager, layers, recognition

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from autopatch.base.types import Function
 from autopatch.kernels.attention import AttentionOptions
 from autopatch.kernels.attention.blocks import by_formula
-from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.kernels import recognition
 from autopatch.patches.transformers.kernels.tracing import PLAIN, Opaque, Trace, Unlike, operation
 

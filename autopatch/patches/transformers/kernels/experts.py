@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopatch.base.types import Function
 from autopatch.kernels.grouped import grouped_matmul_by_ends
 from autopatch.kernels.stock import Stock
-from autopatch.patches.arguments import Function
 from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers.kernels import layers, recognition
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from autopatch.base.types import Function
 from autopatch.kernels.stock import Stock
 from autopatch.kernels.swiglu import swiglu, swiglu_of_halves
-from autopatch.patches.arguments import Function
 from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers.kernels import layers, recognition
 from autopatch.patches.transformers.kernels.tracing import Trace, Unlike, operation

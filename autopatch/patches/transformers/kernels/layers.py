@@ -14,9 +14,9 @@ import torch
 from torch import fx, nn
 
 from autopatch.base import outcomes
+from autopatch.base.types import Function
 from autopatch.kernels.stock import Stock
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.kernels import tracing
 
 COMPILED = "torch.compile traced it"

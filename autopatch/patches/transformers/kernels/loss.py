@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from torch.utils import dlpack
 
 from autopatch.base import outcomes
-from autopatch.engine.counting import is_checking
+from autopatch.base.types import Function
 from autopatch.kernels import devices, loss
 from autopatch.kernels.deferred import Deferred
 from autopatch.kernels.loss import chunks
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers.kernels import layers, recognition
 
@@ -109,7 +108,7 @@ class Deferring:
             return F.linear(input, weight, bias)
         logits = loss.linear(input, weight, bias)
         logits.origin.compute = partial(_checked, self._rule)
-        logits.origin.approves = partial(_deferral_passes, self._rule) if is_checking() else None
+        logits.origin.approves = partial(_deferral_passes, self._rule) if context.is_checking() else None
         self.origins.append(logits.origin)
         return logits
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autopatch.base.types import Function
 from autopatch.kernels import devices
 from autopatch.kernels.attention import Packing
 from autopatch.kernels.deferred import Deferred, shaped
-from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.kernels import intervals, recognition
 from autopatch.patches.transformers.versions import mask_requests
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from autopatch.base.types import Function
 from autopatch.kernels.norm import rms_norm
 from autopatch.kernels.stock import Stock
-from autopatch.patches.arguments import Function
 from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers.kernels import layers, recognition
 from autopatch.patches.transformers.kernels.tracing import Trace, Unlike

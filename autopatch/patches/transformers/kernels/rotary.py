@@ -13,10 +13,10 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from autopatch.base.types import Function
 from autopatch.kernels import rotary
 from autopatch.kernels.stock import Stock
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers.kernels import layers, recognition
 from autopatch.patches.transformers.kernels.tracing import PLAIN, Opaque, Trace, Unlike

@@ -8,8 +8,8 @@ from typing import Any
 
 from packaging.version import Version
 
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 
 
 @cache

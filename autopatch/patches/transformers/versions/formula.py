@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autopatch.patches.arguments import Function
+from autopatch.base.types import Function
 
 _OPERATIONS = {"truediv": "div", "iadd": "add_", "imul": "mul_", "idiv": "div_", "itruediv": "div_"}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)

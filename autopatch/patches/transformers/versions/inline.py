@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from autopatch.base import outcomes
+from autopatch.base.types import Function
 from autopatch.kernels import devices
 from autopatch.kernels.deferred import shaped
-from autopatch.patches.arguments import Function
 from autopatch.patches.transformers.kernels import layers, recognition
 from autopatch.patches.transformers.kernels.weights import Weights
 from autopatch.patches.transformers.versions.formula import Formula

@@ -13,9 +13,8 @@ from typing import Any
 
 from torch import nn
 
-from autopatch._gate import GATE
+from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.arguments import Function
 from autopatch.patches.transformers import versions
 from autopatch.patches.transformers.kernels import layers
 from autopatch.patches.transformers.versions import inline
@@ -53,8 +52,7 @@ def in_every_model(post_init: Function, rule: str, route: Route) -> Function:
 
 def _skip_if_disabled(rule: str) -> None:
     """One name turns attention off on every release, and it is the one that reports and warnings give."""
-    assert GATE.session is not None
-    if reason := GATE.session.table.why_off(GATE.session.table.rules[rule]):
+    if reason := context.why_off(rule):
         context.skip(f'it is a part of "{rule}", which is {reason}')
 
 
