@@ -14,7 +14,7 @@ from autopatch.patches import context
 from autopatch.patches.transformers.context_parallel import RULE, scope
 from autopatch.patches.transformers.context_parallel.attention import InShard
 from autopatch.patches.transformers.context_parallel.proof import InProof
-from autopatch.patches.transformers.kernels import layers
+from autopatch.patches.transformers.fusing import layers
 
 
 def adapt(layer: nn.Module) -> None:

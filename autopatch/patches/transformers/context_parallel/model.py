@@ -19,7 +19,7 @@ from autopatch.patches.transformers.context_parallel import RULE, caches, layer_
 from autopatch.patches.transformers.context_parallel.attention import InLayer
 from autopatch.patches.transformers.context_parallel.call import ModelCall
 from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, mapped
-from autopatch.patches.transformers.kernels import layers
+from autopatch.patches.transformers.fusing import layers
 
 _call: ContextVar[ModelCall | None] = ContextVar("autopatch_call", default=None)
 

@@ -19,9 +19,10 @@ from autopatch.kernels.gradients import with_second_derivatives
 from autopatch.kernels.stock import Stock
 from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers import versions
-from autopatch.patches.transformers.kernels import eager, layers, recognition
+from autopatch.patches.transformers.fusing import layers, recognition
+from autopatch.patches.transformers.fusing.weights import Weights
+from autopatch.patches.transformers.kernels import eager
 from autopatch.patches.transformers.kernels.masks import Mask
-from autopatch.patches.transformers.kernels.weights import Weights
 from autopatch.patches.transformers.versions import inline, interface
 
 RULE = "kernels-transformers.attention"

@@ -11,8 +11,8 @@ from torch import Tensor, fx, nn
 from autopatch.base.types import Function
 from autopatch.kernels.attention import AttentionOptions
 from autopatch.kernels.attention.blocks import by_formula
-from autopatch.patches.transformers.kernels import recognition
-from autopatch.patches.transformers.kernels.tracing import PLAIN, Opaque, Trace, Unlike, operation
+from autopatch.patches.transformers.fusing import recognition
+from autopatch.patches.transformers.fusing.tracing import PLAIN, Opaque, Trace, Unlike, operation
 
 _OPERATIONS = recognition.COMMON_OPERATIONS | {
     "matmul", "softmax", "dropout", "cat", "max", "values", "repeat_interleave",

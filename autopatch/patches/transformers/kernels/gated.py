@@ -12,8 +12,8 @@ from autopatch.base.types import Function
 from autopatch.kernels.stock import Stock
 from autopatch.kernels.swiglu import swiglu, swiglu_of_halves
 from autopatch.patches.stock_torch import Replaced
-from autopatch.patches.transformers.kernels import layers, recognition
-from autopatch.patches.transformers.kernels.tracing import Trace, Unlike, operation
+from autopatch.patches.transformers.fusing import layers, recognition
+from autopatch.patches.transformers.fusing.tracing import Trace, Unlike, operation
 
 RULE = "kernels-transformers.swiglu"
 _OPERATIONS = recognition.COMMON_OPERATIONS | {"call_child", "silu", "chunk", "split", "dropout", "clamp"}

@@ -18,7 +18,7 @@ from autopatch.kernels.deferred import Deferred
 from autopatch.kernels.loss import chunks
 from autopatch.patches import context
 from autopatch.patches.stock_torch import Replaced
-from autopatch.patches.transformers.kernels import layers, recognition
+from autopatch.patches.transformers.fusing import layers, recognition
 
 RULE = "kernels-transformers.loss"
 _REPLACED = Replaced("forward", "linear", "cross_entropy", "log_softmax", "nll_loss")

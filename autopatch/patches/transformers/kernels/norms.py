@@ -12,8 +12,8 @@ from autopatch.base.types import Function
 from autopatch.kernels.norm import rms_norm
 from autopatch.kernels.stock import Stock
 from autopatch.patches.stock_torch import Replaced
-from autopatch.patches.transformers.kernels import layers, recognition
-from autopatch.patches.transformers.kernels.tracing import Trace, Unlike
+from autopatch.patches.transformers.fusing import layers, recognition
+from autopatch.patches.transformers.fusing.tracing import Trace, Unlike
 
 RULE = "kernels-transformers.rms-norm"
 _OPERATIONS = recognition.COMMON_OPERATIONS | {"mean", "square", "rsqrt", "sqrt", "rms_norm"}

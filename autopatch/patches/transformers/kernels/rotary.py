@@ -18,8 +18,8 @@ from autopatch.kernels import rotary
 from autopatch.kernels.stock import Stock
 from autopatch.patches import context
 from autopatch.patches.stock_torch import Replaced
-from autopatch.patches.transformers.kernels import layers, recognition
-from autopatch.patches.transformers.kernels.tracing import PLAIN, Opaque, Trace, Unlike
+from autopatch.patches.transformers.fusing import layers, recognition
+from autopatch.patches.transformers.fusing.tracing import PLAIN, Opaque, Trace, Unlike
 
 RULE = "kernels-transformers.rotary"
 _OPERATIONS = recognition.COMMON_OPERATIONS | {"cat", "concat", "stack", "chunk", "unbind", "repeat_interleave"}

@@ -22,8 +22,8 @@ from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.kernels import devices
 from autopatch.kernels.deferred import shaped
-from autopatch.patches.transformers.kernels import layers, recognition
-from autopatch.patches.transformers.kernels.weights import Weights
+from autopatch.patches.transformers.fusing import layers, recognition
+from autopatch.patches.transformers.fusing.weights import Weights
 from autopatch.patches.transformers.versions.formula import Formula
 
 # From an attention function, and whether it is the model's eager one, to the function to call in its place.

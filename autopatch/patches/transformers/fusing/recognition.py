@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from autopatch.base import outcomes
 from autopatch.patches import stock_torch
-from autopatch.patches.transformers.kernels.tracing import Trace, Unlike
+from autopatch.patches.transformers.fusing.tracing import Trace, Unlike
 
 Plan = TypeVar("Plan")
 DIFFERS = "its values or gradients differ from the standard layer's"
