@@ -36,8 +36,8 @@ class Hooks:
         self._registered.add(name)
         wrapt.register_post_import_hook(hook, name)
         # Ours goes first, or a rule that replaces a function would drop what another tool had wrapped around it.
-        with suppress(AttributeError, KeyError):
-            vars(wrapt.importer)["_post_import_hooks"][name].sort(key=lambda other: other is not hook)
+        with suppress(KeyError):
+            vars(sys.modules["wrapt.importer"])["_post_import_hooks"][name].sort(key=lambda other: other is not hook)
 
     def notify(self, name: str, module: ModuleType) -> None:
         """Lets wrapt deliver a module whose body has run, to our hook and to other tools'."""

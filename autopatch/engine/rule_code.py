@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ from autopatch.table.rules import Reference, Rule
 _RUNNING_VARIABLE = "_AUTOPATCH_LOADING"
 RUNNING_IN_PARENT = frozenset(os.environ.get(_RUNNING_VARIABLE, "").split())
 _running: list[str] = []
+_publishing = threading.RLock()  # os.environ is not safe for threads
+os.register_at_fork(before=_publishing.acquire, after_in_parent=_publishing.release, after_in_child=_publishing.release)
 
 
 def mark_of(rule: Rule) -> str:
@@ -40,10 +43,11 @@ def running(rules: list[Rule]) -> Iterator[None]:
 
 
 def _publish() -> None:
-    if marks := " ".join({*_running, *RUNNING_IN_PARENT}):
-        os.environ[_RUNNING_VARIABLE] = marks
-    else:
-        os.environ.pop(_RUNNING_VARIABLE, None)
+    with _publishing:
+        if marks := " ".join({*_running, *RUNNING_IN_PARENT}):
+            os.environ[_RUNNING_VARIABLE] = marks
+        else:
+            os.environ.pop(_RUNNING_VARIABLE, None)
 
 
 def load(rule: Rule, cannot_finish_now: Callable[[str], bool]) -> Any:

@@ -3,12 +3,11 @@
 import json
 import os
 import random
-import shutil
 
 import pytest
 
 from autopatch.table.options import Options
-from support import ROOT, rule, rule_file
+from support import rule, rule_file
 
 F = "def f(): return 1\n"
 SHOW = "import a; print(a.f())"
@@ -133,12 +132,10 @@ def test_enabled_pack_that_never_runs_is_told_at_exit(project):
     assert "warning" not in project.run(SHOW, env={"AUTOPATCH_ENABLE": "toy"}).ok().err
 
 
-def test_built_in_speed_rule_warns_and_leaves_the_stock_code(project):
-    for folder in ("autopatch", "rules", "sitecustomize_example"):
-        shutil.copytree(ROOT / folder, project.folder / folder)
-    rules = [rule("a.f", wrap="fixes:broken"), rule("a.gone"), rule("a.g")]
-    project.write({"a.py": F + "def g(): return 1", "rules/kernels-toy.toml": rule_file(*rules, pack="kernels-toy")})
-    code = "import autopatch; autopatch.activate(strict={}); import a; print(a.f(), a.g())"
+def test_a_speed_rule_warns_and_leaves_the_stock_code(project):
+    rules = rule_file(rule("a.f", wrap="fixes:broken"), rule("a.gone"), rule("a.g"))
+    project.write({"a.py": F + "def g(): return 1", "r.toml": rules.replace("[pack]", "[pack]\nspeed_only = true")})
+    code = "import autopatch; autopatch.activate(rules='r.toml', strict={}); import a; print(a.f(), a.g())"
     result = project.python("-c", code.format(False))
     assert result.words == ["1", "10"] and result.err.count("The stock code runs instead") == 2
     assert project.python("-c", code.format(True)).status == 1

@@ -41,19 +41,16 @@ def test_other_code_is_a_warning_as_it_loads_and_an_error_under_strict(toy, file
 
 
 def test_a_speed_rule_steps_aside_unless_it_is_enabled(toy):
-    """In a copy of autopatch, since only a built-in rule is for speed alone."""
-    for name in ("autopatch", "sitecustomize_example"):
-        shutil.copytree(ROOT / name, toy.folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    text = (toy.folder / "rules.toml").read_text().replace('"toy"', '"kernels-toy"')
-    toy.write({"rules/kernels-toy.toml": text, "helper.py": HELPER.replace("1", "2"), "main.py": SCRIPT})
+    text = (toy.folder / "rules.toml").read_text().replace("[pack]", "[pack]\nspeed_only = true")
+    toy.write({"rules.toml": text, "helper.py": HELPER.replace("1", "2"), "main.py": SCRIPT})
 
     def run(*options):
-        return toy.autopatch("--report=report.json", *options, "main.py")
+        return toy.autopatch("--rules=rules.toml", "--report=report.json", *options, "main.py")
 
     result = run()
     assert result.words == ["20", "2"] and "The stock code runs instead" in result.err
-    assert toy.entry("kernels-toy.r1")["status"] == "skipped"
-    result = run("--enable=kernels-toy.r1")
+    assert toy.entry("toy.r1")["status"] == "skipped"
+    result = run("--enable=toy.r1")
     assert result.words == ["20", "20"] and "may give wrong results" in result.err
     toy.write({"lib.py": SCALE.replace("2", "3")})
     assert run().words == ["3", "3"]

@@ -160,10 +160,69 @@ def test_module_loaded_by_hand_is_reported(project):
     assert "without the import system" in project.run(script).ok().err
 
 
-def test_other_users_of_wrapt_hooks_still_get_the_module(project):
-    project.write({"a.py": F}).rules(rule("a.f"))
-    script = "import wrapt; wrapt.register_post_import_hook(lambda m: print(m.f()), 'a'); import a; print(a.f())"
-    assert project.run(script).words == ["10", "10"]
+ANOTHER_TOOL = """
+    import sys, wrapt, autopatch
+    from autopatch._gate import GATE
+
+    def instrument(module):
+        print("hook", module.f())
+        wrapt.wrap_function_wrapper(module, "f", lambda f, _, args, kwargs: f() + 1000)
+
+    autopatch.status()
+    wrapt.register_post_import_hook(instrument, "a")
+    sys.meta_path.sort(key=lambda finder: (finder is GATE) != {gate_first})
+    sys.meta_path.sort(key=lambda finder: finder is not GATE and type(finder).__module__ != "wrapt.importer")
+    import a
+    print(a.f(), type(a.__loader__).__name__, type(a.__spec__.loader).__name__)
+"""
+
+
+@pytest.mark.parametrize("gate_first", [False, True])
+@pytest.mark.parametrize(("action", "patched"), [({"wrap": "fixes:times_ten"}, 10), ({"replace": "fixes:seven"}, 7)])
+def test_another_tools_wrapt_hook_wraps_the_patch(project, gate_first, action, patched):
+    project.write({"a.py": F}).rules(rule("a.f", **action))
+    words = project.run(ANOTHER_TOOL.format(gate_first=gate_first)).words
+    assert words == ["hook", str(patched), str(patched + 1000), "SourceFileLoader", "SourceFileLoader"]
+
+
+def test_a_wrapt_hook_from_before_activation_is_kept(project):
+    project.write({"a.py": F})
+    script = """
+        import wrapt
+        wrapt.register_post_import_hook(lambda module: print(module.f()), "a")
+        import autopatch
+        autopatch.register("a.f", replace="fixes:seven")
+        import a
+    """
+    assert project.plain(script).words == ["7"]
+
+
+def test_wrapt_delivers_the_module_to_a_hook_from_before_its_body(project):
+    body = "import wrapt; print(len(wrapt.importer._post_import_hooks['a']))\n" + F
+    spy = "import traceback\ndef f(module): print(*(frame.name for frame in traceback.extract_stack()))"
+    project.write({"a.py": body, "spy.py": spy}).rules(rule("a", after_import="spy:f"))
+    words = project.run("import a").words
+    assert words[0] == "1" and "notify_module_loaded" in words and "register_post_import_hook" not in words
+
+
+def test_a_module_that_renames_itself_is_patched(project):
+    project.write({"a.py": F + "\n__name__ = 'b'"}).rules(rule("a.f"))
+    assert project.run("import a; print(a.f())").words == ["10"]
+
+
+def test_the_engine_patches_a_program_by_itself(project):
+    project.write({"a.py": F})
+    script = """
+        import sys, fixes
+        from autopatch.engine.host import Host
+        from autopatch.engine.session import Session
+        from autopatch.table.rules import Rule, Target
+
+        Session(Host()).open([Rule("toy.r1", "toy", Target.parse("a.f"), "wrap", fixes.times_ten, "here")])
+        import a
+        print(a.f(), *sorted({name.split(".")[1] for name in sys.modules if name.startswith("autopatch.")}))
+    """
+    assert project.plain(script).words == ["10", "_gate", "base", "engine", "rebind", "table"]
 
 
 def test_standard_library_target(project, mode):

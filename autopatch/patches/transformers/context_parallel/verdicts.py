@@ -35,7 +35,7 @@ class LayerVerdicts:
 
     def __init__(self, layers: list[nn.Module], ranks: int, setting: object) -> None:
         self._layers, self._ranks = layers, ranks
-        self._probe: proof.Prover | None = None
+        self._prover: proof.Prover | None = None
         modules = [part for layer in layers for part in layer.modules()]
         # Whether there is a mask differs between groups, and all of them must call a part whose weights are sharded.
         self._ignores_masks = any(map(_fetches_its_weights, set(modules) - set(layers)))
@@ -61,18 +61,18 @@ class LayerVerdicts:
             for name, value in call.values.items()
             if value is not None and not (self._ignores_masks and is_for_attention(name))
         )
-        proof, way = self._proof, (id(layer), (given, tokens.batch == 1))
-        if way not in proof.verdicts:
+        kept, way = self._proof, (id(layer), (given, tokens.batch == 1))
+        if way not in kept.verdicts:
             indexer.adapt(layer)
-            self._probe = self._probe or proof.Prover(self._layers, call, self._ranks)
-            proof.verdicts[way] = self._probe.check(layer, forward, call, tokens)
-            proof.code.update(self._probe.code)
-            proof.of_code = self._of_code()
-            proof.has_foreign_code |= self._probe.has_foreign_code
-        return proof.verdicts[way]
+            self._prover = self._prover or proof.Prover(self._layers, call, self._ranks)
+            kept.verdicts[way] = self._prover.check(layer, forward, call, tokens)
+            kept.code.update(self._prover.code)
+            kept.of_code = self._of_code()
+            kept.has_foreign_code |= self._prover.has_foreign_code
+        return kept.verdicts[way]
 
     def end_of_pass(self) -> None:
-        self._probe = None
+        self._prover = None
 
 
 def _dims(name: str, value: Any, tokens: Tokens) -> list[int | None]:
