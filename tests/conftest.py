@@ -1,12 +1,13 @@
-from unittest import SkipTest
+from functools import cache
+from importlib.metadata import distributions, version
 
 import pytest
+from packaging.requirements import Requirement
 
-import checks
-import faults
 from support import MODES, Project
 from targets import chosen
 
+pytest.register_assert_rewrite("beside_stock", "formulas", "stock")
 pytest_plugins = ["patched"]
 
 
@@ -14,6 +15,12 @@ def pytest_addoption(parser):
     about = "run the tests that take a device on this real one, and not on the CPU and the fake NPU"
     parser.addoption("--device", choices=["cpu", "npu", "cuda"], help=about)
     parser.addoption("--slow", action="store_true", help="also run the tests that do not fit into CI's time")
+
+
+@cache
+def is_installed(requirement):
+    wanted = Requirement(requirement)
+    return any(distributions(name=wanted.name)) and wanted.specifier.contains(version(wanted.name), prereleases=True)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -26,10 +33,8 @@ def pytest_collection_modifyitems(config, items):
 
     for item in items:
         for mark in item.iter_markers("needs"):
-            try:
-                checks.need(*mark.args)
-            except SkipTest as reason:
-                item.add_marker(pytest.mark.skip(reason=str(reason)))
+            if not is_installed(*mark.args):
+                item.add_marker(pytest.mark.skip(reason=f"needs {mark.args[0]}"))
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=list(filter(is_slow, items)))
         items[:] = [item for item in items if not is_slow(item)]
@@ -67,8 +72,3 @@ def project(tmp_path):
 @pytest.fixture(params=MODES)
 def mode(request):
     return request.param
-
-
-@pytest.fixture(scope="session")
-def fails_and_is_fixed(tmp_path_factory):
-    return faults.runner(tmp_path_factory)

@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 
-from support import ROOT
+import formulas
 
 FAULTS = {
     "nan": lambda x: x * math.nan,
@@ -21,15 +21,9 @@ FAULTS = {
 pytestmark = pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 
 
-@pytest.fixture(autouse=True)
-def _scripts(monkeypatch):
-    for folder in ("kernels", "patches/megatron", "patches/transformers"):
-        monkeypatch.syspath_prepend(ROOT / "tests" / folder / "scripts")
-
-
 @pytest.mark.needs("megatron-core")
 def test_layouts(fault):
-    from layout_table import largest_error
+    from megatron_cases.layout_table import largest_error
 
     right = [[2.0, 1.0], [1.5, 0.5]]
     assert largest_error(right, right) == 0
@@ -41,31 +35,29 @@ def test_layouts(fault):
 
 @pytest.mark.needs("transformers")
 def test_sweeps(fault):
-    import sweep
+    from sweeps import common
 
     loss, gradients = right = 2.0, {"a": torch.ones(3), "b": torch.full((2,), 0.01)}
-    assert sweep.error_between(right, right) == 0
+    assert common.error_between(right, right) == 0
     for wrong in [(fault(loss), gradients), *((loss, {**gradients, key: fault(x)}) for key, x in gradients.items())]:
-        assert sweep.error_between(wrong, right) > sweep.TOLERANCE
+        assert common.error_between(wrong, right) > common.TOLERANCE
 
 
 @pytest.mark.needs("transformers")
 def test_beside_stock(fault):
-    from beside_stock import _compare
+    from beside_stock import assert_agree
 
     right = [torch.ones(2), torch.full((2,), 1e-6), 3.0]
-    _compare(lambda: right, right)
+    assert_agree(right, right)
     for place in range(3):
         wrong = [fault(value) if index == place else value for index, value in enumerate(right)]
         with pytest.raises(AssertionError):
-            _compare(wrong.copy, right)
+            assert_agree(wrong, right)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("is_in_backward", [False, True])
 def test_formulas(fault, dtype, is_in_backward):
-    import formulas
-
     for seed in range(20):
         size = 10 ** random.Random(seed).uniform(-6, 2)
 

@@ -2,36 +2,45 @@
 
 from types import SimpleNamespace
 
-import mindtorch
-
-# isort: split
-import accelerate
-import datasets
-import mindspore
-import numpy as np
-import torch
-import torch.nn.functional as F
-import transformers
+import pytest
 
 import autopatch
-import checks
-import rotary_cases
 import workers
+from patched import IS_CHILD
+from stock import fails_on_stock
+
+if IS_CHILD:  # only the child's environment has these
+    import mindtorch
+
+    # isort: split
+    import accelerate
+    import datasets
+    import mindspore
+    import numpy as np
+    import torch
+    import torch.nn.functional as F
+    import transformers
+
+    import rotary_cases
+
+pytestmark = pytest.mark.patched(
+    environment="adapter", options=["--strict"], env={"AUTOPATCH_DEVICE": "auto"}, stock=True
+)
 
 
 def array(x):
     return x.float().numpy()
 
 
-def check_it_is_detected():
-    """Stock: AssertionError"""
+@fails_on_stock("AssertionError")
+def test_it_is_detected():
     status = autopatch.status()
     assert status["device"] == "mindspore"
     assert not [rule for rule in status["rules"] if rule["id"].startswith("device") and rule["status"] == "applied"]
 
 
-def check_linear_and_matmul():
-    """Stock: should be same as"""
+@fails_on_stock("should be same as")
+def test_linear_and_matmul():
     x, weight = torch.randn(4, 4), torch.randn(4, 4).to(torch.bfloat16)
     layer = torch.nn.Linear(4, 4)
     for found, expected, dtype in (
@@ -44,8 +53,8 @@ def check_linear_and_matmul():
         np.testing.assert_allclose(array(found), expected, rtol=2**-8, atol=1e-6)
 
 
-def check_masked_scatter():
-    """Stock: Unsupported data type"""
+@fails_on_stock("Unsupported data type")
+def test_masked_scatter():
     x, source = torch.zeros(3).to(torch.bfloat16), torch.tensor([1.0, 2.0]).to(torch.bfloat16)
     mask = torch.tensor([True, False, True])
     assert (
@@ -53,8 +62,8 @@ def check_masked_scatter():
     )
 
 
-def check_rotary():
-    """Stock: needs CANN"""
+@fails_on_stock("needs CANN")
+def test_rotary():
     operator = rotary_cases.mindspeed_operator()
     for *arrays, mode, expected in rotary_cases.cases():
         np.testing.assert_allclose(operator(*map(torch.tensor, arrays), mode).asnumpy(), expected, atol=1e-5)
@@ -62,8 +71,8 @@ def check_rotary():
     assert overridden["reason"] == 'overridden by "compat-mindspore.rotary"'
 
 
-def check_preprocessing_on_the_cpu():
-    """Stock: AssertionError"""
+@fails_on_stock("AssertionError")
+def test_preprocessing_on_the_cpu():
     before = mindtorch.get_default_device()
     mindtorch._bind.set_default_device("meta")
     try:
@@ -75,8 +84,8 @@ def check_preprocessing_on_the_cpu():
         mindtorch._bind.set_default_device(before)
 
 
-def check_masks():
-    """Stock: vmap"""
+@fails_on_stock("vmap")
+def test_masks():
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
     padding = np.arange(5) >= np.array([[0], [2]])
@@ -84,15 +93,17 @@ def check_masks():
     np.testing.assert_array_equal(mask.numpy()[:, 0], np.tri(5, dtype=bool) & padding[:, None])
 
 
-def check_whisper():
-    """Stock: hann_window|stft"""
+@fails_on_stock("hann_window|stft")
+def test_whisper():
     extractor, audio = transformers.WhisperFeatureExtractor(chunk_length=1), np.sin(np.arange(16000) / 7, dtype="f4")
     found = extractor(audio, sampling_rate=16000, return_tensors="np").input_features
     np.testing.assert_allclose(found, extractor._np_extract_fbank_features(audio[None], "cpu"), atol=1e-6)
 
 
-def check_the_device_is_not_set_again():
-    """Stock: The runtime has been initialized"""
+@pytest.mark.patched(alone=True)
+@fails_on_stock("The runtime has been initialized")
+def test_the_device_is_not_set_again():
+    array(torch.ones(2, 2) @ torch.ones(2, 2))  # this starts the runtime
     # Two cards, and MindSpore's own refusal.
     mindtorch.npu = torch.npu = SimpleNamespace(
         device_count=lambda: 2, set_device=lambda _: mindspore.set_device("CPU", 1)
@@ -103,12 +114,10 @@ def check_the_device_is_not_set_again():
     assert (state.device.type, state.device.index) == ("npu", 1)
 
 
-def check_a_table_patches_what_torch_stands_for():
+@pytest.mark.patched(alone=True)
+def test_a_table_patches_what_torch_stands_for():
     from autopatch.mindspeed import MindSpeedPatchesManager as table
 
     table.register_patch("torch.nn.functional.relu", lambda x, inplace=False: "patched")
     table.apply_patches()
     assert F.relu(torch.ones(1)) == torch.nn.ReLU()(torch.ones(1)) == "patched"
-
-
-checks.run(globals())

@@ -1,30 +1,14 @@
-"""The fixes on packages that are slow to install. tests/backends/run runs these."""
+"""Whole programs on packages that are slow to install. tests/backends/run runs these."""
 
 import json
 import os
 import re
 import socket
-from pathlib import Path
 
 import pytest
 
 import environments
-import faults
 from support import ROOT, execute
-
-SCRIPTS = Path(__file__).parent / "scripts"
-CASES = [
-    *faults.cases(SCRIPTS / "native.py", "mindspore"),
-    *faults.cases(SCRIPTS / "adapter.py", "adapter"),
-    *faults.cases(SCRIPTS / "vision.py", "vision"),
-    *faults.cases(SCRIPTS / "vision.py", "vision-4.57"),
-]
-
-
-@pytest.mark.parametrize(("script", "check", "fault", "environment"), CASES)
-def test_fix(fails_and_is_fixed, script, check, fault, environment):
-    options = ["--device=cpu", "--enable=compat-data"] if environment.startswith("vision") else ["--strict"]
-    fails_and_is_fixed(script, check, fault, environments.python(environment), options)
 
 
 def test_the_example_trains_only_under_autopatch(tmp_path):

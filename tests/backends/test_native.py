@@ -3,16 +3,48 @@
 import os
 from contextlib import contextmanager, suppress
 
-import datasets
-import mindspore as ms
-import numpy as np
-from mindspore import mint, nn, ops
+import pytest
 
-import checks
-import rotary_cases
 import workers
+from patched import IS_CHILD
+from stock import fails_on_stock
 
-F32, BF16, RNG = ms.float32, ms.bfloat16, np.random.default_rng(0)
+if IS_CHILD:  # only the child's environment has these
+    import datasets
+    import mindspore as ms
+    import numpy as np
+    from mindspore import mint, nn, ops
+
+    import rotary_cases
+
+    F32, BF16, RNG = ms.float32, ms.bfloat16, np.random.default_rng(0)
+
+    class Compiled(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Dense(4, 4), mint.nn.Linear(4, 4)
+
+        def plain(self, x):
+            y = mint.nn.functional.linear(mint.matmul(self.first(x), x), x) @ x.matmul(self.second(x))
+            return y.masked_scatter(x > 0, x)
+
+        @ms.jit
+        def construct(self, x):
+            return self.plain(x)
+
+
+pytestmark = pytest.mark.patched(
+    environment="mindspore", options=["--strict"], env={"AUTOPATCH_DEVICE": "auto"}, stock=True
+)
+
+
+@pytest.fixture(autouse=True)
+def drained():
+    """An operator that failed in the background would raise in the next test."""
+    yield
+    for _ in range(3):
+        with suppress(Exception):
+            ms.common.api._pynative_executor.sync()
 
 
 def tensor(dtype, *shape):
@@ -28,8 +60,8 @@ def close(found, expected, dtype):
     np.testing.assert_allclose(array(found), expected, rtol=1e-5 if dtype == F32 else 2**-8, atol=1e-6)
 
 
-def check_linear():
-    """Stock: should be same as"""
+@fails_on_stock("should be same as")
+def test_linear():
     for first, second in ((F32, BF16), (BF16, F32)):
         for bias in (None, tensor(F32, 5), tensor(BF16, 5)):
             x, weight = tensor(first, 3, 4), tensor(second, 5, 4)
@@ -40,8 +72,8 @@ def check_linear():
             close(of_weight, np.ones((5, 3)) @ array(x), second)
 
 
-def check_layers():
-    """Stock: should be same as"""
+@fails_on_stock("should be same as")
+def test_layers():
     for first, second in ((F32, BF16), (BF16, F32)):
         x, weight, bias = tensor(first, 2, 3, 4), tensor(second, 5, 4), tensor(second, 5)
         for layer in (mint.nn.Linear(4, 5, True, weight, bias, second), nn.Dense(4, 5, weight, bias, dtype=second)):
@@ -49,8 +81,8 @@ def check_layers():
     assert array(nn.Dense(4, 50, activation="relu")(x)).min() == 0
 
 
-def check_matmul():
-    """Stock: should be same as"""
+@fails_on_stock("should be same as")
+def test_matmul():
     for function in (mint.matmul, ops.matmul, ms.Tensor.matmul, lambda a, b: a @ b):
         for first, second in ((F32, BF16), (BF16, F32)):
             a, b = tensor(first, 3, 4), tensor(second, 4, 2)
@@ -59,16 +91,16 @@ def check_matmul():
             close(gradient, array(a).T @ np.ones((3, 2)), second)
 
 
-def check_masked_scatter():
-    """Stock: Unsupported data type"""
+@fails_on_stock("Unsupported data type")
+def test_masked_scatter():
     for dtype in (ms.float16, BF16):
         x, source, mask = tensor(dtype, 4), tensor(dtype, 2), ms.Tensor([True, False, True, False])
         close(x.masked_scatter(mask, source), [array(source)[0], array(x)[1], array(source)[1], array(x)[3]], dtype)
         close(ms.grad(lambda x, s=source, m=mask: x.masked_scatter(m, s).float().sum())(x), [0, 1, 0, 1], dtype)
 
 
-def check_rotary_of_mindspeed():
-    """Stock: needs CANN"""
+@fails_on_stock("needs CANN")
+def test_rotary_of_mindspeed():
     rotates(rotary_cases.mindspeed_operator())
 
 
@@ -96,40 +128,26 @@ def scatter_kernel_of_cann():
         registry.inplace_scatter_add = real
 
 
-def check_scatter_add():
-    """Stock: not contiguous"""
+@fails_on_stock("not contiguous")
+def test_scatter_add():
     x, index = mint.zeros((2, 3)), ms.Tensor([[1], [1]]).broadcast_to((2, 3))
     with scatter_kernel_of_cann():
         x.scatter_add_(0, index, mint.ones((2, 3)))
     close(x, [[0] * 3, [2] * 3], F32)
 
 
-class Compiled(nn.Cell):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.Dense(4, 4), mint.nn.Linear(4, 4)
-
-    def plain(self, x):
-        y = mint.nn.functional.linear(mint.matmul(self.first(x), x), x) @ x.matmul(self.second(x))
-        return y.masked_scatter(x > 0, x)
-
-    @ms.jit
-    def construct(self, x):
-        return self.plain(x)
-
-
-def check_jit_still_compiles():
+def test_jit_still_compiles():
     cell, x = Compiled(), tensor(F32, 4, 4)
     np.testing.assert_allclose(array(cell(x)), array(cell.plain(x)), atol=1e-4)
 
 
-def check_mixed_precision_is_as_it_was():
+def test_mixed_precision_is_as_it_was():
     layer = nn.Dense(4, 4).to_float(ms.float16)
     assert layer(tensor(BF16, 2, 4)).dtype == ms.float16
 
 
-def check_workers_that_use_mindspore():
-    """Stock: the workers hang"""
+@fails_on_stock("the workers hang")
+def test_workers_that_use_mindspore():
     array(tensor(F32, 300, 300) @ tensor(F32, 300, 300))
     rows = datasets.Dataset.from_dict({"n": [1, 2, 3, 4]})
     work = lambda row: {"sum": float((mint.ones((300, 300)) * row["n"]).sum()), "pid": os.getpid()}  # noqa: E731
@@ -138,30 +156,13 @@ def check_workers_that_use_mindspore():
     assert list(mapped["sum"]) == [9e4, 18e4, 27e4, 36e4] and os.getpid() not in mapped["pid"]
 
 
-def check_masked_scatter_in_place():
-    """Stock: InplaceMaskedScatter unregistered"""
+@fails_on_stock("InplaceMaskedScatter unregistered")
+def test_masked_scatter_in_place():
     x = tensor(BF16, 2)
     x.masked_scatter_(ms.Tensor([True, True]), ms.Tensor([1, 2], F32).to(BF16))
     close(x, [1, 2], BF16)
 
 
-def check_rotary():
-    """Stock: RotaryPositionEmbedding unregistered"""
+@fails_on_stock("RotaryPositionEmbedding unregistered")
+def test_rotary():
     rotates(ops.rotary_position_embedding)
-
-
-def drained(check):
-    """An operator that failed in the background would raise in the next check."""
-
-    def run():
-        try:
-            check()
-        finally:
-            for _ in range(3):
-                with suppress(Exception):
-                    ms.common.api._pynative_executor.sync()
-
-    return run
-
-
-checks.run({name: drained(value) for name, value in dict(globals()).items() if name.startswith("check_")})

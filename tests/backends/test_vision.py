@@ -2,22 +2,33 @@
 
 import inspect
 import random
-from unittest import SkipTest
 
-import torch
-import transformers
-from PIL import Image
-from torch.testing import assert_close
-from torchvision import tv_tensors
-from torchvision.transforms import v2
+import pytest
 
 import autopatch
-import checks
-import limits
+from patched import IS_CHILD
+from stock import fails_on_stock
 
-IS_OLD = transformers.__version__.startswith("4.")
-PROCESSOR = "Qwen2VLImageProcessor" + "Fast" * IS_OLD
+if IS_CHILD:  # only the child's environment has these
+    import torch
+    import transformers
+    from PIL import Image
+    from torch.testing import assert_close
+    from torchvision import tv_tensors
+    from torchvision.transforms import v2
+
+    import limits
+
+    PROCESSOR = "Qwen2VLImageProcessor" + "Fast" * transformers.__version__.startswith("4.")
+
+pytestmark = pytest.mark.patched(options=["--enable=compat-data"], stock=True)
+RELEASES = [pytest.param(name, marks=pytest.mark.patched(environment=name)) for name in ("vision", "vision-4.57")]
 QWEN3 = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+
+
+@pytest.fixture(autouse=True, params=RELEASES)
+def release():
+    torch.manual_seed(0)
 
 
 def picture(rng, height, width):
@@ -29,8 +40,8 @@ def calls(name):
     return next(rule["calls"] for rule in autopatch.status()["rules"] if rule["id"] == f"compat-data.{name}")
 
 
-def check_qwen_images():
-    """Stock: more than 8 dimensions"""
+@fails_on_stock("more than 8 dimensions")
+def test_qwen_images():
     patched = getattr(transformers, PROCESSOR)
     stock = type("Stock", (patched,), {"_preprocess": autopatch.original(f"transformers.{PROCESSOR}._preprocess")})
     rng = random.Random(0)
@@ -50,7 +61,7 @@ def check_qwen_images():
         assert_close(dict(found), dict(stock(**options)(images, return_tensors="pt")), rtol=0, atol=1e-5)
 
 
-def check_a_processor_with_steps_of_its_own():
+def test_a_processor_with_steps_of_its_own():
     class Centred(getattr(transformers, PROCESSOR)):
         def normalize(self, image, *args, **kwargs):
             return image - image.mean()
@@ -60,8 +71,8 @@ def check_a_processor_with_steps_of_its_own():
     assert values[0].mean() < 0.9 * values.min() < 0  # centred band by band, each would have the lowest value
 
 
-def check_normalize():
-    """Stock: StopIteration"""
+@fails_on_stock("StopIteration")
+def test_normalize():
     before, mean, std = calls("normalize"), [0.5, 0.4, 0.3], (0.2, 0.3, 0.25)
     images = torch.rand(3, 5, 7), torch.rand(5, 7, 3).permute(2, 0, 1), torch.rand(2, 4, 3, 5, 7)[:, ::2]
     for image in images:
@@ -75,7 +86,7 @@ def check_normalize():
     assert calls("normalize") == before + 3 * len(images)  # each came through the registry
 
 
-def check_normalize_leaves_other_calls_alone():
+def test_normalize_leaves_other_calls_alone():
     image = torch.rand(3, 4, 4)
     assert_close(v2.functional.normalize(image.double(), [0.5], [2.0]), (image.double() - 0.5) / 2)
     assert_close(v2.functional.normalize(image[:1], [0.5] * 3, [2.0] * 3), (image[:1].expand(3, 4, 4) - 0.5) / 2)
@@ -83,19 +94,16 @@ def check_normalize_leaves_other_calls_alone():
     assert v2.functional.normalize(image.clone().requires_grad_(), [0.5] * 3, [2.0] * 3).requires_grad
     assert_close(torch.jit.script(v2.functional.normalize)(image, [0.5] * 3, [2.0] * 3), (image - 0.5) / 2)
     for arguments, error in (((image, [0] * 3, [1, 0, 1]), ValueError), ((image.long(), [0] * 3, [1] * 3), TypeError)):
-        try:
+        with pytest.raises(error):
             v2.functional.normalize(*arguments)
-        except error:
-            continue
-        raise AssertionError(f"took {arguments}")
 
 
-def check_standard_masks():
-    """Stock: no vmap"""
+@fails_on_stock("no vmap")
+def test_standard_masks():
     from transformers import masking_utils as masks
 
     if "cache_position" not in inspect.signature(masks.sdpa_mask).parameters:
-        raise SkipTest("they need no vmap in this release")
+        pytest.skip("they need no vmap in this release")
     stock, rng = autopatch.original("transformers.masking_utils.sdpa_mask"), random.Random(0)
     for _ in range(20):
         batch, keys, offset = rng.randint(1, 3), rng.randint(2, 9), rng.randint(0, 2)
@@ -111,6 +119,3 @@ def check_standard_masks():
             found = masks.ALL_MASK_ATTENTION_FUNCTIONS["sdpa"](*arguments, allow_is_causal_skip=False)
             additive = masks.ALL_MASK_ATTENTION_FUNCTIONS["eager"](*arguments)
         assert torch.equal(found, stock(*arguments, allow_is_causal_skip=False)) and torch.equal(found, additive == 0)
-
-
-checks.run(globals())

@@ -7,21 +7,26 @@ from contextlib import contextmanager, redirect_stderr
 from dataclasses import replace
 from functools import partial
 
-import llama
-import planted
 import pytest
 import torch
 import torch.nn.functional as F
-from planted_targets import LLAMA, RULES
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 import autopatch
-import checks
+import llama
+import planted
 from autopatch.base import outcomes
 from autopatch.checks.check_log import CheckLog
 from autopatch.runtime import api, current
+from planted_targets import LLAMA, RULES
 
-DEVICE = os.environ["AUTOPATCH_DEVICE"]
+pytestmark = [
+    pytest.mark.patched(options=["--check", "--enable=kernels-transformers"]),
+    pytest.mark.usefixtures("target"),
+    pytest.mark.slow(target="npu"),
+    pytest.mark.needs("transformers>=4.57"),
+]
+DEVICE = os.environ.get("AUTOPATCH_DEVICE")
 NORM, MLP = RULES["wrong_epsilon"], RULES["wrong_derivative"]
 
 
@@ -53,7 +58,7 @@ def fault(name):
     return RULES[name], getattr(planted, name)
 
 
-def check_each_planted_fault_is_named_and_the_original_takes_over():
+def test_each_planted_fault_is_named_and_the_original_takes_over():
     with active(check=False):
         expected = llama.train(llama.build())
     for name in RULES:
@@ -64,7 +69,7 @@ def check_each_planted_fault_is_named_and_the_original_takes_over():
         assert losses == pytest.approx(expected, rel=1e-5), name
 
 
-def check_a_mismatch_is_a_whole_bug_report():
+def test_a_mismatch_is_a_whole_bug_report():
     with active(fault("no_gradient_for_keys")) as said:
         llama.train(llama.build(), 1)
     lines = [" ".join(line.split()) for line in said.getvalue().splitlines()]
@@ -74,7 +79,7 @@ def check_a_mismatch_is_a_whole_bug_report():
     assert f"ran on {DEVICE}" in lines[-3] and f"torch {torch.__version__}" in lines[-2]
 
 
-def check_strict_stops():
+def test_strict_stops():
     with active(fault("wrong_scale"), strict=True), pytest.raises(autopatch.AutopatchError, match="wrong_scale"):
         llama.train(llama.build(), 1)
 
@@ -106,7 +111,7 @@ WAYS = {
 }
 
 
-def check_our_kernels_pass_and_the_run_is_the_same_to_the_bit():
+def test_our_kernels_pass_and_the_run_is_the_same_to_the_bit():
     for way, prepare in WAYS.items():
         (expected, _), (state, entries) = (state_after(prepare, check) for check in (False, True))
         assert state == expected, way
@@ -117,7 +122,7 @@ def check_our_kernels_pass_and_the_run_is_the_same_to_the_bit():
         assert all(entry["with_gradients"] for entry in entries.values()), way
 
 
-def check_a_fault_in_our_own_kernels_is_found():
+def test_a_fault_in_our_own_kernels_is_found():
     from autopatch.kernels.loss import chunks
     from autopatch.patches.transformers.kernels import attention, gated, norms, rotary
 
@@ -131,7 +136,7 @@ def check_a_fault_in_our_own_kernels_is_found():
         assert failed().keys() == {"attention", "loss", "rms-norm", "rotary", "swiglu"}
 
 
-def check_a_later_layer_fails_under_checkpointing():
+def test_a_later_layer_fails_under_checkpointing():
     """The layers before it have run the rule's code, and must be recomputed by it."""
 
     def wrong_in_the_second(original):
@@ -145,7 +150,7 @@ def check_a_later_layer_fails_under_checkpointing():
         assert "model.layers.1.mlp" in failed()["wrong_in_the_second"]
 
 
-def check_caches_hooks_and_buffers_see_one_call():
+def test_caches_hooks_and_buffers_see_one_call():
     def same(original):
         return lambda *args, **kwargs: original(*args, **kwargs)
 
@@ -177,18 +182,18 @@ def verdict(function, replacement, *args):
     def instead(_original):
         return replacement
 
-    with active((f"__main__:{function.__name__}", instead)):
+    with active((f"{__name__}:{function.__name__}", instead)):
         result = globals()[function.__name__](*args)
         return result, found()["instead"]
 
 
-def check_a_function_that_writes_to_its_input():
+def test_a_function_that_writes_to_its_input():
     result, entry = verdict(doubled, lambda x: x.add_(x), torch.ones(3))
     assert (result.tolist(), entry["calls"]) == ([2] * 3, 1)
     assert "x after the call" in verdict(doubled, lambda x: x * 2, torch.ones(3))[1]["mismatch"]
 
 
-def check_errors_shapes_dtypes_and_nan_are_mismatches():
+def test_errors_shapes_dtypes_and_nan_are_mismatches():
     for replacement, words in [
         (lambda x: x.no_such_operator(), "raised AttributeError"),
         (lambda x: x.mul_(2)[None], "float32[1, 3], and the original gives float32[3]"),
@@ -200,12 +205,12 @@ def check_errors_shapes_dtypes_and_nan_are_mismatches():
         assert result.tolist() == [2] * 3 and entry["mismatch"] and words in entry["mismatch"], entry
 
 
-def check_other_random_numbers_give_no_verdict():
+def test_other_random_numbers_give_no_verdict():
     entry = verdict(noisy, lambda x: x + 1 - torch.rand_like(x), torch.ones(3))[1]
     assert (entry["mismatch"], entry["unchecked"]) == ("", {"it draws random numbers": 1})
 
 
-def check_a_kernel_may_be_more_exact_than_the_original():
+def test_a_kernel_may_be_more_exact_than_the_original():
     x = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
     assert not verdict(cancelling, lambda x: x.sum(-1), x)[1]["mismatch"]
     assert verdict(cancelling, lambda x: x.sum(-1) * 1.2, x)[1]["mismatch"]
@@ -215,7 +220,7 @@ def softened(x):
     return F.softmax(x, -1)
 
 
-def check_one_wrong_row_in_thousands():
+def test_one_wrong_row_in_thousands():
     rng = random.Random(0)
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         x, row = torch.randn(8192, 8).to(dtype).requires_grad_(), rng.randrange(8192)
@@ -224,12 +229,8 @@ def check_one_wrong_row_in_thousands():
         assert verdict(softened, wrong, x)[1]["mismatch"]
 
 
-def check_under_torch_compile():
+def test_under_torch_compile():
     with active((NORM, planted.right_norm)):
         norm = llama.build().model.norm
         torch.compile(norm, backend="eager", fullgraph=True)(torch.ones(2, 32, device="cuda"))
         assert found()["right_norm"]["unchecked"] == {"torch.compile traced it": 1}
-
-
-autopatch.activate(check=True, enable="kernels-transformers", log="quiet")
-checks.run(globals())

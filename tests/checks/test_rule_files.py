@@ -1,34 +1,8 @@
-"""--check. Each check in the script is one test, on each device."""
+"""A user's rules under --check."""
 
-from functools import cache
-from pathlib import Path
+from support import rule
 
-import pytest
-
-import checks
-from support import Project, rule
-
-SCRIPT = Path(__file__).parent / "scripts/in_a_run.py"
 KERNEL = "def double(x): return x * 2\nclass Layer: pass"
-
-
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    @cache
-    def on(target):
-        project = Project(tmp_path_factory.mktemp("check"))
-        project.python(SCRIPT, env=target.env, timeout=600).ok()
-        return project.report("results.json")
-
-    return on
-
-
-@pytest.mark.slow(target="npu")
-@pytest.mark.xdist_group("check")
-@pytest.mark.parametrize("check", checks.names_in(SCRIPT))
-@pytest.mark.needs("transformers>=4.57")
-def test_in_a_run(results, target, check):
-    checks.assert_passed(results(target)[check])
 
 
 def test_a_rule_file_opts_in_and_any_rank_speaks(project):

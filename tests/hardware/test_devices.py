@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from forks import Interpreter
 from support import rule
 
 without_accelerator = pytest.mark.skipif(
@@ -86,5 +87,5 @@ def test_trainer_and_accelerate_choose_the_npu_and_hccl(project, npu):
             print(*chosen, *ranks, torch.cuda.current_device(), settings.device)
     """
     project.write({"main.py": script})
-    result = project.start("runner", "main.py", ranks=2, env=npu.env)
+    result = project.fork(Interpreter(npu), "main.py", ranks=2)
     assert result.words == ["npu", "MULTI_NPU", "hccl", "0", "1", "1", "npu:1"]

@@ -1,8 +1,46 @@
-"""The oracle for a test that runs in a patched process: the same code with every patch undone."""
+"""The oracles for a test that runs in a patched process.
 
+``unpatched`` undoes every patch in this process. Under ``patched(stock=...)``, the whole test runs first in a process
+of stock libraries, and ``on_stock`` and ``fails_on_stock`` tell the two runs apart.
+"""
+
+import functools
+import hashlib
+import re
+import traceback
 from contextlib import contextmanager
 
+import pytest
+
 import autopatch
+from patched import IS_STOCK, stock_file
+
+
+def on_stock(value, name=""):
+    """Gives what this test passed here, under this name, when it ran on stock."""
+    import torch
+
+    path = f"{stock_file()}-{hashlib.sha256(name.encode()).hexdigest()[:16]}.pt"
+    if IS_STOCK:
+        with open(path, "xb") as file:  # a name must not come twice in a test
+            torch.save(value, file)
+        return value
+    return torch.load(path, weights_only=False)
+
+
+def fails_on_stock(pattern):
+    """On stock, the test must raise, with this pattern in the traceback."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def expecting_the_fault(*args, **kwargs):
+            with pytest.raises(Exception) as caught:
+                test(*args, **kwargs)
+            assert re.search(pattern, "".join(traceback.format_exception(caught.value)))
+
+        return expecting_the_fault if IS_STOCK else test
+
+    return decorate
 
 
 @contextmanager

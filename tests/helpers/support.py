@@ -10,7 +10,9 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+HELPERS = Path(__file__).resolve().parent
+ROOT = HELPERS.parents[1]
+SCRIPTS = ROOT / "tests/scripts"
 SITE = ROOT / "sitecustomize_example"
 MODES = ("runner", "pythonpath", "exec")
 
@@ -114,9 +116,12 @@ def execute(command, cwd, env=None, timeout=300, stdin=""):
             os.killpg(process.pid, signal.SIGKILL)
             out, err = "", ""
         raise AssertionError(f"timed out after {timeout} s\n{out}\n{err}") from None
-    # torch 2.9 prints this line on stdout, for each rank, and the ranks' lines may run into each other.
-    out = re.sub(r"(?s)\[Gloo\] Rank .*? peer ranks is : \d+\n", "", out)
-    return Result(process.returncode, out, err)
+    return Result(process.returncode, without_gloos_greeting(out), err)
+
+
+def without_gloos_greeting(out):
+    """torch 2.9 prints this line on stdout, for each rank, and the ranks' lines may run into each other."""
+    return re.sub(r"(?s)\[Gloo\] Rank .*? peer ranks is : \d+\n", "", out)
 
 
 def torchrun(ranks):
@@ -147,6 +152,10 @@ class Project:
 
     def autopatch(self, *arguments, **options):
         return self.python("-m", "autopatch", *arguments, **options)
+
+    def fork(self, interpreter, *arguments, **options):
+        """Runs ``python ARGUMENTS`` in a ``forks.Interpreter``, which has done the slow imports."""
+        return interpreter.run(self.folder, *arguments, **options)
 
     def plain(self, script, **options):
         self.write({"main.py": script})

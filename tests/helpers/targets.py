@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from fake_cann import build
-from support import ROOT
+from support import HELPERS, ROOT
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Target:
 
     @property
     def env(self):
-        path = [str(ROOT / "tests"), str(ROOT / "tools")]
+        path = [str(HELPERS), str(ROOT / "tools")]
         if self.name != "cpu" and not self.is_fake and os.environ.get("PYTHONPATH"):
             path.append(os.environ["PYTHONPATH"])  # CANN's own packages are found through it
         variables = {"AUTOPATCH_DEVICE": self.name, "PYTHONPATH": os.pathsep.join(path)}

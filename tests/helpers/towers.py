@@ -1,9 +1,10 @@
 """Tiny multimodal models, each with a batch whose images and sounds lie across the ranks' shards."""
 
-import beside_stock
-import tiny
 import torch
 import transformers
+
+import beside_stock
+from sweeps import tiny
 
 IMAGE, AUDIO, IMAGE_START, AUDIO_START, END = range(tiny.VOCABULARY - 5, tiny.VOCABULARY)
 TEXT = {

@@ -2,20 +2,19 @@
 
 import pytest
 
-from support import ROOT
+from support import ROOT, SCRIPTS
 
 pytestmark = pytest.mark.slow
-PATCHES = ROOT / "tests/patches"
 
 
 def test_kernels(project):
-    project.python(PATCHES / "transformers/scripts/sweep.py", "llama", "mistral", "gpt_oss", "mixtral").ok()
+    project.python(ROOT / "tools/sweeps/kernels.py", "llama", "mistral", "gpt_oss", "mixtral").ok()
     for row in project.report("sweep.json").values():
         assert row["cases"] >= 3 and row["kernels"]["attention"][""]
 
 
 def test_splitting(project):
-    script, ways = PATCHES / "scripts/split_training.py", ["accelerate", "trainer"]
+    script, ways = SCRIPTS / "split_training.py", ["accelerate", "trainer"]
     project.start("runner", script, "whole.json", *ways, ranks=1).ok()
     project.start("runner", "--cp=2", "--strict", script, "split.json", *ways, ranks=2).ok()
     for way in ways:

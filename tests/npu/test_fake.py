@@ -77,13 +77,13 @@ def test_counts():
 POSING = {"FAKE_NPU_SATURATES": 1, "FAKE_NPU_CANN": "8.3.RC1", "FAKE_NPU_COUNT": 2}
 
 
-@pytest.mark.patched(env=POSING)
+@pytest.mark.patched(env=POSING, library="torch")
 def test_a_card_that_turns_nan_into_zero():
     x = torch.tensor([torch.nan, torch.inf, 1]).cuda()
     assert (x * 2).tolist() == [0, torch.finfo().max, 2] and x.cpu()[0].isnan()
 
 
-@pytest.mark.patched(env=POSING)
+@pytest.mark.patched(env=POSING, library="torch")
 def test_an_older_cann_and_fewer_cards():
     import torch_npu
 

@@ -1,8 +1,5 @@
 """``flash_attention_2`` on an NPU gives what ``eager`` gives on the CPU."""
 
-import sys
-from importlib import metadata
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -14,12 +11,6 @@ SIZES = {
     "vocab_size": 32, "hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2,
     "head_dim": 16, "num_hidden_layers": 2, "sliding_window": 5, "initializer_range": 0.2, "use_cache": False,
 }  # fmt: skip
-
-
-@pytest.fixture(autouse=True)
-def _without_the_hub(monkeypatch):
-    if not any(metadata.distributions(name="kernels")):  # or transformers takes tests/kernels for that package
-        monkeypatch.setitem(sys.modules, "kernels", None)
 
 
 def step(kind, attention, batch, device):

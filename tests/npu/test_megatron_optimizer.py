@@ -8,21 +8,20 @@ import torch
 from torch.testing import assert_close
 
 import fake_cann
-from support import ROOT
 
 KINDS = {"plain": {}, "bf16": {"bf16": True}, "distributed": {"bf16": True, "distributed_optimizer": True}}
 RATE, DECAY, BETAS, EPSILON = 0.01, 0.1, (0.9, 0.95), 1e-5
 
-pytestmark = pytest.mark.patched(ranks=1)
+pytestmark = pytest.mark.patched(ranks=1, library="megatron")
 
 
 @pytest.fixture
-def build(npu, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "tests/patches/megatron/scripts")
+def build(npu):
+    from megatron_cases.train import Run
 
     def build(description, **settings):
         settings = {"lr": RATE, "weight_decay": DECAY, "adam_beta2": BETAS[1], "adam_eps": EPSILON, **settings}
-        run = importlib.import_module("train").Run(description).prepare(log_num_zeros_in_grad=True, **settings)
+        run = Run(description).prepare(log_num_zeros_in_grad=True, **settings)
         return list(run.parts[0].parameters()), run.optimizer
 
     return build

@@ -1,46 +1,43 @@
 """A step of Megatron's GPT makes no host sync for each layer, token, expert or parameter, and keeps stock's numbers."""
 
-import importlib
-import runpy
-
 import pytest
 import torch
 from torch.testing import assert_close
 
-from support import ROOT
+from megatron_cases import layout_table as table
 
-SCRIPTS = ROOT / "tests/patches/megatron/scripts"
-TABLE = runpy.run_path(str(SCRIPTS / "layout_table.py"))
-DENSE, TE, RECOMPUTE = {**TABLE["MODELS"]["dense"], "num_layers": 1}, TABLE["TE"], TABLE["FULL_RECOMPUTE"]
-LATENT = {**TABLE["MODELS"]["mla"], "num_layers": 1, **TABLE["selective"]("mla_up_proj", "core_attn")}
-EXPERTS = {**DENSE, **TABLE["EXPERTS"], "moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0.01}
+DENSE, TE, RECOMPUTE = {**table.MODELS["dense"], "num_layers": 1}, table.TE, table.FULL_RECOMPUTE
+LATENT = {**table.MODELS["mla"], "num_layers": 1, **table.selective("mla_up_proj", "core_attn")}
+EXPERTS = {**DENSE, **table.EXPERTS, "moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0.01}
 # name: (model, batch)
 CASES = {
     "square mask": (DENSE, "square"),
     "te and recompute": ({**DENSE, **TE, **RECOMPUTE}, "padded"),
     "packed": ({**DENSE, **RECOMPUTE}, "packed"),
-    **({"packed latent": (LATENT, "packed")} if TABLE["HAS_MORE"] else {}),
-    "bf16 and distributed optimizer": ({**DENSE, "bf16": True, **TABLE["SHARDED"], **TABLE["DROPOUT"]}, "square"),
+    **({"packed latent": (LATENT, "packed")} if table.HAS_MORE else {}),
+    "bf16 and distributed optimizer": ({**DENSE, "bf16": True, **table.SHARDED, **table.DROPOUT}, "square"),
 }
 UNEVEN_HEADS = {"num_attention_heads": 6, "num_query_groups": 3, "kv_channels": 8}
 SPLIT_CASES = {
-    "square mask": ({**DENSE, **UNEVEN_HEADS, **TABLE["SHARDED"]}, "square"),
+    "square mask": ({**DENSE, **UNEVEN_HEADS, **table.SHARDED}, "square"),
     "packed": CASES["packed"],
 }
-EXPERT_KINDS = {"sequential": {}, "te grouped": {**TE, **TABLE["GROUPED"]}}
-if TABLE["RELEASE"] < 17:
+EXPERT_KINDS = {"sequential": {}, "te grouped": {**TE, **table.GROUPED}}
+if table.RELEASE < 17:
     EXPERT_KINDS["grouped"] = {
-        **TABLE["GROUPED"],
-        **({} if TABLE["HAS_MORE"] else {"moe_use_legacy_grouped_gemm": True}),
+        **table.GROUPED,
+        **({} if table.HAS_MORE else {"moe_use_legacy_grouped_gemm": True}),
     }
 
+pytestmark = pytest.mark.patched(library="megatron")
 alone, on_two = pytest.mark.patched(ranks=1), pytest.mark.patched(ranks=2, options=["--cp=2"])
 
 
 @pytest.fixture
-def steps(fake_npu, monkeypatch):
-    monkeypatch.syspath_prepend(SCRIPTS)
-    return importlib.import_module("counted_steps")
+def steps(fake_npu):
+    from megatron_cases import counted_steps
+
+    return counted_steps
 
 
 def assert_syncs_do_not_grow(steps, description, kind):
@@ -79,7 +76,7 @@ def test_the_numbers_are_stocks_under_cp(steps, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["square", "packed"])
 def test_syncs_do_not_grow_with_megatrons_own_context_parallelism(steps, kind):
-    assert_syncs_do_not_grow(steps, {**DENSE, **TABLE["CP"], **TABLE["DROPOUT"]}, kind)
+    assert_syncs_do_not_grow(steps, {**DENSE, **table.CP, **table.DROPOUT}, kind)
 
 
 @alone

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from forks import Interpreter
+
 CARDS = """
 import os
 {before}
@@ -85,7 +87,7 @@ def test_without_triton_ascend_compiled_code_runs_eagerly_with_one_warning(proje
         layer.compile()
         layer(x).sum().backward()
     """
-    result = project.run(script, env=fake_npu.env)
+    result = project.write({"main.py": script}).fork(Interpreter(fake_npu), "main.py")
     assert result.words == ["True", "True", "_orig_mod.weight", "2.0"]
     assert result.err.count("warning: torch.compile needs triton-ascend") == 1
 

@@ -1,20 +1,8 @@
-"""Each fix on real torch, after its fault. tests/backends has those that need MindSpore or torchvision."""
-
-from pathlib import Path
+"""The compatibility packs as a user meets them. The tests of each fix lie with those of its library."""
 
 import pytest
 
-import faults
 from support import ROOT, rule
-
-SCRIPTS = Path(__file__).parent / "scripts"
-
-
-@pytest.mark.parametrize(
-    ("script", "check", "fault"), [*faults.cases(SCRIPTS / "operators.py"), *faults.cases(SCRIPTS / "data.py")]
-)
-def test_fix(fails_and_is_fixed, script, check, fault):
-    fails_and_is_fixed(script, check, fault, options=["--device=cpu", "--enable=compat*"])
 
 
 def test_fingerprints_do_not_depend_on_the_run(project):

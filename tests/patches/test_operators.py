@@ -2,15 +2,23 @@
 
 import random
 
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from torch.testing import assert_close
 
-import checks
 import limits
+import rotary_cases
+from stock import fails_on_stock
 
+pytestmark = pytest.mark.patched(options=["--enable=compat*"], stock=True)
 F32, BF16 = torch.float32, torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 def agrees(function, operands, dtype):
@@ -31,8 +39,8 @@ def tensor(dtype, *shape):
     return torch.randn(*shape, dtype=dtype, requires_grad=True)
 
 
-def check_linear():
-    """Stock: same dtype"""
+@fails_on_stock("same dtype")
+def test_linear():
     rng = random.Random(0)
     for first, second in ((F32, BF16), (BF16, F32)):
         for bias in (None, F32, BF16):
@@ -45,8 +53,8 @@ def check_linear():
     assert torch.nn.Linear(2, 3, dtype=BF16)(torch.ones(2)).dtype == BF16
 
 
-def check_matmul():
-    """Stock: same dtype|expected"""
+@fails_on_stock("same dtype|expected")
+def test_matmul():
     forms = torch.matmul, torch.Tensor.matmul, lambda a, b: a @ b, lambda a, b: torch.matmul(other=b, input=a)
     for function in forms:
         for first, second in ((F32, BF16), (BF16, F32)):
@@ -56,29 +64,26 @@ def check_matmul():
     assert torch.matmul(torch.ones(2, 3, dtype=BF16), torch.ones(3), out=out) is out and out.tolist() == [3, 3]
 
 
-def check_compiled():
-    """Stock: same dtype|expected|Dynamo"""
+@fails_on_stock("same dtype|expected|Dynamo")
+def test_compiled():
     layer = torch.nn.Linear(4, 4, dtype=BF16)
     function = torch.compile(lambda x: x @ layer(x), backend="aot_eager", fullgraph=True)
     x = torch.randn(4, 4)
     assert_close(function(x), x @ layer(x))
 
 
-def check_other_calls_are_as_they_were():
+def test_other_calls_are_as_they_were():
     x, layer = torch.randn(4, 4), torch.nn.Linear(4, 4)
     with torch.autocast("cpu", BF16):
         assert layer(x.bfloat16()).dtype == (x @ x.bfloat16()).dtype == BF16
     for wrong in (x.half(), x.double(), x.long(), 2):
-        try:
+        with pytest.raises((RuntimeError, TypeError)):
             x @ wrong
-        except (RuntimeError, TypeError):
-            continue
-        raise AssertionError(f"took {wrong}")
     assert_close(torch.jit.script(layer)(x), layer(x))
     assert_close(torch.fx.symbolic_trace(torch.nn.Sequential(layer))(x), layer(x))
 
 
-def check_a_model_trains_as_it_did():
+def test_a_model_trains_as_it_did():
     sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2))
     ids = torch.randint(50, (2, 9))
@@ -87,8 +92,8 @@ def check_a_model_trains_as_it_did():
     assert_close(output.loss, F.cross_entropy(model(ids).logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()))
 
 
-def check_scatter_add():
-    """Stock: not contiguous"""
+@fails_on_stock("not contiguous")
+def test_scatter_add():
     index, source = torch.tensor([[2], [0], [2]]).expand(3, 2), tensor(F32, 3, 2)
     with limits.Ascend():
         in_place = torch.zeros(3, 2).scatter_add_(0, index, source)
@@ -98,8 +103,8 @@ def check_scatter_add():
     assert torch.autograd.grad(in_place.sum(), source)[0].eq(1).all()
 
 
-def check_masked_scatter():
-    """Stock: no half-precision"""
+@fails_on_stock("no half-precision")
+def test_masked_scatter():
     for dtype in (torch.float16, BF16):
         x, source, mask = tensor(dtype, 3, 4), tensor(dtype, 9), torch.tensor([[True], [False], [True]])
         with limits.Ascend():
@@ -112,14 +117,9 @@ def check_masked_scatter():
             assert of_x[:, 0].tolist() == [0, 1, 0] and of_source.tolist() == [1] * 8 + [0]
 
 
-def check_rotary():
-    """Stock: needs CANN"""
-    import rotary_cases
-
+@fails_on_stock("needs CANN")
+def test_rotary():
     operator = rotary_cases.mindspeed_operator()
     for x, cos, sin, mode, expected in rotary_cases.cases():
         found = operator(*(torch.tensor(array).requires_grad_(array is x) for array in (x, cos, sin)), mode)
         assert_close(found, torch.tensor(expected).float())
-
-
-checks.run(globals())

@@ -2,13 +2,13 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
-from support import Project
+from forks import Interpreter
+from support import SCRIPTS, Project
 
-SCRIPT = Path(__file__).parent / "scripts/split_training.py"
+SCRIPT = SCRIPTS / "split_training.py"
 WAYS = [
     "ddp", "fsdp2", "fsdp2, in parts", "fsdp2, bf16", "accelerate", "accelerate, dispatched",
     "accelerate, split batches", "trainer", "trainer, streamed", "trainer, rebalanced",
@@ -38,7 +38,7 @@ ONE_DEVICE = """
 def logs(tmp_path_factory):
     """The split run is two torchrun nodes of two ranks."""
     project = Project(tmp_path_factory.mktemp("split_training"))
-    project.start("runner", SCRIPT, "whole.json", ranks=2, timeout=600).ok()
+    project.fork(Interpreter(), SCRIPT, "whole.json", ranks=2, timeout=600).ok()
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -85,7 +85,7 @@ def test_a_script_for_one_device_without_kernels(project):
 
 @pytest.mark.needs("transformers>=4.57")
 def test_different_batches_in_one_group_end_the_whole_job(project):
-    result = project.write({"main.py": ONE_DEVICE}).start("runner", "--cp", "2", "main.py", "ddp", ranks=4)
+    result = project.write({"main.py": ONE_DEVICE}).fork(Interpreter(options=("--cp=2",)), "main.py", "ddp", ranks=4)
     assert result.status == 1 and len(result.out.split()) <= 2
     assert "ranks 2 and 3 share each sequence, but were given different batches" in result.err
 

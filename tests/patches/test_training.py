@@ -6,15 +6,15 @@ import re
 import sys
 from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 from packaging.version import Version
 
-from support import MODES, ROOT, Project, execute, torchrun
+from forks import STOCK, Interpreter
+from megatron_cases import megatron
+from support import MODES, ROOT, SCRIPTS, Project, execute
 from targets import CPU
 
-SCRIPTS = Path(__file__).parent / "scripts"
 NO_KERNELS = {**CPU.env, "AUTOPATCH_DISABLE": "kernels*"}
 EDITS_FOR_CPU = {
     r"(?m)^\s*(assert torch\.cuda|torch\.cuda\.|print\(.*torch\.cuda\.).*$": "",
@@ -57,7 +57,7 @@ def stock_on_two_ranks(tmp_path_factory):
     def run(script, *arguments):
         project = Project(tmp_path_factory.mktemp("stock"))
         edited = edited_for_cpu(project, SCRIPTS / script, SCRIPTS / "loop.py")
-        return steps(project.python(*torchrun(2), edited, *arguments))
+        return steps(project.fork(STOCK, edited, *arguments, ranks=2))
 
     return run
 
@@ -66,7 +66,7 @@ def test_loop_is_exact_without_the_kernels(project):
     script = SCRIPTS / "loop.py"
     stock = project.python(script, "alone", env={"CUDA_VISIBLE_DEVICES": ""})
     assert stock.status == 1 and "cuda" in stock.err.lower()
-    expected = steps(project.python(edited_for_cpu(project, script), "alone"))
+    expected = steps(project.fork(STOCK, edited_for_cpu(project, script), "alone"))
     reports = []
     for mode in MODES:
         assert steps(project.start(mode, script, "alone", env=NO_KERNELS)) == expected
@@ -90,7 +90,7 @@ def test_ddp(project, mode, stock_on_two_ranks):
 @pytest.mark.slow(target="npu")
 @pytest.mark.xdist_group("fsdp2")
 def test_fsdp2(project, target, stock_on_two_ranks):
-    result = project.start("runner", SCRIPTS / "loop.py", "fsdp2", ranks=2, env=target.env)
+    result = project.fork(Interpreter(target), SCRIPTS / "loop.py", "fsdp2", ranks=2)
     # Before torch 2.9, stock FSDP2 on gloo sums the gradients that it should average.
     way = "fsdp2" if Version(version("torch")) >= Version("2.9") else "ddp"
     assert steps(result) == close_to(stock_on_two_ranks("loop.py", way), target)
@@ -100,7 +100,7 @@ def test_fsdp2(project, target, stock_on_two_ranks):
 @pytest.mark.slow
 def test_trainer_in_bf16_is_exact_without_the_kernels(project):
     edited = edited_for_cpu(project, SCRIPTS / "trainer.py", SCRIPTS / "loop.py")
-    expected = steps(project.python(edited, 1, "bf16"))
+    expected = steps(project.fork(STOCK, edited, 1, "bf16"))
     assert steps(project.start("runner", SCRIPTS / "trainer.py", 2, "bf16", env=NO_KERNELS)) == expected * 2
 
 
@@ -108,7 +108,7 @@ def test_trainer_in_bf16_is_exact_without_the_kernels(project):
 def test_trainer_trains_and_resumes_on_two_ranks(project, target, stock_on_two_ranks):
     expected = stock_on_two_ranks("trainer.py", 1, "fp32")
     assert expected[0] == 2  # the ranks that Trainer sees
-    result = project.start("runner", SCRIPTS / "trainer.py", 2, "fp32", ranks=2, env=target.env)
+    result = project.fork(Interpreter(target), SCRIPTS / "trainer.py", 2, "fp32", ranks=2)
     assert steps(result) == close_to(expected * 2, target)
 
 
@@ -130,7 +130,7 @@ def test_accelerate_launch(project):
 
 
 def test_megatron_matches_a_float64_formula(project):
-    result = project.start("runner", SCRIPTS / "gpt.py", ranks=1, env=CPU.env, timeout=600)
+    result = project.fork(megatron(), SCRIPTS / "gpt.py", ranks=1)
     measured, expected, streams_are_apart = json.loads(result.ok().out.splitlines()[-1])
     assert measured == pytest.approx(expected, rel=1e-5)
     assert streams_are_apart and "RNG state changed" not in result.err
@@ -147,5 +147,5 @@ def test_example_fine_tunes_the_pretrained_model(project):
     example = ROOT / "examples/train.py"
     result = project.start("runner", example, env=CPU.env, timeout=900)
     assert "after: The night train to the coast leaves from platform nineteen." in result.ok().out
-    expected = steps(project.python(edited_for_cpu(project, example), "--steps=3", timeout=900))
+    expected = steps(project.fork(STOCK, edited_for_cpu(project, example), "--steps=3", timeout=900))
     assert steps(result)[: len(expected)] == pytest.approx(expected, rel=1e-5, abs=1e-5)

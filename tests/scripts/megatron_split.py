@@ -1,4 +1,4 @@
-"""Everything that one launch with --cp can do, as launches are slow. Its arguments say which parts to run."""
+"""Trains towers and layouts under --cp, and writes split.json. Its arguments say which parts to run."""
 
 import gc
 import json
@@ -6,17 +6,13 @@ import os
 import sys
 from pathlib import Path
 
-import models
-import split_checks
-import three_towers
 import torch
 import torch.distributed as dist
-import train
-from layout_table import MODELS, PP, SPLIT_LAYOUTS, TP
 from megatron.core import parallel_state
 
 import autopatch
-import checks
+from megatron_cases import models, three_towers, train
+from megatron_cases.layout_table import MODELS, PP, SPLIT_LAYOUTS, TP
 
 
 def error_of(function):
@@ -67,7 +63,6 @@ if "reversed" in tasks:
 if "layouts" in tasks:
     names = [name for name in SPLIT_LAYOUTS if SPLIT_LAYOUTS[name][0] == ranks and name not in results]
     results.update({name: train.layout(name) for name in names})
-checks.run({name: getattr(split_checks, name) for name in tasks if name.startswith("check_")})
 if "tensor" in tasks:
     models.start(**TP)
     results["towers with tensor parallelism"] = three_towers.train(three_towers.build())

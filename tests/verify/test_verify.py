@@ -3,20 +3,17 @@
 import itertools
 import os
 import re
-import runpy
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 from autopatch.verify.search import culprits
-from support import clean_environment, rule
+from planted_targets import RULES as PLANTED
+from support import HELPERS, clean_environment, rule
 
-SCRIPTS = Path(__file__).parent / "scripts"
-PLANTED = runpy.run_path(str(SCRIPTS / "planted_targets.py"))["RULES"]
 LIBRARY = """
     def activation(x): return x.tanh()
     def loss(x): return x.square().mean()
@@ -55,7 +52,7 @@ def verify(project, *words, **options):
 
 @pytest.mark.needs("transformers>=4.57")
 def test_kernels_and_splitting_agree_with_dropout_off(project):
-    result = verify(project, "--cp", 2, SCRIPTS / "llama.py").ok()
+    result = verify(project, "--cp", 2, HELPERS / "llama.py").ok()
     rows = re.findall(r"(?m)^loss, step (\d) +(\S+) +(\S+) +(\S+) +(\S+)", result.out)
     assert [row[0] for row in rows] == ["1", "2", "3"]
     assert all(
@@ -85,7 +82,7 @@ def test_a_gradient_that_clipping_hides_is_traced_to_its_rule(toy):
 def test_a_planted_fault_is_named(project, name):
     """One in the loss only on some batches, one in the gradient alone, one in the count."""
     project.rules(rule(PLANTED[name], id=name, wrap=f"planted:{name}", aliases=False))
-    result = verify(project, "--keep", "kernels*", SCRIPTS / "llama.py")
+    result = verify(project, "--keep", "kernels*", HELPERS / "llama.py")
     assert result.status == 1 and result.out.endswith(f"  --disable toy.{name}\n"), result.out
 
 
@@ -131,14 +128,14 @@ def test_trainer_leaves_no_part_of_a_checkpoint(project):
         rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}]
         transformers.Trainer(llama.build(), settings, train_dataset=rows).train()
     """
-    result = verify(project.write({"main.py": script}), "main.py", env={"PYTHONPATH": SCRIPTS}).ok()
+    result = verify(project.write({"main.py": script}), "main.py", env={"PYTHONPATH": HELPERS}).ok()
     assert "stopped after step 2, as it was about to save" in result.out and not list(project.folder.glob("out/*"))
 
 
 @pytest.mark.slow
 @pytest.mark.needs("megatron-core>=0.16")
 def test_megatron_with_towers(project):
-    script = SCRIPTS.parents[1] / "patches/megatron/scripts/three_towers.py"
+    script = HELPERS / "megatron_cases/three_towers.py"
     result = verify(project, "--cp", 2, "--set", "cp.vit=1", script).ok()
     assert "loss, step 3" in result.out and "not compared" not in result.out and "--cp 2" in result.out
 

@@ -1,6 +1,6 @@
 """Loss and gradients of a tiny model of each causal-LM type, split over the ranks and stock on one.
 
-    torchrun --nproc-per-node 2 split_sweep.py [--device DEVICE] [--table FILE] [TYPE ...]
+    torchrun --nproc-per-node 2 tools/sweeps/context_parallel.py [--device DEVICE] [--table FILE] [TYPE ...]
 
 Writes split_sweep.json, and exits 1 if a type neither matches nor is refused. On an older transformers than that
 of docs/context-parallel-models.md, it prints what share of that table's split types are split, and exits 1 below 90%.
@@ -14,15 +14,15 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
-import beside_stock
-import published
-import sweep
-import tiny
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[1])  # or kernels.py would hide the package of that name
+
 import torch
 import torch.distributed as dist
 import transformers
 
 import autopatch
+from sweeps import common, published, tiny
 
 # Attention, batch and tokens. "recomputed" is right-padded, with checkpointing and the routers' loss.
 CASES = [
@@ -51,23 +51,23 @@ def step(model_type, case, device):
 
 def compare(model_type, cases, expected, device):
     """``expected`` is empty on all ranks but one."""
-    before, errors, refusals = beside_stock.outcomes(), [], set()
+    before, errors, refusals = common.outcomes(), [], set()
     for case in cases:
         try:
             found = step(model_type, case, device)
-            errors.append(sweep.error_between(found, expected[case]) if expected else 0.0)
+            errors.append(common.error_between(found, expected[case]) if expected else 0.0)
         except autopatch.AutopatchError as error:
             refusals.add(re.sub(r"(?s).*model type .*?: ([^(\n]*\w).*", r"\1", str(error)))
         except Exception as error:
             print(f"{model_type} {case} raised {error!r}", file=sys.stderr)
             errors.append(float("inf"))
-    outcomes = {reason for rule, reason in beside_stock.outcomes() - before if rule == "split"}
+    outcomes = {reason for rule, reason in common.outcomes() - before if rule == "split"}
     error = max(errors, default=0.0 if refusals else float("inf"))
     verdict = "refused" if refusals else "matches" if outcomes == {""} else "partly" if "" in outcomes else "whole"
     if "" in outcomes and expected and (lacking := tiny.lacking_kinds(tiny.model(model_type))):
         verdict, refusals = "untested", {f"its tiny configuration has no {' or '.join(lacking)}"}
     return {
-        "verdict": "WRONG" if error > sweep.TOLERANCE else verdict,
+        "verdict": "WRONG" if error > common.TOLERANCE else verdict,
         "cases": len(errors),
         "error": error,
         "causes": sorted(refusals or outcomes - {""}),
@@ -119,11 +119,11 @@ def main():
     parser.add_argument("--table", type=Path, help="a Markdown file to write")
     arguments = parser.parse_args()
     published.refuse_to_overwrite(parser, arguments.table)
-    beside_stock.quietly()
+    common.quietly()
     rank, size = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE"))
 
-    expected = {name: sweep.stock_results(name, CASES, step) for name in arguments.types[rank::size]}
-    beside_stock.start(arguments.device, cp=size)
+    expected = {name: common.stock_results(name, CASES, step) for name in arguments.types[rank::size]}
+    common.start(arguments.device, cp=size)
     dist.init_process_group("nccl", timeout=timedelta(minutes=10))
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     cases = from_all_ranks({name: list(results) for name, results in expected.items()})
@@ -137,7 +137,7 @@ def main():
     if rank == 0:
         Path("split_sweep.json").write_text(json.dumps(rows, indent=1))
         if arguments.table:
-            script = "tests/patches/transformers/scripts/split_sweep.py"
+            script = "tools/sweeps/context_parallel.py"
             arguments.table.write_text(
                 table(rows, " ".join([f"torchrun --nproc-per-node {size}", script, *sys.argv[1:]]))
             )

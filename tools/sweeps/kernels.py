@@ -1,6 +1,6 @@
 """Loss and gradients of a tiny model of each causal-LM type, with the kernels on a device and without on the CPU.
 
-    python sweep.py [--device DEVICE] [--table FILE] [TYPE ...]
+    python tools/sweeps/kernels.py [--device DEVICE] [--table FILE] [TYPE ...]
 
 Writes sweep.json, and exits 1 if a type differs or cannot be built. On an older transformers than that of
 docs/models.md, it prints what share of that table's fused types are fused, and exits 1 below 90%.
@@ -11,14 +11,16 @@ import json
 import sys
 from pathlib import Path
 
-import beside_stock
-import published
-import tiny
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[1])  # or kernels.py would hide the package of that name
+
 import torch
 import transformers
 
+from sweeps import common, published, tiny
+from sweeps.common import TOLERANCE, error_between
+
 CASES = [(None, "plain", 40), (None, "left", 40), ("eager", "left", 40), ("eager", "packed", 132)]
-TOLERANCE = 1e-4
 TABLE = published.DOCS / "models.md"
 COLUMNS = {"attention": "Attention", "loss": "Loss", "rms-norm": "RMSNorm", "rotary": "Rotary", "swiglu": "SwiGLU"}
 
@@ -32,34 +34,8 @@ def step(model_type, case, device):
     return loss.item(), gradients
 
 
-def error_between(found, expected):
-    """The largest relative error. A gradient that is zero but for rounding is measured against the others."""
-    (loss, gradients), (exact_loss, exact) = found, expected
-    if gradients.keys() != exact.keys():
-        return float("inf")
-    floor = 1e-2 * max(value.norm() for value in exact.values())
-    errors = [(gradients[name] - value).norm() / value.norm().clamp(min=floor) for name, value in exact.items()]
-    return torch.tensor([abs(loss / exact_loss - 1), *errors]).max().nan_to_num(float("inf")).item()
-
-
-def stock_results(model_type, cases=CASES, step=step):
-    """Only the cases that stock can run: some types take no positions, or give NaN for left padding."""
-    results, failure = {}, None
-    for case in cases:
-        try:
-            result = step(model_type, case, "cpu")
-        except Exception as error:
-            failure = error
-            continue
-        if error_between(result, result) == 0:
-            results[case] = result
-    if not results:
-        print(f"{model_type} cannot be built: {failure!r}", file=sys.stderr)
-    return results
-
-
 def compare(model_type, expected, device):
-    before, errors = beside_stock.outcomes(), []
+    before, errors = common.outcomes(), []
     for case, result in expected.items():
         try:
             errors.append(error_between(step(model_type, case, device), result))
@@ -67,7 +43,7 @@ def compare(model_type, expected, device):
             print(f"{model_type} {case} raised {error!r}", file=sys.stderr)
             errors.append(float("inf"))
     kernels = {}
-    for (rule, reason), calls in (beside_stock.outcomes() - before).items():
+    for (rule, reason), calls in (common.outcomes() - before).items():
         kernels.setdefault(rule, {})[reason] = calls
     return {"cases": len(errors), "error": max(errors, default=float("inf")), "kernels": kernels}
 
@@ -130,16 +106,16 @@ def main():
     parser.add_argument("--table", type=Path, help="a Markdown file to write")
     arguments = parser.parse_args()
     published.refuse_to_overwrite(parser, arguments.table)
-    beside_stock.quietly()
+    common.quietly()
     torch.set_num_threads(1)
 
-    expected = {name: stock_results(name) for name in arguments.types}
-    beside_stock.start(arguments.device)
+    expected = {name: common.stock_results(name, CASES, step) for name in arguments.types}
+    common.start(arguments.device)
     rows = {name: compare(name, expected.pop(name), arguments.device) for name in arguments.types}
 
     Path("sweep.json").write_text(json.dumps(rows, indent=1))
     if arguments.table:
-        command = " ".join(["python tests/patches/transformers/scripts/sweep.py", *sys.argv[1:]])
+        command = " ".join(["python tools/sweeps/kernels.py", *sys.argv[1:]])
         arguments.table.write_text(table(rows, command))
     ran = published.runnable(rows, TABLE)
     differing = {name: row["error"] for name, row in ran.items() if row["error"] > TOLERANCE}

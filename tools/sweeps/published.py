@@ -6,7 +6,7 @@ from pathlib import Path
 import transformers
 from packaging.version import Version
 
-DOCS = Path(__file__).parents[4] / "docs"
+DOCS = Path(__file__).resolve().parents[2] / "docs"
 LEAST_SHARE = 0.9
 
 

@@ -4,13 +4,13 @@ from functools import partial
 from itertools import accumulate
 from types import MethodType
 
-import models
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
-from train import Run
 
 import autopatch
 import fake_cann
+from megatron_cases import models
+from megatron_cases.train import Run
 
 _ATTENTION = "megatron.core.transformer.dot_product_attention:DotProductAttention.forward"
 _BLOCK = "megatron.core.transformer.transformer_block:TransformerBlock.forward"

@@ -6,11 +6,12 @@ import os
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from layout_table import RELEASE
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.utils import get_batch_on_this_cp_rank
+
+from megatron_cases.layout_table import RELEASE
 
 VOCABULARY = 32
 # Keys of a description that are not fields of the config.

@@ -5,10 +5,8 @@ import os
 import sys
 from pathlib import Path
 
-import models
 import torch
 import torch.distributed as dist
-from layout_table import LAYOUTS, MODELS, RESUMES, SPLIT_LAYOUTS
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
@@ -16,6 +14,9 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
+
+from megatron_cases import models
+from megatron_cases.layout_table import LAYOUTS, MODELS, RESUMES, SPLIT_LAYOUTS
 
 STEPS, BATCH, MICRO_BATCH, LENGTH = 3, 8, 2, 16
 

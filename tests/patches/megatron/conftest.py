@@ -1,32 +1,25 @@
-from pathlib import Path
-
 import pytest
 
-import checks
+from megatron_cases import STOCK_OPTIONS, megatron
 from support import Project
 
-SCRIPTS = Path(__file__).parent / "scripts"
-# Stock Megatron on a CPU, with only the rules without which experts, latent attention or checkpoints raise.
-STOCK = {
-    "AUTOPATCH_DISABLE": "kernels*,megatron*",
-    "AUTOPATCH_ENABLE": "megatron-fallbacks.router-gemm,megatron-fallbacks.te-layers,"
-    "megatron-fallbacks.quantized-tensor,megatron-fallbacks.checkpoint-format,"
-    "megatron-layers.head-sizes,megatron-layers.expert-bias",
-}
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """Holds the weights and the figures of stock Megatron on one rank."""
+    project = Project(tmp_path_factory.mktemp("reference"))
+    project.fork(megatron(*STOCK_OPTIONS), "-m", "megatron_cases.train", "reference", ranks=1).ok()
+    return project
 
 
 @pytest.fixture(scope="session")
-def launch():
-    def launch(project, script, *arguments, ranks=1, stock=False, **variables):
-        environment = {"AUTOPATCH_DEVICE": "cpu", **checks.ON_PATH, **(STOCK if stock else {}), **variables}
-        return project.start("runner", SCRIPTS / script, *arguments, ranks=ranks, env=environment, timeout=600)
+def launch(reference, tmp_path_factory):
+    """Runs a script in a new folder, which has the reference's weights."""
+
+    def launch(interpreter, *arguments, ranks):
+        project = Project(tmp_path_factory.mktemp("megatron"))
+        (project.folder / "weights").symlink_to(reference.folder / "weights")
+        project.fork(interpreter, *arguments, ranks=ranks, timeout=600).ok()
+        return project
 
     return launch
-
-
-@pytest.fixture(scope="session")
-def folder(tmp_path_factory, launch):
-    """Holds the weights and the figures of stock Megatron on one rank."""
-    project = Project(tmp_path_factory.mktemp("layouts"))
-    launch(project, "train.py", "reference", stock=True).ok()
-    return project

@@ -1,23 +1,34 @@
-"""Each check computes something twice: first on stock megatron-core, which saves it, and then patched.
+"""Each test runs twice: first on stock megatron-core, which saves its results, and then patched.
 
-Where stock lacks a feature, its side of the check reaches the same result by plainer means.
+Where stock lacks a feature, its side of the test reaches the same result by plainer means.
 """
 
-import os
 import random
-import sys
 
-import models
+import pytest
 import torch
-from layout_table import HAS_MORE, MODELS, RELEASE
-from megatron.core.inference.contexts import StaticInferenceContext
-from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.transformer.dot_product_attention import DotProductAttention
-from megatron.core.transformer.enums import AttnMaskType
 
-import checks
+import autopatch
+from megatron_cases import STOCK_OPTIONS
+from megatron_cases.layout_table import HAS_MORE, MODELS, RELEASE
+from patched import IS_CHILD, IS_STOCK
+from stock import on_stock
 
-STOCK = sys.argv[1:] == ["stock"]
+if IS_CHILD:  # Megatron is slow to import, and parts of it need the rules
+    from megatron.core.inference.contexts import StaticInferenceContext
+    from megatron.core.packed_seq_params import PackedSeqParams
+    from megatron.core.transformer.dot_product_attention import DotProductAttention
+    from megatron.core.transformer.enums import AttnMaskType
+
+    from megatron_cases import models
+
+pytestmark = pytest.mark.patched(ranks=1, library="megatron", stock=STOCK_OPTIONS)
+VARIANTS = [
+    pytest.param("kernels", marks=pytest.mark.patched(options=["--strict", "--check"])),
+    pytest.param("no kernels", marks=pytest.mark.patched(options=["--strict", "--disable=kernels*"])),
+]
+
+
 # The names of the norms that Transformer Engine keeps inside linear layers.
 TE_NAMES = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
@@ -25,14 +36,29 @@ TE_NAMES = {
 }
 
 
+@pytest.fixture(scope="module", autouse=True, params=VARIANTS)
+def variant(request):
+    """Afterwards, the kernels must have been used and checked, or not at all. --strict stops at a mismatch."""
+    yield
+    if IS_STOCK:
+        return
+    trained(build(**MODELS["dense"]))  # whichever tests were selected
+    decoded(build(**MODELS["dense"]).eval(), [4, 1])
+    report, kernels = autopatch.status(), {"attention", "rms-norm", *["rotate-once"] * (RELEASE >= 16)}
+    calls = {entry["id"]: entry["calls"] for entry in report["rules"]}
+    used = {name for name in kernels if calls[f"kernels-megatron.{name}"]}
+    checked = {entry["rule"].partition(".")[2] for entry in report["checks"] if entry["calls"]}
+    assert used == checked == (kernels if request.param == "kernels" else set())
+
+
+@pytest.fixture(autouse=True)
+def started():
+    models.start()
+
+
 def agree(name, found, tolerance=2e-5):
-    path = f"stock/{name}.pt"
-    if STOCK:
-        os.makedirs("stock", exist_ok=True)
-        return torch.save(found, path)
-    torch.testing.assert_close(
-        found, torch.load(path), rtol=tolerance, atol=tolerance, msg=lambda text: f"{name}: {text}"
-    )
+    expected = on_stock(found, name)
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, msg=lambda text: f"{name}: {text}")
 
 
 def local_name(name):
@@ -65,7 +91,7 @@ def build(**description):
 
 
 def ours(**choices):
-    return {} if STOCK else choices
+    return {} if IS_STOCK else choices
 
 
 def future(queries, keys):
@@ -79,7 +105,7 @@ def left_padding(length, *counts):
 # Specs and norms.
 
 
-def check_norms_in_every_place_and_spec():
+def test_norms_in_every_place_and_spec():
     for normalization in ("LayerNorm", "RMSNorm"):
         for spec in ("local", "te"):
             for zero_centered in (False, True):
@@ -88,13 +114,13 @@ def check_norms_in_every_place_and_spec():
                 agree(f"{normalization} {spec} {zero_centered}", trained(model))
 
 
-def check_norms_in_bf16():
+def test_norms_in_bf16():
     for normalization in ("LayerNorm", "RMSNorm"):
         model = build(normalization=normalization, bf16=True).bfloat16()
         agree(f"{normalization} bf16", trained(model, length=8), tolerance=0.06)
 
 
-def check_local_checkpoints_have_the_stock_keys():
+def test_local_checkpoints_have_the_stock_keys():
     for name in ("dense", "classic", "moe", "mla"):
         model = build(**MODELS[name])
         shards = model.sharded_state_dict()
@@ -102,8 +128,8 @@ def check_local_checkpoints_have_the_stock_keys():
         agree(f"keys {name}", torch.tensor(list(repr([list(model.state_dict()), described]).encode())))
 
 
-def check_the_te_specs_of_other_models():
-    checks.need("megatron-core>=0.16")
+@pytest.mark.needs("megatron-core>=0.16")
+def test_the_te_specs_of_other_models():
     from megatron.core.models.bert import bert_layer_specs as bert
     from megatron.core.models.bert.bert_model import BertModel
     from megatron.core.models.vision import vit_layer_specs as vit
@@ -114,14 +140,14 @@ def check_the_te_specs_of_other_models():
         output.square().mean().backward()
         return [output, {local_name(name): p.grad for name, p in model.named_parameters() if p.grad is not None}]
 
-    spec = bert.bert_layer_local_spec if STOCK else bert.get_bert_layer_with_transformer_engine_spec()
+    spec = bert.bert_layer_local_spec if IS_STOCK else bert.get_bert_layer_with_transformer_engine_spec()
     model = filled(BertModel(models.make_config(), 0, spec, models.VOCABULARY, 16).cuda())
     real = ~left_padding(16, 5, 0).flip(-1)[:, 0, 0]
     agree("bert", with_gradients(model, model(models.tokens(2, 16), real.long())[0][real]))
 
-    spec = vit.get_vit_layer_with_local_spec() if STOCK else vit.get_vit_layer_with_transformer_engine_spec()
+    spec = vit.get_vit_layer_with_local_spec() if IS_STOCK else vit.get_vit_layer_with_transformer_engine_spec()
     spec.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.no_mask
-    norms = {"ln_pre_impl": WrappedTorchNorm} if STOCK else {}
+    norms = {"ln_pre_impl": WrappedTorchNorm} if IS_STOCK else {}
     model = filled(CLIPViTModel(models.make_config(), spec, img_h=28, img_w=28, **norms).cuda())
     models.seed(1)
     agree("vit", with_gradients(model, model(torch.randn(2, 3, 28, 28, device="cuda"))))
@@ -130,20 +156,20 @@ def check_the_te_specs_of_other_models():
 # Latent attention and experts.
 
 
-def check_latent_attention_trains():
+def test_latent_attention_trains():
     for index, sizes in enumerate(
         [{}, {"v_head_dim": 16}, {"q_lora_rank": None, "qk_layernorm": RELEASE < 21}, {"rope_type": "yarn"}]
     ):
         agree(f"mla {index}", trained(build(**{**MODELS["mla"], **sizes}), length=150))
 
 
-def check_sequential_experts():
+def test_sequential_experts():
     for name in ("moe", "moe with bias"):
         description = {**MODELS[name], "moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0.1}
         agree(name, trained(build(**description, **ours(spec="te", moe_permute_fusion=True))))
 
 
-def check_grouped_experts_under_te_names():
+def test_grouped_experts_under_te_names():
     def sequential_name(name):
         for index in "0123":
             for kind in ("weight", "bias"):
@@ -163,23 +189,23 @@ def check_grouped_experts_under_te_names():
 # Memory settings.
 
 
-def check_norm_recompute():
+def test_norm_recompute():
     for name in ("dense", "classic", "moe", "mla"):
         description = {**MODELS[name], "hidden_dropout": 0.1, "attention_dropout": 0.1}
         for spec in ("local", "te")[: 1 if name == "mla" else 2]:
             agree(f"recompute {name} {spec}", trained(build(**description, **ours(spec=spec, recompute_norm=True))))
 
 
-def check_norm_recompute_after_a_frozen_embedding():
+def test_norm_recompute_after_a_frozen_embedding():
     for spec in ("local", "te"):
         model = build(**ours(spec=spec, recompute_norm=True))
         model.embedding.requires_grad_(False)
         agree(f"frozen {spec}", trained(model))
 
 
-def check_noop_layers():
+def test_noop_layers():
     def without_gaps(name):
-        return name if STOCK else name.replace("layers.1.", "layers.0.").replace("layers.3.", "layers.1.")
+        return name if IS_STOCK else name.replace("layers.1.", "layers.0.").replace("layers.3.", "layers.1.")
 
     model = filled(build(**ours(num_layers=5, noop_layers="0,2,4")), without_gaps)
     agree("noop", trained(model, rename=without_gaps))
@@ -203,7 +229,7 @@ def attention(queries, keys, mask, kind="causal", flag=None, layer=3, seed=0, fo
     return [output, *torch.autograd.grad(output, [*inputs, *module.parameters()], weights)]
 
 
-def check_attention_on_random_configurations():
+def test_attention_on_random_configurations():
     for seed in range(60):
         pick = random.Random(seed)
         length = pick.choice([1, 2, 9, 128, 129, 300])
@@ -228,44 +254,45 @@ def check_attention_on_random_configurations():
         agree(f"attention {seed}", attention(length, length, mask, seed=seed, **description))
 
 
-def check_causality_from_the_module_or_the_flag():
+def test_causality_from_the_module_or_the_flag():
     for index, (kind, flag) in enumerate([("no_mask", "causal"), ("causal", "no_mask"), ("padding_causal", None)]):
-        agree(f"flag {index}", attention(9, 9, future(9, 9) if STOCK else None, kind, flag))
+        agree(f"flag {index}", attention(9, 9, future(9, 9) if IS_STOCK else None, kind, flag))
 
 
-def check_padding_beside_causality():
+def test_padding_beside_causality():
     padding = left_padding(200, 0, 30).flip(-1)
     for kind in ("causal", "padding_causal"):
-        agree(f"padded {kind}", attention(200, 200, padding | future(200, 200) if STOCK else padding, kind))
+        agree(f"padded {kind}", attention(200, 200, padding | future(200, 200) if IS_STOCK else padding, kind))
 
 
-def check_padding_beside_a_window():
-    checks.need("megatron-core>=0.16")
+@pytest.mark.needs("megatron-core>=0.16")
+def test_padding_beside_a_window():
     padding, too_old = left_padding(200, 0, 3).flip(-1), future(200, 200).mT.tril(-7)
-    mask = padding | future(200, 200) | too_old if STOCK else padding
+    mask = padding | future(200, 200) | too_old if IS_STOCK else padding
     agree("padded window", attention(200, 200, mask, **ours(window_size=(6, 0))))
 
 
-def check_a_window_that_is_open_on_one_side():
-    checks.need("megatron-core>=0.16")
-    agree("open window", attention(40, 40, None, window_size=(40 if STOCK else -1, 2)))
+@pytest.mark.needs("megatron-core>=0.16")
+def test_a_window_that_is_open_on_one_side():
+    agree("open window", attention(40, 40, None, window_size=(40 if IS_STOCK else -1, 2)))
 
 
-def check_an_open_window_and_te_keep_causality():
-    checks.need("megatron-core>=0.16")
+@pytest.mark.needs("megatron-core>=0.16")
+def test_an_open_window_and_te_keep_causality():
     for spec, window, meant in [("local", (5, -1), (5, 0)), ("local", (-1, -1), None), ("te", (5, 3), (5, 0))]:
         agree(
-            f"causal window {spec} {window}", trained(build(window_size=meant if STOCK else window, **ours(spec=spec)))
+            f"causal window {spec} {window}",
+            trained(build(window_size=meant if IS_STOCK else window, **ours(spec=spec))),
         )
 
 
-def check_bias():
+def test_bias():
     for index, shape in enumerate([(1, 4, 150, 150), (2, 4, 1, 150), (1, 1, 150, 150)]):
         bias = torch.randn(shape, generator=torch.Generator().manual_seed(1)).cuda().requires_grad_()
 
         def forward(module, *inputs, bias=bias):
             module.register_parameter("bias", torch.nn.Parameter(bias))
-            if not STOCK:
+            if not IS_STOCK:
                 return module(*inputs, None, attention_bias=module.bias)
             module.scale_mask_softmax.register_forward_pre_hook(lambda _, given: (given[0] + module.bias, *given[1:]))
             return module(*inputs, None)
@@ -273,13 +300,13 @@ def check_bias():
         agree(f"bias {index}", attention(150, 150, None, forward=forward))
 
 
-def check_packed_sequences():
+def test_packed_sequences():
     lengths = [5, 1, 140, 9]
     for name, padded in [("dense", lengths), ("dense", [8, 4, 140, 12]), ("mla", lengths)][: 2 + HAS_MORE]:
         for spec in ("local", "te")[: 1 if name == "mla" else 2]:
             model = build(**MODELS[name], **ours(spec=spec))
             tokens = models.tokens(1, sum(padded))
-            if STOCK:
+            if IS_STOCK:
                 rows = [row[:, :n] for row, n in zip(tokens.split(padded, 1), lengths, strict=True)]
                 pieces = [model(row, models.positions(row), None) for row in rows]
             else:
@@ -292,12 +319,12 @@ def check_packed_sequences():
             agree(f"packed {name} {spec} {padded}", [pieces, gradients])
 
 
-def check_te_attention_ignores_a_placeholder_mask():
+def test_te_attention_ignores_a_placeholder_mask():
     for index, mask in enumerate([torch.ones(2, 1, 24, 24, dtype=torch.bool), ~future(24, 24), torch.ones(2, 24)]):
-        agree(f"placeholder {index}", trained(build(**ours(spec="te")), mask=None if STOCK else mask.cuda()))
+        agree(f"placeholder {index}", trained(build(**ours(spec="te")), mask=None if IS_STOCK else mask.cuda()))
 
 
-def check_attention_under_autocast():
+def test_attention_under_autocast():
     with torch.autocast("cuda", torch.bfloat16):
         agree("autocast", attention(150, 150, None, window_size=(20, 0) if HAS_MORE else None), tolerance=0.06)
 
@@ -308,7 +335,7 @@ def check_attention_under_autocast():
 @torch.no_grad()
 def decoded(model, chunks, padding=None, rows=2):
     tokens = models.tokens(2, sum(chunks))
-    if STOCK:
+    if IS_STOCK:
         mask = None if padding is None else padding | future(sum(chunks), sum(chunks))
         return model(tokens, models.positions(tokens), mask)
     context, pieces = StaticInferenceContext(rows, sum(chunks) + 3), []
@@ -322,7 +349,7 @@ def decoded(model, chunks, padding=None, rows=2):
     return torch.cat(pieces, 1)
 
 
-def check_decoding_with_a_cache():
+def test_decoding_with_a_cache():
     descriptions = {
         **{name: MODELS[name] for name in ("dense", "classic", "moe", "mla")},
         "te": {**MODELS["dense"], **ours(spec="te", flash_decode=True, apply_rope_fusion=True)},
@@ -337,17 +364,11 @@ def check_decoding_with_a_cache():
             agree(f"decode {name} {chunks}", decoded(build(**description).eval(), chunks, rows=3))
 
 
-def check_decoding_a_padded_batch():
+def test_decoding_a_padded_batch():
     for name in ("dense", "mla"):
         logits = decoded(build(**MODELS[name]).eval(), [4, 6, 1, 1], left_padding(12, 5, 0))
         agree(f"decode padded {name}", [logits[0, 5:], logits[1]])
 
 
-def check_gradients_in_evaluation_mode():
+def test_gradients_in_evaluation_mode():
     agree("evaluation", trained(build(**MODELS["dense"], attention_dropout=0.5).eval()))
-
-
-if __name__ == "__main__":
-    models.start()
-    checks.run(globals())
-    torch.distributed.destroy_process_group()

@@ -5,20 +5,30 @@ import inspect
 import sys
 import types
 
-import models
 import pytest
 import torch
-from layout_table import HAS_MORE, MODELS, OFFSETS
-from megatron.core import tensor_parallel
-from megatron.core.fusions.fused_layer_norm import FusedLayerNorm
-from megatron.core.models.gpt import gpt_layer_specs
-from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
-from megatron.core.transformer.torch_norm import L2Norm
 from torch.utils.data import DataLoader
 
 import autopatch
-import checks
+from megatron_cases.layout_table import HAS_MORE, MODELS, OFFSETS
+from patched import IS_CHILD
+
+if IS_CHILD:  # Megatron is slow to import, and parts of it need the rules
+    from megatron.core import tensor_parallel
+    from megatron.core.fusions.fused_layer_norm import FusedLayerNorm
+    from megatron.core.models.gpt import gpt_layer_specs
+    from megatron.core.packed_seq_params import PackedSeqParams
+    from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+    from megatron.core.transformer.torch_norm import L2Norm
+
+    from megatron_cases import models
+
+pytestmark = pytest.mark.patched(ranks=1, library="megatron")
+
+
+@pytest.fixture(autouse=True)
+def started():
+    models.start()
 
 
 def logits_of(model, length=16, batch=2, mask=None, **keywords):
@@ -49,7 +59,7 @@ def calls(rule):
 # Specs.
 
 
-def check_every_norm_is_ours():
+def test_every_norm_is_ours():
     for block_spec in (False, True):
         model = models.make_model(num_layers=1, normalization="RMSNorm", qk_layernorm=True, block_spec=block_spec)
         before = calls("kernels-megatron.rms-norm")
@@ -57,13 +67,13 @@ def check_every_norm_is_ours():
         assert calls("kernels-megatron.rms-norm") - before == 5  # input, query, key, pre-MLP and final
 
 
-def check_spec_arguments_are_passed_on():
+def test_spec_arguments_are_passed_on():
     for build in (gpt_layer_specs.get_gpt_layer_local_spec, gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec):
         assert build(qk_l2_norm=True).submodules.self_attention.submodules.q_layernorm is L2Norm
         assert "MoELayer" in repr(build(num_experts=2).submodules.mlp)
 
 
-def check_te_layers_are_real_and_keep_their_names():
+def test_te_layers_are_real_and_keep_their_names():
     te = gpt_layer_specs if models.RELEASE < 13 else sys.modules["megatron.core.extensions.transformer_engine"]
     for name in ("TELinear", "TEDotProductAttention", "TEColumnParallelGroupedLinear", "TEColumnParallelLinear"):
         assert inspect.isclass(getattr(te, name)) and issubclass(getattr(te, name), torch.nn.Module)
@@ -77,15 +87,15 @@ def check_te_layers_are_real_and_keep_their_names():
     }
 
 
-def check_te_extra_state_loads():
+def test_te_extra_state_loads():
     model = models.make_model(**MODELS["moe"], spec="te", moe_grouped_gemm=True)
     places = ["final_layernorm", "layers.0.self_attention.core_attention", "layers.0.mlp.experts.linear_fc1"]
     extra = {f"decoder.{place}._extra_state": torch.empty(0, dtype=torch.uint8) for place in places}
     assert tuple(model.load_state_dict({**model.state_dict(), **extra})) == ([], [])
 
 
-def check_te_op_fuser_and_multi_token_prediction_build():
-    checks.need("megatron-core>=0.16")
+@pytest.mark.needs("megatron-core>=0.16")
+def test_te_op_fuser_and_multi_token_prediction_build():
     config = models.make_config(num_layers=1, mtp_num_layers=1, mtp_loss_scaling_factor=0.1)
     spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(use_te_op_fuser=True)
     extra = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, use_transformer_engine=True)
@@ -94,13 +104,13 @@ def check_te_op_fuser_and_multi_token_prediction_build():
     assert all(parameter.grad.any() for name, parameter in model.mtp.named_parameters() if "weight" in name)
 
 
-def check_megatrons_own_fused_norm_needs_no_apex():
+def test_megatrons_own_fused_norm_needs_no_apex():
     norm = FusedLayerNorm(models.make_config(layernorm_zero_centered_gamma=True, persist_layer_norm=True), 1024).cuda()
     x = torch.randn(3, 1024, device="cuda")
     torch.testing.assert_close(norm(x), torch.nn.functional.layer_norm(x, [1024]))
 
 
-def check_zero_centred_gamma_keeps_its_precision_in_bf16():
+def test_zero_centred_gamma_keeps_its_precision_in_bf16():
     norm = gpt_layer_specs.TENorm(
         models.make_config(normalization="RMSNorm", layernorm_zero_centered_gamma=True, bf16=True), 4096
     )
@@ -113,7 +123,7 @@ def check_zero_centred_gamma_keeps_its_precision_in_bf16():
 # Switches.
 
 
-def check_a_switch_that_is_set_late_falls_back():
+def test_a_switch_that_is_set_late_falls_back():
     config = models.make_config(bf16=True)
     config.masked_softmax_fusion = config.apply_rope_fusion = config.gradient_accumulation_fusion = True
     model = models.make_model(config).bfloat16()
@@ -122,7 +132,7 @@ def check_a_switch_that_is_set_late_falls_back():
     assert model.output_layer.weight.grad.any()
 
 
-def check_what_cannot_work_is_refused_at_construction():
+def test_what_cannot_work_is_refused_at_construction():
     refused = {
         "fp8='hybrid' needs Transformer Engine": {"fp8": "hybrid"},
         "qk_clip=True needs Transformer Engine": {"qk_clip": True},
@@ -148,7 +158,7 @@ def check_what_cannot_work_is_refused_at_construction():
 # Attention.
 
 
-def check_no_score_matrix_is_kept():
+def test_no_score_matrix_is_kept():
     padding = torch.zeros(2, 1, 1, 512, dtype=torch.bool, device="cuda")
     for description, mask in [
         ({}, None), ({}, padding), ({"attention_dropout": 0.1}, None), (OFFSETS, None),
@@ -158,7 +168,7 @@ def check_no_score_matrix_is_kept():
         assert largest < 512 * 512 * 4, description
 
 
-def check_a_hook_on_the_weights_still_sees_them():
+def test_a_hook_on_the_weights_still_sees_them():
     model, seen = models.make_model(num_layers=1), []
     softmax = model.decoder.layers[0].self_attention.core_attention.scale_mask_softmax
     softmax.register_forward_hook(lambda _module, _inputs, weights: seen.append(weights.shape))
@@ -166,7 +176,7 @@ def check_a_hook_on_the_weights_still_sees_them():
     assert seen == [(2, 4, 16, 16)]
 
 
-def check_bad_attention_inputs_name_the_rule():
+def test_bad_attention_inputs_name_the_rule():
     model = models.make_model(num_layers=1, positions="learned_absolute")
     edges = torch.tensor([0, 9, 20], device="cuda")
     for message, keywords in {
@@ -179,7 +189,7 @@ def check_bad_attention_inputs_name_the_rule():
             logits_of(model, **keywords)
 
 
-def check_recompute_repeats_the_dropout_of_long_sequences():
+def test_recompute_repeats_the_dropout_of_long_sequences():
     def gradients(**description):
         models.seed(3)
         model = models.make_model(num_layers=2, attention_dropout=0.3, hidden_dropout=0.1, **description)
@@ -194,7 +204,7 @@ def check_recompute_repeats_the_dropout_of_long_sequences():
 # Memory settings.
 
 
-def check_norm_recompute_frees_two_outputs_a_layer():
+def test_norm_recompute_frees_two_outputs_a_layer():
     for spec in ("local", "te"):
         description = {"normalization": "RMSNorm", "spec": spec}
         plain = sum(kept_for_backward(models.make_model(**description)))
@@ -204,7 +214,7 @@ def check_norm_recompute_frees_two_outputs_a_layer():
             assert plain - sum(kept_for_backward(model)) == 2 * count * (output + statistic), (spec, count)
 
 
-def check_norm_recompute_chooses_layers_that_keep_something():
+def test_norm_recompute_chooses_layers_that_keep_something():
     two = {"recompute_norm": True, "recompute_norm_num_layers": 2}
     block = {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 1}
     assert recomputing(models.make_model(recompute_norm=True)) == [1, 2, 3, 4]
@@ -213,7 +223,7 @@ def check_norm_recompute_chooses_layers_that_keep_something():
     assert recomputing(models.make_model(recompute_norm_num_layers=2)) == []
 
 
-def check_noop_layers_hold_nothing_and_leave_the_spec_alone():
+def test_noop_layers_hold_nothing_and_leave_the_spec_alone():
     config = models.make_config(noop_layers="0,3")
     spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_transformer_engine=False)
     padded = models.GPTModel(copy.deepcopy(config), spec, models.VOCABULARY, 16)
@@ -222,7 +232,7 @@ def check_noop_layers_hold_nothing_and_leave_the_spec_alone():
     assert all(layer.state_dict() for layer in whole.decoder.layers)
 
 
-def check_global_arguments_count_and_the_config_beats_them():
+def test_global_arguments_count_and_the_config_beats_them():
     # megatron.training is not in the wheel; this is the one name of it that is read.
     holder = sys.modules["megatron.training.global_vars"] = types.ModuleType("global_vars")
     holder._GLOBAL_ARGS = types.SimpleNamespace(recompute_norm=True, recompute_norm_num_layers=None, noop_layers={1})
@@ -240,7 +250,7 @@ def draws(seed, count=4):
     return torch.rand(count, generator=torch.Generator().manual_seed(seed))
 
 
-def check_forked_streams_are_apart_and_go_on():
+def test_forked_streams_are_apart_and_go_on():
     models.seed(3)
     tracker, found = tensor_parallel.get_cuda_rng_tracker(), {}
     for _ in range(2):
@@ -251,7 +261,7 @@ def check_forked_streams_are_apart_and_go_on():
     assert all(torch.equal(torch.cat(parts), draws(seed)) for seed, parts in found.items())
 
 
-def check_seeding_the_device_keeps_the_hosts_seed():
+def test_seeding_the_device_keeps_the_hosts_seed():
     torch.manual_seed(11)
     tensor_parallel.model_parallel_cuda_manual_seed(22)
     host, device, state = torch.rand(2), torch.rand(4, device="cuda"), torch.get_rng_state()
@@ -262,7 +272,7 @@ def check_seeding_the_device_keeps_the_hosts_seed():
     assert torch.equal(torch.rand(4), draws(33))
 
 
-def check_host_weights_and_shuffles_follow_the_hosts_seed():
+def test_host_weights_and_shuffles_follow_the_hosts_seed():
     def drawn(host, device):
         torch.manual_seed(host)
         tensor_parallel.model_parallel_cuda_manual_seed(device)
@@ -274,16 +284,17 @@ def check_host_weights_and_shuffles_follow_the_hosts_seed():
     assert all(one != other for one, other in zip(drawn(11, 22), drawn(12, 22), strict=True))
 
 
-def check_a_data_loader_does_not_move_the_devices_stream():
+def test_a_data_loader_does_not_move_the_devices_stream():
     models.seed(3)
     seeds = {iter(DataLoader(range(4)))._base_seed for _ in range(3)}
     assert len(seeds) == 3 and torch.equal(torch.rand(4, device="cuda"), draws(3))
 
 
-# Last, as it leaves two rules in place.
+# Experts.
 
 
-def check_experts_can_keep_the_stock_forward():
+@pytest.mark.patched(alone=True)  # it leaves two rules in place
+def test_experts_can_keep_the_stock_forward():
     callers = set()
 
     def watch(original):
@@ -302,9 +313,3 @@ def check_experts_can_keep_the_stock_forward():
         outputs.append(logits_of(models.make_model(**MODELS["moe"], stock_expert_linears=stock)))
         assert len(callers) == (2 if stock else 4) and any(is_expert for _, is_expert in callers) != stock
     assert torch.equal(*outputs)
-
-
-if __name__ == "__main__":
-    models.start()
-    checks.run(globals())
-    torch.distributed.destroy_process_group()

@@ -1,66 +1,47 @@
 """Under --cp, a script trains as it does unsplit. test_layouts.py has its own context_parallel_size with no option."""
 
-import runpy
-from pathlib import Path
+from functools import cache
 
 import pytest
 
-import checks
-from support import Project
+from megatron_cases import SPLIT_IN_FOUR, SPLIT_IN_TWO, megatron
+from megatron_cases.layout_table import SPLIT_LAYOUTS as LAYOUTS
+from megatron_cases.layout_table import largest_error
+from support import SCRIPTS
 
-SCRIPTS = Path(__file__).parent / "scripts"
-TABLE = runpy.run_path(str(SCRIPTS / "layout_table.py"))
-LAYOUTS, largest_error = TABLE["SPLIT_LAYOUTS"], TABLE["largest_error"]
-CHECKS = checks.names_in(SCRIPTS / "split_checks.py")
-ON_FOUR = [name for name in CHECKS if name.endswith(("head_counts", "packed_sequences", "one_layer", "caught"))]
-# name: (ranks, --cp, --set, --disable, the parts of split.py)
+TOWERS = ["-m", "megatron_cases.three_towers"]
+IN_PAIRS = ("--cp=2", "--set=cp.vit=1")
+# name: (ranks, options, the parts of megatron_split.py)
 LAUNCHES = {
-    "2 ranks": (2, 2, "cp.vit=1", "kernels*", ["layouts", *CHECKS]),
-    "4 ranks in pairs": (4, 2, "cp.vit=1", "", ["layouts", "tensor"]),
-    "4 ranks": (4, 4, "cp.vit=1,cp.audio=2", "", ["reversed", *ON_FOUR]),
+    "2 ranks": (2, SPLIT_IN_TWO, ["layouts"]),
+    "4 ranks in pairs": (4, IN_PAIRS, ["layouts", "tensor"]),
+    "4 ranks": (4, SPLIT_IN_FOUR, ["reversed"]),
 }
-
 TOWERS_IMPORT = pytest.mark.needs("megatron-core>=0.16")  # before, the ViT's specs import Transformer Engine
-pytestmark = pytest.mark.xdist_group("megatron layouts")
+pytestmark = pytest.mark.xdist_group("megatron split")
 
 
 @pytest.fixture(scope="module")
-def launched(folder, launch):
-    projects = {}
-
+def launched(launch):
+    @cache
     def project_of(name):
-        if name not in projects:
-            ranks, size, settings, disabled, parts = LAUNCHES[name]
-            projects[name] = project = Project(folder.folder / name)
-            (project.folder / "weights").symlink_to(folder.folder / "weights")
-            variables = {"AUTOPATCH_CP": size, "AUTOPATCH_SET": settings, "AUTOPATCH_DISABLE": disabled}
-            launch(project, "split.py", *parts, ranks=ranks, **variables).ok()
-        return projects[name]
+        ranks, options, parts = LAUNCHES[name]
+        return launch(megatron(*options), SCRIPTS / "megatron_split.py", *parts, ranks=ranks)
 
     return project_of
 
 
 @pytest.fixture(scope="module")
-def unsplit_towers(folder, launch):
-    launch(folder, "three_towers.py", ranks=1).ok()
-    return folder.report("towers.json")
+def unsplit_towers(launch):
+    return launch(megatron(), *TOWERS, ranks=1).report("towers.json")
 
 
 @pytest.mark.slow(ranks="4")
 @pytest.mark.parametrize(("name", "ranks", "model"), [(name, *layout[:2]) for name, layout in LAYOUTS.items()])
 @TOWERS_IMPORT
-def test_layout(folder, launched, name, ranks, model):
+def test_layout(reference, launched, name, ranks, model):
     found = launched("2 ranks" if ranks == 2 else "4 ranks in pairs").report("split.json")[name]
-    assert largest_error(found, folder.report("reference1.json")[model]) < (0.02 if model == "bf16" else 5e-6)
-
-
-@pytest.mark.parametrize(
-    ("name", "check"), [(name, part) for name in LAUNCHES for part in LAUNCHES[name][4] if part in CHECKS]
-)
-@TOWERS_IMPORT
-def test_beside_the_unsplit_model(launched, name, check):
-    for rank in range(LAUNCHES[name][0]):
-        checks.assert_passed(launched(name).report(f"results{rank or ''}.json")[check])
+    assert largest_error(found, reference.report("reference1.json")[model]) < (0.02 if model == "bf16" else 5e-6)
 
 
 @pytest.mark.slow(name="4 ranks in pairs")
@@ -98,8 +79,8 @@ def test_pipeline_stages_pool_their_towers(launched):
 
 
 @TOWERS_IMPORT
-def test_three_towers_on_the_npu(project, launch, npu, unsplit_towers):
-    launch(project, "three_towers.py", ranks=2, AUTOPATCH_CP=2, AUTOPATCH_SET="cp.vit=1", **npu.env).ok()
+def test_three_towers_on_the_npu(launch, npu, unsplit_towers):
+    project = launch(megatron(*IN_PAIRS, target=npu), *TOWERS, ranks=2)
     assert largest_error(project.report("towers.json"), unsplit_towers) < (1e-4 if npu.is_fake else 1e-2)
     report = project.report()
     split = {entry["layer"]: entry["fused"] for entry in report["layers"] if entry["rule"].startswith("context")}
@@ -107,9 +88,11 @@ def test_three_towers_on_the_npu(project, launch, npu, unsplit_towers):
 
 
 @pytest.mark.needs("megatron-core<0.16")
-def test_layouts_without_the_towers(folder, launch):
+def test_layouts_without_the_towers(reference, launch):
     names = [name for name, layout in LAYOUTS.items() if layout[0] == 2]
-    launch(folder, "train.py", "layout", *names, ranks=2, AUTOPATCH_CP=2).ok()
-    for name, found in folder.report("layout2.json").items():
+    project = launch(megatron("--cp=2"), "-m", "megatron_cases.train", "layout", *names, ranks=2)
+    for name, found in project.report("layout2.json").items():
         model = LAYOUTS[name][1]
-        assert largest_error(found, folder.report("reference1.json")[model]) < (0.02 if model == "bf16" else 5e-6), name
+        assert largest_error(found, reference.report("reference1.json")[model]) < (0.02 if model == "bf16" else 5e-6), (
+            name
+        )

@@ -2,11 +2,11 @@
 
 import pytest
 
-from support import ROOT
 from targets import CPU
 
 BUILD = """
-import torch, models
+import torch
+from megatron_cases import models
 from megatron.core.datasets.utils import compile_helpers
 
 if models.RELEASE > 12:
@@ -23,8 +23,8 @@ NO_DRIVER = "raise OSError('libcuda.so.1: cannot open shared object file')"
 
 def test_an_extension_that_cannot_load_is_done_without(project):
     project.write({"transformer_engine/__init__.py": NO_DRIVER, "apex/__init__.py": "", "main.py": BUILD})
-    path = {"PYTHONPATH": ROOT / "tests/patches/megatron/scripts", "AUTOPATCH_DEVICE": "cpu"}
-    assert project.start("runner", "main.py", ranks=1, env=path).words == ["trained"]
+    one_rank = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
+    assert project.start("runner", "main.py", env={**CPU.env, **one_rank}).words == ["trained"]
     assert project.entry("megatron-fallbacks.hide-unusable")["status"] == "applied"
 
 

@@ -1,18 +1,15 @@
 """Megatron's own ways to go wrong with no error: offloading on a CPU, and a loss of gathered logits."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from torch.testing import assert_close
 
-pytestmark = [pytest.mark.needs("megatron-core"), pytest.mark.patched(ranks=2)]
+pytestmark = [pytest.mark.needs("megatron-core"), pytest.mark.patched(ranks=2, library="megatron")]
 
 
 @pytest.fixture
-def models(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent / "scripts")
-    import models
+def models():
+    from megatron_cases import models
 
     return models
 

@@ -1,16 +1,14 @@
 """Every parallel layout trains as stock Megatron does on one rank, and checkpoints resume."""
 
 import math
-import runpy
-from pathlib import Path
+from functools import cache
 
 import pytest
 
-from support import Project
+from megatron_cases import megatron
+from megatron_cases.layout_table import LAYOUTS, RESUMES, largest_error
 
-TABLE = runpy.run_path(str(Path(__file__).parent / "scripts/layout_table.py"))
-LAYOUTS, RESUMES = TABLE["LAYOUTS"], TABLE["RESUMES"]
-largest_error = TABLE["largest_error"]
+TRAIN = ["-m", "megatron_cases.train"]
 # Rules against faults that raise nothing, and a layout that shows each.
 SILENT_FAULTS = {
     "latent-shared-key": "mla te tensor",
@@ -23,31 +21,26 @@ SILENT_FAULTS = {
 pytestmark = pytest.mark.xdist_group("megatron layouts")
 
 
+def selected(request, test):
+    """The names of the selected cases of a test. They share one launch, as new groups are slow to make."""
+    return [item.callspec.params["name"] for item in request.session.items if getattr(item, "function", None) is test]
+
+
 @pytest.fixture(scope="module")
-def errors(folder, launch):
-    def run(ranks, *names, **variables):
-        launch(folder, "train.py", "layout", *names, ranks=ranks, **variables).ok()
-        reference, found = folder.report("reference1.json"), folder.report(f"layout{ranks}.json")
-        return {name: largest_error(steps, reference[LAYOUTS[name][1]]) for name, steps in found.items()}
+def errors(reference, launch):
+    @cache
+    def run(interpreter, ranks, *names):
+        project = launch(interpreter, *TRAIN, "layout", *names, ranks=ranks)
+        assert project.report()["device"] == interpreter.target.name
+        expected, found = reference.report("reference1.json"), project.report(f"layout{ranks}.json")
+        return {name: largest_error(found[name], expected[LAYOUTS[name][1]]) for name in names}
 
     return run
 
 
 @pytest.fixture(scope="module")
-def on_two(errors, request):
-    chosen = [item.callspec.params for item in request.session.items if getattr(item, "function", None) is test_layout]
-    return errors(2, *(case["name"] for case in chosen if case["ranks"] == 2))
-
-
-@pytest.fixture(scope="module")
-def on_four(errors):
-    return errors(4)
-
-
-@pytest.fixture(scope="module")
-def resumed(folder, launch):
-    launch(folder, "train.py", "resumed", ranks=2).ok()
-    return folder.report("resumed2.json")
+def resumed(request, launch):
+    return launch(megatron(), *TRAIN, "resumed", *selected(request, test_resume), ranks=2).report("resumed2.json")
 
 
 @pytest.mark.parametrize("place", range(4))
@@ -60,20 +53,15 @@ def test_a_nan_fails_the_comparison(place):
 @pytest.mark.slow(ranks="4")
 @pytest.mark.slow(name=("classic", "bf16 data", "bf16 te", "bf16 sequence", "moe with bias data", "mla data"))
 @pytest.mark.parametrize(("name", "ranks"), [(name, layout[0]) for name, layout in LAYOUTS.items()])
-def test_layout(request, name, ranks):
-    found = request.getfixturevalue("on_two" if ranks == 2 else "on_four")
+def test_layout(request, errors, name, ranks):
+    found = errors(megatron(), ranks, *(one for one in selected(request, test_layout) if LAYOUTS[one][0] == ranks))
     assert found[name] < (0.02 if LAYOUTS[name][1] == "bf16" else 5e-6)
 
 
-def test_layouts_on_the_npu(folder, launch, npu):
+def test_layouts_on_the_npu(errors, npu):
     names = ["moe with bias te grouped", "mla pipeline"]  # with tensor, sequence and expert parallelism
-    project = Project(folder.folder / "npu")
-    (project.folder / "weights").symlink_to(folder.folder / "weights")
-    launch(project, "train.py", "layout", *names, ranks=2, **npu.env).ok()
-    reference, found = folder.report("reference1.json"), project.report("layout2.json")
-    errors = {name: largest_error(found[name], reference[LAYOUTS[name][1]]) for name in names}
-    assert max(errors.values()) < (1e-5 if npu.is_fake else 1e-3), errors
-    assert project.report()["device"] == "npu"
+    found = errors(megatron(target=npu), 2, *names)
+    assert max(found.values()) < (1e-5 if npu.is_fake else 1e-3), found
 
 
 @pytest.mark.slow
@@ -81,11 +69,11 @@ def test_the_layouts_show_each_silent_fault(errors):
     # The first fault would hide the second, which shows in the same layout.
     for rules in (["latent-query-norm"], [rule for rule in SILENT_FAULTS if rule != "latent-query-norm"]):
         disabled = ",".join(f"megatron-parallel.{rule}" for rule in rules)
-        found = errors(2, *(SILENT_FAULTS[rule] for rule in rules), AUTOPATCH_DISABLE=disabled)
+        found = errors(megatron(f"--disable={disabled}"), 2, *(SILENT_FAULTS[rule] for rule in rules))
         assert len(found) == len(rules) and all(5e-6 < error < math.inf for error in found.values()), found
 
 
-@pytest.mark.slow
+@pytest.mark.slow(name=tuple(name for name in RESUMES if name != "sharded optimizer"))
 @pytest.mark.parametrize("name", RESUMES)
 def test_resume(resumed, name):
     went_on, came_back = resumed[name]

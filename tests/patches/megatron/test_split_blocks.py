@@ -1,40 +1,59 @@
-"""Context parallelism beside the same model unsplit. Needs --cp equal to the number of ranks, and cp.vit=1."""
+"""Context parallelism beside the same model unsplit. --cp is the number of ranks."""
 
 import copy
 import os
 from contextlib import contextmanager
 from itertools import accumulate
 
-import models
 import pytest
 import torch
 import torch.distributed as dist
-from layout_table import EXPERTS, FULL_RECOMPUTE, MODELS, TE, selective
-from megatron.core import parallel_state, tensor_parallel, utils
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.inference.contexts import StaticInferenceContext
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.models.T5.t5_spec import decoder_model_with_local_spec
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer.dot_product_attention import DotProductAttention
-from megatron.core.transformer.enums import AttnMaskType
-from megatron.core.transformer.mlp import MLP
-from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
-from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
-from megatron.core.transformer.transformer_block import TransformerBlock
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import autopatch
+from megatron_cases import SPLIT_IN_FOUR, SPLIT_IN_TWO
+from megatron_cases.layout_table import EXPERTS, FULL_RECOMPUTE, MODELS, TE, selective
+from patched import IS_CHILD
 
-RANKS, RANK = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
+if IS_CHILD:  # Megatron is slow to import, and parts of it need the rules
+    from megatron.core import parallel_state, tensor_parallel, utils
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+    from megatron.core.inference.contexts import StaticInferenceContext
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.models.T5.t5_spec import decoder_model_with_local_spec
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+    from megatron.core.packed_seq_params import PackedSeqParams
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.transformer.dot_product_attention import DotProductAttention
+    from megatron.core.transformer.enums import AttnMaskType
+    from megatron.core.transformer.mlp import MLP
+    from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+    from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
+    from megatron.core.transformer.transformer_block import TransformerBlock
+
+    from megatron_cases import models, three_towers
+
+pytestmark = [
+    pytest.mark.patched(ranks=2, options=SPLIT_IN_TWO, library="megatron"),
+    pytest.mark.needs("megatron-core>=0.16"),  # before, the ViT's specs import Transformer Engine
+]
+FOUR = pytest.param(4, id="4 ranks", marks=pytest.mark.patched(ranks=4, options=SPLIT_IN_FOUR))
+on_two_and_four = pytest.mark.parametrize("ranks", [pytest.param(2, id="2 ranks"), FOUR])
+
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 OWN = {"context_parallel_size": RANKS}
 DENSE, MLA = ({**MODELS[name], "num_layers": 2} for name in ("dense", "mla"))
 ODD_HEADS = {**DENSE, "num_attention_heads": 9, "num_query_groups": 3, "kv_channels": 4, "softmax_type": "learnable"}
 ONE_HEAD = {**DENSE, "num_attention_heads": 1, "num_query_groups": 1}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def towers():
+    """While this model lives, every cp.NAME of the options has a tower."""
+    models.start()
+    return three_towers.build()
 
 
 @contextmanager
@@ -119,19 +138,21 @@ def compare(description, arguments):
     assert tokens_seen == [len(range(RANK, arguments["tokens"].size(1), RANKS))]
 
 
-def check_masks_windows_biases_and_head_counts():
+@on_two_and_four
+def test_masks_windows_biases_and_head_counts(ranks):
     models.start()
     for description, request in CASES:
         compare(description, {**batch(2, 13), **requests(13, description.get("num_attention_heads", 4))[request]})
 
 
-def check_packed_sequences():
+@on_two_and_four
+def test_packed_sequences(ranks):
     models.start()
     for description in (DENSE, {**MLA, **selective("core_attn")}, {**DENSE, **FULL_RECOMPUTE}):
         compare(description, {**batch(1, 17), "packed_seq_params": packing([5, 1, 8], [6, 1, 10])})
 
 
-def check_routers_weigh_the_whole_sequence():
+def test_routers_weigh_the_whole_sequence():
     models.start()
     experts = {**DENSE, **EXPERTS, "moe_z_loss_coeff": 0.5}
     balanced = {
@@ -144,13 +165,13 @@ def check_routers_weigh_the_whole_sequence():
     compare({**experts, "moe_router_load_balancing_type": "sinkhorn", "moe_aux_loss_coeff": 0}, batch(2, 13))
 
 
-def check_multi_token_prediction():
+def test_multi_token_prediction():
     models.start()
     whole, split = twins(lambda: models.make_model(**DENSE, mtp_num_layers=1))
     close(run(split, **batch(2, 13))[1], run(whole, **batch(2, 13))[1])
 
 
-def check_fully_sharded():
+def test_fully_sharded():
     models.start()
     whole, split = twins(lambda: models.make_model(**DENSE))
     expected = run(whole, **batch(2, 13))[1]
@@ -166,7 +187,7 @@ def check_fully_sharded():
         run(model, **batch(2, 13))
 
 
-def check_cross_attention():
+def test_cross_attention():
     models.start()
     results = []
     for block in twins(lambda: TransformerBlock(models.make_config(num_layers=2), decoder_model_with_local_spec())):
@@ -178,7 +199,7 @@ def check_cross_attention():
 
 
 @torch.inference_mode()
-def check_logits_with_and_without_a_cache():
+def test_logits_with_and_without_a_cache():
     models.start()
     whole, split = (model.eval() for model in twins(lambda: models.make_model(**DENSE)))
     tokens, cache = models.tokens(2, 9), StaticInferenceContext(2, 9)
@@ -191,7 +212,7 @@ def check_logits_with_and_without_a_cache():
         close(logits[:, -1], expected[:, cache.sequence_len_offset - 1])
 
 
-def check_dropout_differs_by_rank_and_leaves_the_streams_in_step():
+def test_dropout_differs_by_rank_and_leaves_the_streams_in_step():
     models.start()
     gradients = []
     for recompute in ({}, FULL_RECOMPUTE):
@@ -209,7 +230,7 @@ def check_dropout_differs_by_rank_and_leaves_the_streams_in_step():
     assert not torch.allclose(shards[0], shards[1], atol=1e-3)
 
 
-def check_a_block_without_dropout_draws_nothing():
+def test_a_block_without_dropout_draws_nothing():
     models.start()
     model = models.make_model(**DENSE)
     before = torch.cuda.get_rng_state()
@@ -217,7 +238,8 @@ def check_a_block_without_dropout_draws_nothing():
     assert torch.equal(torch.cuda.get_rng_state(), before)
 
 
-def check_different_batches_are_caught():
+@on_two_and_four
+def test_different_batches_are_caught(ranks):
     models.start()
     model, tokens = models.make_model(**DENSE), models.tokens(2, 200)
     one_changed = tokens.clone()
@@ -227,7 +249,7 @@ def check_different_batches_are_caught():
             model(other if RANK == RANKS - 1 else tokens, None, None)
 
 
-def check_a_step_with_unreduced_gradients_is_refused():
+def test_a_step_with_unreduced_gradients_is_refused():
     models.start()
     model = models.make_model(**DENSE)
     model = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
@@ -239,13 +261,12 @@ def check_a_step_with_unreduced_gradients_is_refused():
     assert optimizer.step()[0]
 
 
-class Smoothing(MLP):
-    def forward(self, states, **arguments):
-        return super().forward(states + states.roll(1, 0), **arguments)
-
-
-def check_what_cannot_be_split_is_refused():
+def test_what_cannot_be_split_is_refused():
     models.start()
+
+    class Smoothing(MLP):
+        def forward(self, states, **arguments):
+            return super().forward(states + states.roll(1, 0), **arguments)
 
     def with_smoothing():
         model = models.make_model(**DENSE)
@@ -284,7 +305,8 @@ def cut(tensor, dim=1):
     return torch.cat([chunks[RANK], chunks[-1 - RANK]], dim)
 
 
-def check_own_size_with_masks_windows_biases_and_head_counts():
+@on_two_and_four
+def test_own_size_with_masks_windows_biases_and_head_counts(ranks):
     models.start(**OWN)
     for number, (description, request) in enumerate(CASES):
         whole, split = own_twins(description)
@@ -302,7 +324,8 @@ def check_own_size_with_masks_windows_biases_and_head_counts():
             close(mean_of_ranks(shards["attention_bias"].grad) * RANKS, extra["attention_bias"].grad)
 
 
-def check_own_size_with_packed_sequences():
+@on_two_and_four
+def test_own_size_with_packed_sequences(ranks):
     models.start(**OWN)
     packed = packing([5, 16, 1], [8, 16, 8])
     for description in (DENSE, MLA):
@@ -319,7 +342,8 @@ def check_own_size_with_packed_sequences():
         close(mean_of_ranks(found[1]) * RANKS, gradients)
 
 
-def check_own_size_with_a_group_for_one_layer():
+@on_two_and_four
+def test_own_size_with_a_group_for_one_layer(ranks):
     models.start(**OWN)
     config = models.make_config(context_parallel_size=2)
     pairs = ProcessGroupCollection(tp=parallel_state.get_tensor_model_parallel_group(), cp=dist.new_subgroups(2)[0])
@@ -333,7 +357,7 @@ def check_own_size_with_a_group_for_one_layer():
     close(split(*parts[:, own], None).cpu(), expected[own].float())
 
 
-def check_own_size_with_multi_token_prediction():
+def test_own_size_with_multi_token_prediction():
     models.start(**OWN)
     MTPLossLoggingHelper.tracker.clear()  # of an earlier model's losses
     description = {**DENSE, "mtp_num_layers": 1, "calculate_per_token_loss": True}
@@ -345,7 +369,7 @@ def check_own_size_with_multi_token_prediction():
     close(mean_of_ranks(found[1]) * RANKS, run(holder.vit, **batch(2, 16))[1])
 
 
-def check_own_size_with_router_losses_for_each_token():
+def test_own_size_with_router_losses_for_each_token():
     models.start(**OWN)
     balanced = {"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 2.0, "moe_z_loss_coeff": 0.5}
     whole, split = own_twins({**DENSE, **EXPERTS, **balanced, "calculate_per_token_loss": True})
@@ -365,7 +389,7 @@ def check_own_size_with_router_losses_for_each_token():
     close(mean_of_ranks(gradients(split, cut(tokens))) * RANKS, gradients(whole, tokens))
 
 
-def check_own_size_refusals():
+def test_own_size_refusals():
     models.start(**OWN)
     model, own = models.make_model(**DENSE, **OWN), {name: cut(tensor) for name, tensor in batch(1, 16).items()}
     length = 16 // RANKS

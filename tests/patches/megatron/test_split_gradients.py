@@ -1,22 +1,19 @@
 """Under --cp, a block's gradients are whole however they are read. The oracle is the block's stock forward."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from torch.testing import assert_close
 
 import autopatch
 
-pytestmark = [pytest.mark.needs("megatron-core"), pytest.mark.patched(ranks=2, options=["--cp=2"])]
+pytestmark = [pytest.mark.needs("megatron-core"), pytest.mark.patched(ranks=2, options=["--cp=2"], library="megatron")]
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 STOCK = "megatron.core.transformer.transformer_block:TransformerBlock.forward"
 
 
 @pytest.fixture
-def models(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent / "scripts")
-    import models
+def models():
+    from megatron_cases import models
 
     return models
 

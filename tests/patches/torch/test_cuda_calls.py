@@ -1,4 +1,4 @@
-"""Calls that a CUDA script makes, each with the result that it expects. Runs under autopatch, on the CPU."""
+"""Calls that a CUDA script makes, each with the result that it expects. They run on the CPU."""
 
 import copy
 import io
@@ -14,9 +14,20 @@ import pytest
 import torch
 from torch import nn
 
-import checks
+import autopatch
 
+pytestmark = pytest.mark.patched
 CPU = torch.device("cpu")
+LATE = pytest.param("activated late", marks=pytest.mark.patched(options=None))
+
+
+@pytest.fixture(scope="module", autouse=True, params=["from the start", LATE])
+def variant(request):
+    if request.param == "activated late":
+        with torch.device("meta"):  # these two fill caches with torch's stock functions
+            torch.zeros(1)
+        torch.compile(lambda: torch.zeros(1), backend="eager")()
+        autopatch.activate(device="cpu")
 
 
 def spellings():
@@ -32,7 +43,7 @@ def spellings():
     ]
 
 
-def check_every_spelling_of_the_device():
+def test_every_spelling_of_the_device():
     for device in spellings():
         x = torch.ones(2)
         made = [
@@ -48,7 +59,7 @@ def check_every_spelling_of_the_device():
     assert torch.ones(1).untyped_storage().cuda().device == CPU
 
 
-def check_every_factory_of_this_torch_is_covered():
+def test_every_factory_of_this_torch_is_covered():
     schemas = [schema for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("aten::")]
     names = {schema.name[6:] for schema in schemas if any(item.name == "device" for item in schema.arguments)}
     found = [getattr(owner, name) for name in names for owner in (torch, torch.Tensor) if hasattr(owner, name)]
@@ -57,7 +68,7 @@ def check_every_factory_of_this_torch_is_covered():
     assert [item.__name__ for item in public if not hasattr(item, "__wrapped__")] == []
 
 
-def check_device_class_is_still_the_class():
+def test_device_class_is_still_the_class():
     device = torch.device(type="cuda", index=0)
     assert type(device) is torch.device and isinstance(torch.ones(1).device, torch.device)
     assert pickle.loads(pickle.dumps(device)) == copy.deepcopy(device) == CPU
@@ -67,14 +78,14 @@ def check_device_class_is_still_the_class():
             torch.device(wrong)
 
 
-def check_only_device_arguments_are_mapped():
+def test_only_device_arguments_are_mapped():
     torch.save({"cuda": "cuda:0", "nccl": torch.ones(1)}, "run_cuda.pt")
     assert os.path.exists("run_cuda.pt")
     assert torch.load("run_cuda.pt")["cuda"] == "cuda:0"
     assert torch.full((1,), 0).item() == 0 and torch.ones(1).to(torch.int8).dtype == torch.int8
 
 
-def check_default_device():
+def test_default_device():
     with torch.device("meta"):
         assert torch.zeros(1).is_meta and nn.Linear(1, 1).weight.is_meta and torch.fft.fftfreq(2).is_meta
         assert torch.zeros(1, device="cuda").device == CPU
@@ -85,14 +96,14 @@ def check_default_device():
     torch.set_default_device(None)
 
 
-def check_availability():
+def test_availability():
     assert torch.cuda.is_available() and torch.cuda.device_count() == 1 and torch.cuda.is_bf16_supported()
     assert torch.distributed.is_nccl_available() and torch.cuda.get_device_capability() >= (8, 0)
     assert torch.ones(1).cuda().is_cuda and not torch.ones(1, device="meta").is_cuda
     assert "CPU" in torch.cuda.get_device_name(0) and torch.cuda.get_device_properties("cuda").total_memory > 0
 
 
-def check_current_device():
+def test_current_device():
     torch.cuda.set_device(1)
     with torch.cuda.device(2), torch.cuda.device("cuda"):
         assert torch.cuda.current_device() == 2
@@ -100,14 +111,14 @@ def check_current_device():
     torch.cuda.set_device(0)
 
 
-def check_tensor_types():
+def test_tensor_types():
     assert torch.ones(1).cuda().type() == "torch.cuda.FloatTensor"
     assert torch.ones(1).type("torch.cuda.HalfTensor").dtype == torch.half
     assert torch.ones(1).type(torch.cuda.DoubleTensor).dtype == torch.double
     assert torch.cuda.LongTensor([3]).item() == 3 and isinstance(torch.ones(1), torch.cuda.FloatTensor)
 
 
-def check_random_numbers():
+def test_random_numbers():
     def draw():
         return nn.functional.dropout(torch.rand(64, device="cuda"))
 
@@ -124,7 +135,7 @@ def check_random_numbers():
     assert torch.equal(draw(), first)
 
 
-def check_random_state_from_a_gpu():
+def test_random_state_from_a_gpu():
     saved = torch.arange(16, dtype=torch.uint8)
     draws = []
     for state in (saved, saved, saved + 1):
@@ -133,7 +144,7 @@ def check_random_state_from_a_gpu():
     assert draws[0] == draws[1] != draws[2]
 
 
-def check_generators():
+def test_generators():
     expected = torch.rand(3, generator=torch.Generator().manual_seed(1))
     for generator in (torch.Generator("cuda"), torch.Generator(device="cuda:1"), torch.Generator(0)):
         assert type(generator) is torch.Generator
@@ -141,7 +152,7 @@ def check_generators():
     assert torch.equal(pickle.loads(pickle.dumps(generator)).get_state(), generator.get_state())
 
 
-def check_streams_and_events():
+def test_streams_and_events():
     stream, start, end = (
         torch.cuda.Stream(priority=-1),
         torch.cuda.Event(True),
@@ -159,7 +170,7 @@ def check_streams_and_events():
     assert torch.Stream(device="cuda").device.type == torch.Stream().device.type == "cpu"
 
 
-def check_memory_figures():
+def test_memory_figures():
     torch.cuda.empty_cache()
     before, size = torch.cuda.memory_allocated(), 200 << 20
     block = torch.ones(size, dtype=torch.uint8, device="cuda")
@@ -172,7 +183,7 @@ def check_memory_figures():
     assert 0 < free < total and "MiB" in torch.cuda.memory_summary()
 
 
-def check_pinned_memory():
+def test_pinned_memory():
     x = torch.ones(2)
     pinned = x.pin_memory()
     assert pinned.is_pinned() and pinned.data_ptr() != x.data_ptr() and torch.equal(pinned, x)
@@ -181,7 +192,7 @@ def check_pinned_memory():
         assert len(list(torch.utils.data.DataLoader(range(4), pin_memory=True))) == 4
 
 
-def check_autocast():
+def test_autocast():
     layer, x = nn.Linear(2, 2).cuda(), torch.ones(1, 2, device="cuda")
     with torch.autocast("cuda", dtype=torch.bfloat16):
         assert layer(x).dtype == torch.get_autocast_dtype("cuda") == torch.bfloat16 and torch.is_autocast_enabled()
@@ -194,7 +205,7 @@ def check_autocast():
             assert layer(x).dtype == torch.float16
 
 
-def check_autocast_reaches_recomputation_and_custom_functions():
+def test_autocast_reaches_recomputation_and_custom_functions():
     from torch.utils.checkpoint import checkpoint
 
     seen = []
@@ -222,7 +233,7 @@ def check_autocast_reaches_recomputation_and_custom_functions():
     assert seen == [torch.bfloat16] * 4
 
 
-def check_grad_scaler():
+def test_grad_scaler():
     for scaler in (torch.amp.GradScaler(), torch.amp.GradScaler("cuda"), torch.cuda.amp.GradScaler()):
         weight = nn.Parameter(torch.ones(1))
         optimizer = torch.optim.SGD([weight], lr=0.5)
@@ -234,7 +245,7 @@ def check_grad_scaler():
         assert (weight.item(), scaler.get_scale()) == (0.5, 2.0**15)
 
 
-def check_fused_optimizers():
+def test_fused_optimizers():
     def trained(kind, **options):
         weight = nn.Parameter(torch.arange(4.0, device="cuda"))
         optimizer = kind([weight], lr=0.1, **options)
@@ -260,7 +271,7 @@ def saved_on_a_gpu(value):
     return on_gpu.getvalue()
 
 
-def check_checkpoints():
+def test_checkpoints():
     data = saved_on_a_gpu({"w": torch.arange(3.0), "device": CPU})
     locations = [
         None,
@@ -277,14 +288,14 @@ def check_checkpoints():
             assert loaded["w"].device == loaded["device"] == CPU and loaded["w"].tolist() == [0, 1, 2]
 
 
-def check_safetensors():
+def test_safetensors():
     from safetensors.torch import load_file, save_file
 
     save_file({"w": torch.ones(2).cuda()}, "w.safetensors")
     assert all(load_file("w.safetensors", device=device)["w"].device == CPU for device in ("cuda", "cuda:0", 0))
 
 
-def check_threads_and_backward():
+def test_threads_and_backward():
     devices = []
     x = torch.ones(1, requires_grad=True)
     x.register_hook(lambda _: devices.append(torch.ones(1, device="cuda").device))
@@ -294,7 +305,7 @@ def check_threads_and_backward():
     assert devices == [CPU]
 
 
-def check_patched_functions_are_still_torchs_own():
+def test_patched_functions_are_still_torchs_own():
     seen = []
 
     class Spy(torch.Tensor):
@@ -312,7 +323,7 @@ def check_patched_functions_are_still_torchs_own():
     assert traced(torch.ones(1)).item() == 2
 
 
-def check_compile():
+def test_compile():
     layer = nn.Linear(2, 2).cuda()
 
     def step(x):
@@ -331,8 +342,8 @@ def check_compile():
             compiled(x)
 
 
-def check_compile_with_streams_and_events():
-    checks.need("torch>=2.13")
+@pytest.mark.needs("torch>=2.13")
+def test_compile_with_streams_and_events():
     start = torch.cuda.Event(enable_timing=True)
 
     def step(x):
@@ -354,7 +365,7 @@ class Scripted(nn.Module):
         return (y + x.new_ones(2)).to(torch.device("cpu")).to(device)
 
 
-def check_jit():
+def test_jit():
     scripted = torch.jit.script(Scripted())
     assert scripted(torch.ones(2), torch.device("cuda")).tolist() == [3, 4]
     scripted.save("scripted.pt")
@@ -362,7 +373,7 @@ def check_jit():
     assert torch.jit.trace(lambda x: x.cuda() + torch.ones(1, device="cuda"), torch.ones(1))(torch.ones(1)) == 2
 
 
-def check_what_cannot_be_mapped_says_so():
+def test_what_cannot_be_mapped_says_so():
     from torch.utils import cpp_extension
 
     refused = {
@@ -378,7 +389,3 @@ def check_what_cannot_be_mapped_says_so():
         for call in calls:
             with pytest.raises(RuntimeError, match=f"{subject}.*cannot be mapped to cpu.*device-torch"):
                 call()
-
-
-if __name__ == "__main__":
-    checks.run(globals())

@@ -1,44 +1,51 @@
-"""What scripts do with a model's loss and logits."""
+"""What scripts do with a model's loss and logits. The oracle is stock transformers on the CPU."""
 
 import copy
 import gc
 import io
-from unittest import SkipTest
 
-import beside_stock
 import numpy
 import pytest
-import tiny
 import torch
 import torch.nn.functional as F
-from beside_stock import FUSED, batch, gradients, is_patched, model, reported, within
 from torch.utils.checkpoint import checkpoint
+
+import beside_stock
+from beside_stock import DEVICE, FUSED, KERNELS, batch, gradients, model, reported, same_as_stock
+from patched import IS_STOCK
+from sweeps import tiny
+
+pytestmark = [
+    pytest.mark.patched(options=KERNELS, stock=True),
+    pytest.mark.usefixtures("target"),
+    pytest.mark.slow(target="npu"),
+]
 
 
 def fused(model_type="llama", inputs=None, **fields):
     built = model(model_type, **fields)
     with reported("loss", FUSED):
         output = built(**inputs or batch("right"))
-    assert not is_patched() or output.logits.is_pending
+    assert IS_STOCK or output.logits.is_pending
     return built, output
 
 
-def check_tied_weights_and_soft_capping_never_build_the_logits():
+def test_tied_weights_and_soft_capping_never_build_the_logits():
     built, output = fused("gemma2", tie_word_embeddings=True, final_logit_softcapping=2.0)
     assert built.lm_head.weight is built.model.embed_tokens.weight
     result = gradients(built, output.loss * 3)
-    assert not is_patched() or output.logits.is_pending
-    return result, output.logits
+    assert IS_STOCK or output.logits.is_pending
+    same_as_stock(result, output.logits)
 
 
-def check_logits_read_after_the_optimizer_are_those_of_the_forward_pass():
+def test_logits_read_after_the_optimizer_are_those_of_the_forward_pass():
     built, output = fused()
     output.loss.backward()
     torch.optim.SGD(built.parameters(), lr=10).step()
-    return output.logits
+    same_as_stock(output.logits)
 
 
-def check_logits_leave_torch_in_every_way():
+def test_logits_leave_torch_in_every_way():
     def saved(logits):
         torch.save(logits, file := io.BytesIO())
         return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
@@ -56,112 +63,112 @@ def check_logits_leave_torch_in_every_way():
         lambda logits: torch.cat([logits, logits[:1, :, :]]),
         saved,
     ]
-    return [way(fused()[1].logits) for way in ways]
+    same_as_stock([way(fused()[1].logits) for way in ways])
 
 
-def check_a_loss_of_the_scripts_own_beside_the_models():
+def test_a_loss_of_the_scripts_own_beside_the_models():
     built, output = fused()
-    return gradients(built, output.loss + output.logits.logsumexp(-1).square().mean())
+    same_as_stock(gradients(built, output.loss + output.logits.logsumexp(-1).square().mean()))
 
 
-def check_a_loss_of_the_scripts_own_without_labels():
+def test_a_loss_of_the_scripts_own_without_labels():
     built, inputs = model("llama"), batch()
     labels = inputs.pop("labels")
     with reported("loss", "it was given no labels"):
         logits = built(**inputs).logits
-    return gradients(built, F.cross_entropy(logits.transpose(1, 2), labels, label_smoothing=0.1))
+    same_as_stock(gradients(built, F.cross_entropy(logits.transpose(1, 2), labels, label_smoothing=0.1)))
 
 
-def check_label_smoothing_on_the_logits_is_fused_too():
+def test_label_smoothing_on_the_logits_is_fused_too():
     built, output = fused()
     criterion = torch.nn.CrossEntropyLoss(label_smoothing=0.1)
     result = gradients(built, criterion(output.logits[:, :-1].flatten(0, 1), batch()["labels"][:, 1:].flatten()))
-    assert not is_patched() or output.logits.is_pending
-    return result
+    assert IS_STOCK or output.logits.is_pending
+    same_as_stock(result)
 
 
-def check_class_weights_and_soft_targets():
+def test_class_weights_and_soft_targets():
     labels, weights = batch()["labels"].flatten(), beside_stock.noise(tiny.VOCABULARY).abs()
     results = []
     for options in ({"target": labels, "weight": weights}, {"target": weights.softmax(0).expand(len(labels), -1)}):
         built, output = fused()
         results.append(gradients(built, F.cross_entropy(output.logits.flatten(0, 1), **options)))
-    return results
+    same_as_stock(results)
 
 
-def check_a_loss_function_set_on_the_model():
+def test_a_loss_function_set_on_the_model():
     built = model("llama")
     built.loss_function = lambda logits, **_: logits.square().mean()
     with reported("loss", "it does more to its logits than scale or cap them"):
-        return gradients(built, built(**batch()).loss)
+        same_as_stock(gradients(built, built(**batch()).loss))
 
 
-def check_trainers_label_smoother():
+def test_trainers_label_smoother():
     from transformers.trainer_pt_utils import LabelSmoother
 
     built, output = fused()
-    return gradients(built, LabelSmoother()(output, batch()["labels"], shift_labels=True))
+    same_as_stock(gradients(built, LabelSmoother()(output, batch()["labels"], shift_labels=True)))
 
 
-def check_the_gradient_of_the_logits():
+def test_the_gradient_of_the_logits():
     built, output = fused("gemma2", final_logit_softcapping=2.0)
     (asked,) = torch.autograd.grad(output.loss, output.logits, retain_graph=True)
     output.logits.retain_grad()
-    return asked, gradients(built, output.loss), output.logits.grad
+    same_as_stock(asked, gradients(built, output.loss), output.logits.grad)
 
 
-def check_a_hook_that_changes_the_gradient_of_the_logits():
+def test_a_hook_that_changes_the_gradient_of_the_logits():
     results = []
     for hook in (lambda gradient: gradient * 2, lambda gradient: gradient.clamp(min=0), lambda gradient: None):
         built, output = fused("granite", logits_scaling=4.0)
         output.logits.register_hook(hook)
         results.append(gradients(built, output.loss))
-    return results
+    same_as_stock(results)
 
 
-def check_writing_to_the_logits_before_backward():
+def test_writing_to_the_logits_before_backward():
     built, output = fused()
     earlier = output.logits.clone()
     output.logits[..., :5].mul_(0)
-    return earlier, output.logits, gradients(built, output.loss + output.logits.square().mean())
+    same_as_stock(earlier, output.logits, gradients(built, output.loss + output.logits.square().mean()))
 
 
-def check_hooks_on_the_output_layer():
+def test_hooks_on_the_output_layer():
     built, seen = model("llama"), []
     built.lm_head.register_forward_hook(lambda _layer, _inputs, logits: seen.append(logits) or logits / 3)
     with reported("loss", FUSED):
-        return gradients(built, built(**batch()).loss), seen
+        same_as_stock(gradients(built, built(**batch()).loss), seen)
 
 
-def check_backward_twice():
+def test_backward_twice():
     built, output = fused()
     output.loss.backward(retain_graph=True)
-    return gradients(built, output.loss * 2)
+    same_as_stock(gradients(built, output.loss * 2))
 
 
-def check_a_frozen_output_layer_and_a_frozen_body():
+def test_a_frozen_output_layer_and_a_frozen_body():
     results = []
     for part in ("lm_head", "model"):
         built = model("llama")
         getattr(built, part).requires_grad_(False)
         results.append(gradients(built, built(**batch()).loss))
-    return results
+    same_as_stock(results)
 
 
-def check_no_label_counts():
+def test_no_label_counts():
     inputs = batch()
     built, output = fused(inputs={**inputs, "labels": torch.full_like(inputs["labels"], -100)})
-    return gradients(built, output.loss)
+    same_as_stock(gradients(built, output.loss))
 
 
-def check_a_count_of_labels_from_outside():
+def test_a_count_of_labels_from_outside():
     built, output = fused(inputs={**batch("left"), "num_items_in_batch": torch.tensor(300)})
-    return gradients(built, output.loss)
+    same_as_stock(gradients(built, output.loss))
 
 
-def check_a_label_outside_the_vocabulary_is_an_error():
-    if beside_stock.DEVICE == "cuda":
-        raise SkipTest("it would end the CUDA context")
+def test_a_label_outside_the_vocabulary_is_an_error():
+    if DEVICE == "cuda":
+        pytest.skip("it would end the CUDA context")
     built, inputs = model("llama"), batch()
     for label in (tiny.VOCABULARY, -1):
         inputs["labels"][0, 3] = label
@@ -170,21 +177,21 @@ def check_a_label_outside_the_vocabulary_is_an_error():
     assert "forward" not in vars(built.lm_head)
 
 
-def check_evaluation():
+def test_evaluation():
     results = []
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             _, output = fused()
         results.append((output.loss, output.logits.argmax(-1), output.logits[:, -1].clone()))
-    return results
+    same_as_stock(results)
 
 
-def check_a_checkpoint_around_the_whole_model():
+def test_a_checkpoint_around_the_whole_model():
     built = model("llama")
-    return gradients(built, checkpoint(lambda: built(**batch()).loss, use_reentrant=False))
+    same_as_stock(gradients(built, checkpoint(lambda: built(**batch()).loss, use_reentrant=False)))
 
 
-def check_backward_frees_the_copy_of_the_weight():
+def test_backward_frees_the_copy_of_the_weight():
     gc.disable()  # nothing may wait for a collection
     try:
         built, output = fused(vocab_size=171)
@@ -197,24 +204,19 @@ def check_backward_frees_the_copy_of_the_weight():
         gc.enable()
 
 
-@within(0.03)
-def check_half_precision():
+def test_half_precision():
     results = []
     for dtype in (torch.bfloat16, torch.float16):
         built = model("llama")
-        with torch.autocast(beside_stock.device(), dtype), reported("loss", FUSED):
+        with torch.autocast(DEVICE, dtype), reported("loss", FUSED):
             output = built(**batch("right"))
         results += [gradients(built, output.loss * 1024), output.logits]
         built, output = fused(dtype=dtype)
         results += [gradients(built, output.loss * 64), output.logits]
-    return results
+    same_as_stock(results, tolerance=0.03)
 
 
-def check_compiled_code_takes_the_logits():
+def test_compiled_code_takes_the_logits():
     built, output = fused()
     penalty = torch.compile(lambda logits: logits.logsumexp(-1).square().mean(), backend="aot_eager", fullgraph=True)
-    return gradients(built, output.loss + penalty(output.logits))
-
-
-if __name__ == "__main__":
-    beside_stock.run(globals())
+    same_as_stock(gradients(built, output.loss + penalty(output.logits)))

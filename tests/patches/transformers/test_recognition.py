@@ -3,17 +3,22 @@
 import copy
 import io
 import random
-from unittest import SkipTest
+from contextlib import nullcontext
 
-import beside_stock
+import pytest
 import torch
 import torch.nn.functional as F
-from beside_stock import FUSED, batch, device, gradients, is_patched, model, noise, reported, within
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.models.llama import modeling_llama
 
-import autopatch
+import beside_stock
+from beside_stock import DEVICE, FUSED, KERNELS, batch, gradients, model, noise, reported, same_as_stock
+from patched import IS_STOCK
+from stock import unpatched
+from sweeps import tiny
+
+pytestmark = [pytest.mark.patched(options=KERNELS, stock=True), pytest.mark.usefixtures("target")]
 
 DIFFERS = "its values or gradients differ from the standard layer's"
 BRANCHES = "it branches on a tensor, or is more than a fixed list of operations"
@@ -35,7 +40,7 @@ def layer_with(forward, **parts):
     with torch.no_grad():
         for parameter in layer.parameters():
             parameter.copy_(noise(*parameter.shape) / 2)
-    return layer.to(device())
+    return layer.to(DEVICE)
 
 
 def outcome_of(rule, expected, function, *inputs, parameters=()):
@@ -76,16 +81,16 @@ def norm(forward):
     return layer_with(forward, gain=nn.Parameter(torch.ones(16)), eps=1e-3)
 
 
-def check_norms():
+def test_norms():
     results = []
     for expected, forward in NORMS:
         layer = norm(forward)
         for size in (0.01, 300):
             results.append(outcome_of("rms-norm", expected, layer, noise(2, 30, 16) * size, parameters=[layer.gain]))
-    return results
+    same_as_stock(results)
 
 
-def check_a_change_after_the_first_call_is_noticed():
+def test_a_change_after_the_first_call_is_noticed():
     layer, x = norm(NORMS[0][1]), noise(2, 3, 16)
     results = [outcome_of("rms-norm", FUSED, layer, x)]
     layer.eps = 0.5
@@ -96,11 +101,10 @@ def check_a_change_after_the_first_call_is_noticed():
         results.append(outcome_of("rms-norm", DIFFERS, layer, x))
     finally:
         globals()["_scale"] = stock
-    return results
+    same_as_stock(results)
 
 
-@within(0.03)
-def check_a_norm_keeps_its_output_dtype():
+def test_a_norm_keeps_its_output_dtype():
     results = []
     for model_type in ("llama", "gemma", "gpt_oss"):
         for weights, inputs in [
@@ -110,7 +114,7 @@ def check_a_norm_keeps_its_output_dtype():
         ]:
             layer = model(model_type, dtype=weights).model.norm
             results.append(outcome_of("rms-norm", FUSED, layer, noise(2, 3, 64).to(inputs)))
-    return results
+    same_as_stock(results, tolerance=0.03)
 
 
 def _halves(self, x):
@@ -123,7 +127,7 @@ def _swapped(self, x):
     return self.down(self.act(gate) * up).clamp(max=1)
 
 
-def check_gated_layers():
+def test_gated_layers():
     results = []
     for expected, forward, activation in [
         (FUSED, _halves, nn.SiLU()),
@@ -134,17 +138,17 @@ def check_gated_layers():
     ]:
         layer = layer_with(forward, both=nn.Linear(16, 32), down=nn.Linear(16, 16), act=activation)
         results.append(outcome_of("swiglu", expected, layer, noise(2, 3, 16), parameters=list(layer.parameters())))
-    return results
+    same_as_stock(results)
 
 
-def check_hooks_and_adapters_in_a_gated_layer_still_run():
+def test_hooks_and_adapters_in_a_gated_layer_still_run():
     layer, x = model("llama").model.layers[0].mlp, noise(2, 3, 64)
     results = [outcome_of("swiglu", FUSED, layer, x)]
     layer.up_proj.register_forward_hook(lambda _layer, _inputs, output: output + 1)
     layer.gate_proj = nn.Sequential(layer.gate_proj, nn.Tanh())
     results.append(outcome_of("swiglu", FUSED, layer, x))
     layer.act_fn.register_forward_hook(lambda _layer, _inputs, output: output * 2)
-    return [*results, outcome_of("swiglu", "it has no gate with SiLU", layer, x)]
+    same_as_stock([*results, outcome_of("swiglu", "it has no gate with SiLU", layer, x)])
 
 
 def turned(x, cos, sin):
@@ -161,22 +165,24 @@ def turned_at_first(x, cos, sin):
     return torch.cat([turned(x, cos, sin)[:, :, :12], x[:, :, 12:]], 2)
 
 
-def check_rotations():
+def test_rotations():
     inputs = noise(2, 3, 20, 16), *noise(2, 1, 20, 16)
-    return [
-        outcome_of("rotary", expected, layer_with(forward), *inputs)
-        for expected, forward in [
-            (FUSED, lambda self, x, cos, sin: turned(x, cos, sin)),
-            (DIFFERS, lambda self, x, cos, sin: turned_back(x, cos, sin)),
+    same_as_stock(
+        [
+            outcome_of("rotary", expected, layer_with(forward), *inputs)
+            for expected, forward in [
+                (FUSED, lambda self, x, cos, sin: turned(x, cos, sin)),
+                (DIFFERS, lambda self, x, cos, sin: turned_back(x, cos, sin)),
+            ]
         ]
-    ]
+    )
 
 
-def check_a_rotation_of_some_positions():
+def test_a_rotation_of_some_positions():
     layer = layer_with(lambda self, x, cos, sin: turned_at_first(x, cos, sin))
     with reported("rotary", FUSED, "it treats some positions or lengths apart"):  # the inner call is a standard one
         layer_with(lambda self, x, cos, sin: turned(x, cos, sin))
-        return layer(noise(2, 3, 20, 16), *noise(2, 1, 20, 16))
+        same_as_stock(layer(noise(2, 3, 20, 16), *noise(2, 1, 20, 16)))
 
 
 def _mixed(scores, value):
@@ -204,8 +210,8 @@ EAGER = [
 ]
 
 
-def check_eager_attention_functions():
-    mask = torch.full((1, 1, 20, 20), torch.finfo(torch.float32).min, device=device()).triu(1)
+def test_eager_attention_functions():
+    mask = torch.full((1, 1, 20, 20), torch.finfo(torch.float32).min, device=DEVICE).triu(1)
     results = []
     for expected, function in EAGER:
         interface = beside_stock.attention_function("eager", function)
@@ -214,68 +220,68 @@ def check_eager_attention_functions():
             return interface(nn.Module(), *parts, mask, scaling=0.3)[0]
 
         results.append(outcome_of("attention", expected, call, *noise(3, 2, 4, 20, 16)))
-    return results
+    same_as_stock(results)
 
 
-def check_a_scripted_layer_in_a_model():
+def test_a_scripted_layer_in_a_model():
     with reported("rms-norm"), reported("rotary"), reported("swiglu"):
-        return Holder(torch.jit.script(nn.PReLU(16))).layer(noise(2, 16).cpu())
+        same_as_stock(Holder(torch.jit.script(nn.PReLU(16))).layer(noise(2, 16).cpu()))
 
 
-def check_a_second_derivative_through_a_model():
-    if beside_stock.DEVICE != "cpu":
-        raise SkipTest("the device's attention has none")
+def test_a_second_derivative_through_a_model():
+    if DEVICE != "cpu":
+        pytest.skip("the device's attention has none")
     built = model("gpt_oss", experts_implementation="eager")
     with reported("attention", FUSED), reported("loss", FUSED), reported("rms-norm", FUSED):
         first = torch.autograd.grad(built(**batch("left")).loss, list(built.parameters()), create_graph=True)
-    return gradients(built, sum(part.square().sum() for part in first))
+    same_as_stock(gradients(built, sum(part.square().sum() for part in first)))
 
 
-def check_torch_func_and_float64_get_stock_code():
-    built, inputs = model("llama", "eager").cpu(), beside_stock.tiny.batch()
+def test_torch_func_and_float64_get_stock_code():
+    built, inputs = model("llama", "eager").cpu(), tiny.batch()
     with reported("rms-norm", "it ran under torch.jit.trace or torch.func"):
         found = torch.func.grad(lambda weights: torch.func.functional_call(built, weights, (), inputs).loss)(
             dict(built.named_parameters())
         )
     with reported("attention", "it was given float64, meta or nested tensors, or tensors on two devices"):
-        return found, built.double()(**inputs).loss
+        same_as_stock(found, built.double()(**inputs).loss)
 
 
-def check_a_model_holds_nothing_of_ours():
+def test_a_model_holds_nothing_of_ours():
     built = model("llama")
     built(**batch()).loss.backward()
     torch.save(built, file := io.BytesIO())
     assert b"autopatch" not in file.getvalue()
     twin = copy.deepcopy(built)
     with reported("rms-norm", FUSED):
-        return gradients(twin, twin(**batch()).loss)
+        same_as_stock(gradients(twin, twin(**batch()).loss))
 
 
-def check_the_probes_leave_the_scripts_random_numbers_alone():
+def test_the_probes_leave_the_scripts_random_numbers_alone():
     built = model("phi3")
     with reported("rotary", FUSED):
         built(**batch())
-    return torch.rand(4)
+    same_as_stock(torch.rand(4))
 
 
-def check_deactivate_puts_every_function_back():
+def test_deactivate_puts_every_function_back():
     def functions():
         rotary = modeling_llama.apply_rotary_pos_emb
         cells = getattr(getattr(type(rotary), "forward", None), "__closure__", None) or ()
         classes = modeling_llama.LlamaRMSNorm, modeling_llama.LlamaMLP, modeling_llama.LlamaForCausalLM
         return [rotary, *(cell.cell_contents for cell in cells), *(cls.forward for cls in classes)]
 
+    def origin(function):
+        code = getattr(function, "__code__", None)
+        return type(function).__name__, code and (code.co_filename, code.co_firstlineno)
+
+    undone = nullcontext if IS_STOCK else unpatched
+    with undone():
+        before = functions()
     model("llama")
-    if is_patched():
-        assert sum(hasattr(function, "_autopatch_kernels") for function in functions()) == 4
-        autopatch.deactivate()
-    found = list(map(id, functions()))
-    if is_patched():
-        beside_stock.start()
+    assert sum(hasattr(function, "_autopatch_kernels") for function in functions()) == (0 if IS_STOCK else 4)
+    with undone():
+        assert list(map(id, functions())) == list(map(id, before))
     with reported("rotary", FUSED):
         model("llama")(**batch())
-    return found
-
-
-if __name__ == "__main__":
-    beside_stock.run(globals())
+    same_as_stock(list(map(origin, before)))

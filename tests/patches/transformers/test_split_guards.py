@@ -3,35 +3,44 @@
 import os
 from collections import Counter
 from contextlib import contextmanager
-from datetime import timedelta
 
-import beside_stock
-import tiny
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from beside_stock import FUSED, batch, model, reported
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 import autopatch
-import checks
+import beside_stock
 from autopatch.kernels.attention import padding
 from autopatch.patches.transformers.kernels import intervals
+from beside_stock import DEVICE, FUSED, KERNELS, batch, model, reported
+from sweeps import tiny
 
-RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+pytestmark = [
+    # Three divide few lengths and few head counts.
+    pytest.mark.patched(on="cpu", ranks=3, options=[*KERNELS, "--cp=3", "--set=cp_wait=3"]),
+    pytest.mark.patched(ranks=2, options=[*KERNELS, "--cp=2", "--set=cp_wait=3"]),
+    pytest.mark.slow(target="npu"),
+]
+
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def group(target):
+    beside_stock.join_the_ranks()
 
 
 @contextmanager
 def refused(*phrases):
-    try:
+    with pytest.raises(autopatch.AutopatchError) as caught:
         yield
-    except autopatch.AutopatchError as error:
-        assert all(phrase in str(error) for phrase in phrases), error
-    else:
-        raise AssertionError("it was not refused")
+    for phrase in phrases:
+        assert phrase in str(caught.value)
 
 
 class Before(nn.Module):
@@ -46,17 +55,17 @@ class Before(nn.Module):
 def llama_with(function, dtype=torch.float32):
     built = tiny.model("llama")
     built.model.layers[1].mlp = Before(function, built.model.layers[1].mlp)
-    return built.to(beside_stock.device(), dtype)
+    return built.to(DEVICE, dtype)
 
 
-def check_a_refusal_names_the_type_the_layer_and_what_is_supported():
+def test_a_refusal_names_the_type_the_layer_and_what_is_supported():
     for name, layer in [("mamba", "backbone.layers.0"), ("bloom", "transformer.h.0")]:
         for kind in ("plain", "left"):
             with refused(f'model type "{name}", layer "{layer}"', "only through transformers' attention interface"):
                 model(name)(**batch(kind))
 
 
-def check_tensor_parallel_layers():
+def test_tensor_parallel_layers():
     built = model("llama", intermediate_size=32 * RANKS)
     plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
     parallelize_module(built.model.layers[1].mlp, dist.init_device_mesh("cuda", (RANKS,)), plan)
@@ -64,12 +73,12 @@ def check_tensor_parallel_layers():
         built(**batch())
 
 
-def check_a_layer_of_the_scripts_own_that_is_fine():
+def test_a_layer_of_the_scripts_own_that_is_fine():
     with reported("split", FUSED):
         llama_with(nn.Sequential(nn.LayerNorm(64), nn.Dropout(0.5), nn.Linear(64, 64)))(**batch())
 
 
-def check_attention_that_mixes_heads():
+def test_attention_that_mixes_heads():
     def talking(module, query, *args, **kwargs):
         return eager_attention_forward(module, query + query.mean(1, keepdim=True), *args, **kwargs)
 
@@ -78,7 +87,7 @@ def check_attention_that_mixes_heads():
         model("llama", "talking")(**batch())
 
 
-def check_different_batches():
+def test_different_batches():
     inputs = batch()
     inputs["labels"][1, 7] += RANK
     with refused("different batches (labels)", f"rank // {RANKS}"):
@@ -87,21 +96,21 @@ def check_different_batches():
         model("llama")(**batch(tokens=2 + 20 * RANK))
 
 
-def check_different_weights():
+def test_different_weights():
     built = model("llama")
     built.lm_head.weight.data += RANK
     with refused("different weights"):
         built(**batch())
 
 
-def check_the_cache_of_a_split_call():
+def test_the_cache_of_a_split_call():
     built, inputs = model("llama"), batch()
     with refused("use_cache=True"):
         name, cache = list(built(**inputs).items())[-1]  # releases differ in its name
         built(inputs["input_ids"][:, :1], **{name: cache})
 
 
-def check_a_layer_that_hands_its_shard_to_the_script():
+def test_a_layer_that_hands_its_shard_to_the_script():
     built, kept = model("llama"), []
     attention = built.model.layers[0].self_attn
 
@@ -114,7 +123,7 @@ def check_a_layer_that_hands_its_shard_to_the_script():
         built(**batch())
 
 
-def check_evaluation_on_one_rank_or_of_different_batches():
+def test_evaluation_on_one_rank_or_of_different_batches():
     built = model("llama")
     with torch.no_grad(), reported("split", FUSED):
         expected = built(**batch(tokens=40)).loss
@@ -162,7 +171,7 @@ def watched_step(built, inputs):
     return watching
 
 
-def check_bytes_sent_follow_the_documented_formula():
+def test_bytes_sent_follow_the_documented_formula():
     rows, tokens, layers, size = 3, 24 * RANKS, 4, 4
     for name, heads, key_heads, key_width, value_width in [
         ("llama", 2 * RANKS, RANKS, 16, 16),
@@ -181,16 +190,10 @@ def check_bytes_sent_follow_the_documented_formula():
         assert watching.bytes_broadcast == 2 * rows * tokens * 16 * heads * size
 
 
-def check_padding_builds_no_full_mask():
+def test_padding_builds_no_full_mask(monkeypatch):
     tokens = 900
-    padding.SHORTEST, intervals._SCANNED_AT_ONCE = 0, 2**16  # so that this length counts as long
+    monkeypatch.setattr(padding, "SHORTEST", 0)  # so that this length counts as long
+    monkeypatch.setattr(intervals, "_SCANNED_AT_ONCE", 2**16)
     for name, kind in [("llama", "left"), ("llama", "right"), ("gpt_oss", "left")]:
         watching = watched_step(model(name, num_hidden_layers=2), batch(kind, tokens=tokens))
         assert watching.largest < tokens**2, (name, kind, watching.largest)
-
-
-beside_stock.quietly()
-beside_stock.start(cp=RANKS, settings={"cp_wait": 3})
-dist.init_process_group("nccl", timeout=timedelta(seconds=120))
-torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-checks.run(globals())

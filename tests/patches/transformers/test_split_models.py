@@ -5,20 +5,34 @@ import os
 import pickle
 import random
 from functools import partial
-from unittest import SkipTest
 
-import beside_stock
-import tiny
+import pytest
 import torch
 import torch.nn.functional as F
-import towers
 import transformers
-from beside_stock import FUSED, batch, gradients, is_patched, model, noise, reported, within
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
-RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+import beside_stock
+import towers
+from beside_stock import DEVICE, FUSED, KERNELS, batch, gradients, model, noise, reported, same_as_stock
+from patched import IS_STOCK
+from sweeps import tiny
+
+pytestmark = [
+    # Three divide few lengths and few head counts.
+    pytest.mark.patched(on="cpu", ranks=3, options=[*KERNELS, "--cp=3"]),
+    pytest.mark.patched(ranks=2, options=[*KERNELS, "--cp=2"], stock=True),
+    pytest.mark.slow(target="npu"),
+]
+
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 SPARSE = [] if beside_stock.is_before("5.21") else ["glm_moe_dsa"]
 ROUTED = {"output_router_logits": True, "router_aux_loss_coef": 0.05}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def group(target):
+    beside_stock.join_the_ranks()
 
 
 def step(built, inputs):
@@ -26,15 +40,15 @@ def step(built, inputs):
         return gradients(built, built(**inputs).loss)
 
 
-def check_windows_shorter_and_longer_than_a_shard():
-    return [step(model("gpt_oss", sliding_window=window, **ROUTED), batch("right")) for window in (3, 30)]
+def test_windows_shorter_and_longer_than_a_shard():
+    same_as_stock([step(model("gpt_oss", sliding_window=window, **ROUTED), batch("right")) for window in (3, 30)])
 
 
-def check_13_tokens():
-    return [step(model(name), batch(tokens=13)) for name in ("qwen2", "deepseek_v3", *SPARSE)]
+def test_13_tokens():
+    same_as_stock([step(model(name), batch(tokens=13)) for name in ("qwen2", "deepseek_v3", *SPARSE)])
 
 
-def check_random_heads_lengths_and_batches():
+def test_random_heads_lengths_and_batches():
     rng, results = random.Random(0), []
     for _ in range(12):
         key_heads = rng.randint(1, 3)
@@ -45,24 +59,26 @@ def check_random_heads_lengths_and_batches():
         )
         kind, rows = rng.choice(["plain", "left", "right", "packed"]), rng.randint(1, 2)
         results.append(step(built, batch(kind, rows, rng.choice([16, 64, rng.randint(9, 90)]))))
-    return results
+    same_as_stock(results)
 
 
-def check_sequences_too_short_to_split():
+def test_sequences_too_short_to_split():
     built = model("llama")
     with reported("split", "its sequences were too short"):
-        return gradients(built, built(**batch(tokens=3)).loss)
+        same_as_stock(gradients(built, built(**batch(tokens=3)).loss))
 
 
-def check_sparse_attention_with_padding_and_with_packing():
+def test_sparse_attention_with_padding_and_with_packing():
     if not SPARSE:
-        raise SkipTest("needs transformers>=5.21")
+        pytest.skip("needs transformers>=5.21")
     packed = batch("packed", rows=1, tokens=41)
-    packed["cu_seq_lens_q"] = torch.tensor([0, 6, 41], dtype=torch.int32, device=beside_stock.device())
-    return [step(model("glm_moe_dsa", how), inputs) for how in ("sdpa", "eager") for inputs in (batch("left"), packed)]
+    packed["cu_seq_lens_q"] = torch.tensor([0, 6, 41], dtype=torch.int32, device=DEVICE)
+    same_as_stock(
+        [step(model("glm_moe_dsa", how), inputs) for how in ("sdpa", "eager") for inputs in (batch("left"), packed)]
+    )
 
 
-def check_a_layer_that_counts_its_tokens():
+def test_a_layer_that_counts_its_tokens():
     """The scale changes at token 50, beyond the probe's; with one row, the experts count as many."""
     results = []
     for rows in (1, 2):
@@ -70,15 +86,15 @@ def check_a_layer_that_counts_its_tokens():
         results.append(step(built, batch(rows=rows, tokens=77)))
         built.gradient_checkpointing_enable()
         results.append(step(built, batch(rows=rows, tokens=120)))
-    return results
+    same_as_stock(results)
 
 
-def check_a_mask_of_the_scripts_own():
-    shown = (noise(2, 4, 40, 40) > 0) | torch.eye(40, dtype=torch.bool, device=beside_stock.device())
-    return step(model("llama"), {**batch(), "attention_mask": shown})
+def test_a_mask_of_the_scripts_own():
+    shown = (noise(2, 4, 40, 40) > 0) | torch.eye(40, dtype=torch.bool, device=DEVICE)
+    same_as_stock(step(model("llama"), {**batch(), "attention_mask": shown}))
 
 
-def check_shards_with_few_labels_or_none():
+def test_shards_with_few_labels_or_none():
     results = []
     for labelled in (slice(78, 80), slice(1, 3), slice(40, 41)):
         inputs = batch(tokens=80)
@@ -86,10 +102,10 @@ def check_shards_with_few_labels_or_none():
         inputs["labels"][:, labelled] = inputs["input_ids"][:, labelled]
         with reported("loss", FUSED):
             results.append(step(model("llama"), inputs))
-    return results
+    same_as_stock(results)
 
 
-def check_accumulation_over_unequal_label_counts():
+def test_accumulation_over_unequal_label_counts():
     built, batches = model("qwen2"), [batch("right", tokens=tokens) for tokens in (50, 33)]
     batches[0]["labels"][:, :30] = -100
     count = sum((inputs["labels"][:, 1:] != -100).sum() for inputs in batches)
@@ -97,35 +113,35 @@ def check_accumulation_over_unequal_label_counts():
     for inputs in batches:
         losses.append(built(**inputs, num_items_in_batch=count).loss)
         losses[-1].backward()
-    return losses, torch.cat([value.grad.flatten() for value in built.parameters()])
+    same_as_stock(losses, torch.cat([value.grad.flatten() for value in built.parameters()]))
 
 
-def check_every_output_is_whole():
+def test_every_output_is_whole():
     output = model("qwen3_moe", **ROUTED)(**batch("right"), output_hidden_states=True)
-    return output.logits, output.hidden_states, output.router_logits, output.aux_loss
+    same_as_stock(output.logits, output.hidden_states, output.router_logits, output.aux_loss)
 
 
-def check_one_rank_alone_reads_the_outputs():
+def test_one_rank_alone_reads_the_outputs():
     built, inputs, seen = model("llama"), batch(), []
     outputs = built(**inputs, output_hidden_states=True), built(**inputs)
     built.model.layers[1].register_forward_hook(lambda _layer, args, result: seen.extend([args[0], result]))
     built(**inputs)
     if RANK == 0:
         own = F.cross_entropy(outputs[1].logits.flatten(0, 1), inputs["labels"].flatten())
-        return own, outputs[0].logits, outputs[0].hidden_states, seen
+        same_as_stock(own, outputs[0].logits, outputs[0].hidden_states, seen)
 
 
-def check_losses_of_the_scripts_own():
+def test_losses_of_the_scripts_own():
     built, inputs = model("llama"), batch()
     with reported("split", FUSED):
         alone = gradients(built, built(inputs["input_ids"]).logits.logsumexp(-1).square().mean())
         output = built(**inputs, output_hidden_states=True)
-    return alone, gradients(
-        built, output.loss + output.logits.square().mean() + output.hidden_states[1].square().mean()
+    same_as_stock(
+        alone, gradients(built, output.loss + output.logits.square().mean() + output.hidden_states[1].square().mean())
     )
 
 
-def check_two_calls_of_different_lengths_before_one_backward():
+def test_two_calls_of_different_lengths_before_one_backward():
     results = []
     for enable in (
         lambda built: built.gradient_checkpointing_enable({"use_reentrant": False}),
@@ -137,23 +153,22 @@ def check_two_calls_of_different_lengths_before_one_backward():
         enable(built)
         with reported("split", FUSED):
             results.append(gradients(built, built(**batch(tokens=41)).loss + built(**batch("left", tokens=30)).loss))
-    return results
+    same_as_stock(results)
 
 
-def check_gradient_of_an_input():
+def test_gradient_of_an_input():
     embeddings = noise(2, 40, 64).requires_grad_()
-    return step(model("llama"), {"inputs_embeds": embeddings, "labels": batch()["labels"]}), embeddings.grad
+    same_as_stock(step(model("llama"), {"inputs_embeds": embeddings, "labels": batch()["labels"]}), embeddings.grad)
 
 
-@within(3e-2)
-def check_half_precision():
+def test_half_precision():
     built = model("qwen2")
-    with torch.autocast(beside_stock.device(), torch.bfloat16), reported("split", FUSED):
+    with torch.autocast(DEVICE, torch.bfloat16), reported("split", FUSED):
         loss = built(**batch("right")).loss
-    return gradients(built, loss), step(model("llama", dtype=torch.bfloat16), batch())
+    same_as_stock(gradients(built, loss), step(model("llama", dtype=torch.bfloat16), batch()), tolerance=3e-2)
 
 
-def check_dropout_is_recomputed_alike_and_leaves_the_ranks_in_step():
+def test_dropout_is_recomputed_alike_and_leaves_the_ranks_in_step():
     results = []
     for is_recomputed in (False, True):
         built = model("gpt2", resid_pdrop=0.3, attn_pdrop=0.3, use_cache=False)
@@ -163,84 +178,83 @@ def check_dropout_is_recomputed_alike_and_leaves_the_ranks_in_step():
         results.append(step(built, batch(tokens=41)))
     torch.testing.assert_close(*results)
     assert step(built, batch(tokens=41))[0] != results[0][0]
-    if is_patched():
+    if not IS_STOCK:
         draws = [None] * RANKS
-        torch.distributed.all_gather_object(draws, torch.rand(1, device=beside_stock.device()).item())
+        torch.distributed.all_gather_object(draws, torch.rand(1, device=DEVICE).item())
         assert len(set(draws)) == 1
 
 
-def check_the_probe_leaves_the_random_numbers_alone():
+def test_the_probe_leaves_the_random_numbers_alone():
     built = model("llama")
     torch.manual_seed(1)
     step(built, batch())
-    return torch.rand(3)
+    same_as_stock(torch.rand(3))
 
 
-def check_evaluation():
+def test_evaluation():
     built = model("gpt_oss").eval()
     with torch.inference_mode(), reported("split", FUSED):
-        return built(**batch("left")).loss, built(batch()["input_ids"], use_cache=False).logits
+        same_as_stock(built(**batch("left")).loss, built(batch()["input_ids"], use_cache=False).logits)
 
 
-def check_generation_on_one_rank():
+def test_generation_on_one_rank():
     if RANK == 0:
         built, prompt = model("llama").eval(), batch()["input_ids"]
         with reported("split", "it was generating"):
-            return [built.generate(prompt, max_new_tokens=4, do_sample=False, use_cache=use) for use in (True, False)]
+            same_as_stock(
+                [built.generate(prompt, max_new_tokens=4, do_sample=False, use_cache=use) for use in (True, False)]
+            )
 
 
-def check_decoding_by_hand():
+def test_decoding_by_hand():
     built, ids = model("llama").eval(), batch()["input_ids"]
     with torch.no_grad():
         name, cache = list(built(ids[:, :-1]).items())[-1]  # releases differ in its name
-        return built(ids[:, -1:], **{name: cache}).logits
+        same_as_stock(built(ids[:, -1:], **{name: cache}).logits)
 
 
-def check_attention_weights():
+def test_attention_weights():
     with reported("split", "its attention weights were asked for"):
-        return model("llama", "eager")(**batch(), output_attentions=True).attentions
+        same_as_stock(model("llama", "eager")(**batch(), output_attentions=True).attentions)
 
 
-def check_a_model_copies_and_pickles_as_before():
+def test_a_model_copies_and_pickles_as_before():
     built = model("llama")
     step(built, batch())
     assert b"autopatch" not in pickle.dumps(built)
-    return step(copy.deepcopy(built), batch())
+    same_as_stock(step(copy.deepcopy(built), batch()))
 
 
-def check_under_torch_compile():
+def test_under_torch_compile():
     built = model("llama")
     with reported("split", FUSED):
-        return gradients(built, torch.compile(built, backend="eager")(**batch()).loss)
+        same_as_stock(gradients(built, torch.compile(built, backend="eager")(**batch()).loss))
 
 
 def built_from(kind, config):
     torch.manual_seed(0)
-    return kind.from_config(config).to(beside_stock.device()).train()
+    return kind.from_config(config).to(DEVICE).train()
 
 
-def check_other_heads():
+def test_other_heads():
     classifier = built_from(transformers.AutoModelForSequenceClassification, tiny.config("llama", pad_token_id=0))
     encoder = built_from(transformers.AutoModelForMaskedLM, tiny.config("bert", is_decoder=False))
-    return step(classifier, {**batch(), "labels": batch()["labels"][:, 0] % 2}), step(encoder, batch("right"))
+    same_as_stock(step(classifier, {**batch(), "labels": batch()["labels"][:, 0] % 2}), step(encoder, batch("right")))
 
 
-def check_cross_attention():
+def test_cross_attention():
     results = []
     for tokens in (20, 37, 40):  # a shard's length, the probe's, and the encoder's
         inputs = {**batch("right", tokens=tokens), "labels": batch()["labels"]}
         results.append(step(built_from(transformers.AutoModelForSeq2SeqLM, tiny.config("bart")), inputs))
-    return results
+    same_as_stock(results)
 
 
-def check_towers_run_whole_beside_a_split_language_model():
+def test_towers_run_whole_beside_a_split_language_model():
     results = []
     for build in (towers.qwen2_vl, towers.qwen3_vl, towers.omni_thinker):
         built, inputs = build()
-        inputs = {name: value.to(beside_stock.device()) for name, value in inputs.items()}
-        results.append(step(built.to(beside_stock.device()), inputs))
+        inputs = {name: value.to(DEVICE) for name, value in inputs.items()}
+        results.append(step(built.to(DEVICE), inputs))
         assert all(part.grad is not None for name, part in built.named_parameters() if "patch_embed" in name)
-    return results
-
-
-beside_stock.run(globals(), cp=RANKS)
+    same_as_stock(results)

@@ -1,45 +1,24 @@
-"""Each check in these scripts is one test, on each device. The oracle is stock transformers on the CPU."""
-
-import json
-from functools import cache
-from pathlib import Path
+"""The short forms of the sweeps in tools/sweeps."""
 
 import pytest
 
-import checks
-from support import Project
+from forks import STOCK, Interpreter
+from support import ROOT
 
-SCRIPTS = Path(__file__).parent / "scripts"
-CHECKS = [
-    pytest.param(script, check, id=f"{script}-{check}", marks=pytest.mark.xdist_group(f"transformers {script}"))
-    for script in ("attention", "losses", "recognition")
-    for check in checks.names_in(SCRIPTS / f"{script}.py")
-]
-# One of each way to write attention, a norm, the rotary embedding or the loss. The full sweep is a command of its own.
+SWEEPS = ROOT / "tools/sweeps"
+# One of each way to write attention, a norm, the rotary embedding or the loss.
 TYPES = "llama gpt_oss deepseek_v3 gemma2 gemma3n_text cohere glm4 gptj gpt2 bert opt phi3 granite_swa llama4 mamba"
-
-
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    @cache
-    def of(script, target):
-        project = Project(tmp_path_factory.mktemp(script))
-        project.python(SCRIPTS / f"{script}.py", env=target.env, timeout=600).ok()
-        return project.report("results.json")
-
-    return of
-
-
-@pytest.mark.slow(target="npu", script=("attention", "losses"))
-@pytest.mark.parametrize(("script", "check"), CHECKS)
-def test_beside_stock(results, target, script, check):
-    checks.assert_passed(results(script, target)[check])
+# One of each way to pass state between layers or to place tokens.
+MATCHING = "gemma3n_text gemma4_assistant gemma2 opt gpt2 gptj bert deepseek_v32 modernbert-decoder llama4"
+VERDICTS = {**dict.fromkeys(MATCHING.split(), "matches"), "lfm2": "partly", "lfm2_moe": "partly"}
+VERDICTS.update(dict.fromkeys(["rwkv", "doge", "xlnet"], "refused"))
 
 
 @pytest.mark.needs("transformers>=5.20")  # the sweeps are for older ones
 def test_model_types_match_stock(project, target):
-    project.python(SCRIPTS / "sweep.py", "--device", target.name, *TYPES.split(), env=target.env, timeout=600).ok()
-    rows = json.loads((project.folder / "sweep.json").read_text())
+    python = Interpreter(target, options=None)  # a sweep starts autopatch by itself
+    project.fork(python, SWEEPS / "kernels.py", "--device", target.name, *TYPES.split(), timeout=600).ok()
+    rows = project.report("sweep.json")
     stock = {
         (name, rule): sorted(filter(None, counts))
         for name, row in rows.items()
@@ -53,3 +32,10 @@ def test_model_types_match_stock(project, target):
     }
     assert all(row["cases"] == 4 and row["kernels"]["loss"] for row in rows.values())
     assert all({"attention", "rotary"} <= rows[name]["kernels"].keys() for name in ("llama", "glm4", "gptj"))
+
+
+@pytest.mark.needs("transformers>=5.20")
+def test_model_types_match_or_are_refused_under_cp(project):
+    project.fork(STOCK, SWEEPS / "context_parallel.py", *VERDICTS, ranks=2, timeout=600).ok()
+    verdicts = {name: row["verdict"] for name, row in project.report("split_sweep.json").items()}
+    assert verdicts == VERDICTS

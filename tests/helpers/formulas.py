@@ -1,0 +1,46 @@
+"""Compares a kernel, on the device that AUTOPATCH_DEVICE names, with a formula in float64."""
+
+import os
+
+import torch
+
+DEVICE = os.environ.get("AUTOPATCH_DEVICE", "cpu")
+TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 0.04, torch.float16: 0.006, torch.float64: 1e-10}
+
+
+def leaves(dtype, *shapes):
+    return [
+        None if shape is None else strided(torch.randn(shape).to(DEVICE, dtype)).requires_grad_() for shape in shapes
+    ]
+
+
+def strided(tensor):
+    """The same values: contiguous, with two dimensions swapped in memory, or as every second of twice as many."""
+    kind, one, other = torch.randint(4, ()).item(), *torch.randint(tensor.dim(), (2,)).tolist()
+    if kind == 0:
+        return tensor.transpose(one, other).contiguous().transpose(one, other)
+    return torch.stack([tensor, tensor], one + 1).select(one + 1, 1) if kind == 1 else tensor
+
+
+def compare(kernel, plain, inputs, label, *, dtype=None, twice=False):
+    """Outputs and gradients, each relative to its own largest value. ``twice`` compares second derivatives."""
+    precise = [None if part is None else part.detach().cpu().double().requires_grad_() for part in inputs]
+    found, expected = kernel(*inputs), plain(*precise)
+    assert found.dtype == (dtype or inputs[0].dtype) and found.shape == expected.shape, label
+    pairs = [(found, expected)]
+    if torch.is_grad_enabled():
+        upstream, sides = torch.randn(found.shape).to(found.dtype), []
+        for output, parts in ((found, inputs), (expected, precise)):
+            parts = [part for part in parts if part is not None]
+            gradients = torch.autograd.grad(output, parts, upstream.to(output), create_graph=twice)
+            if twice:
+                gradients = torch.autograd.grad(sum(part.square().sum() for part in gradients), parts)
+            sides.append(gradients)
+        pairs += zip(*sides, strict=True)
+    for index, (one, other) in enumerate(pairs):
+        if other.numel():
+            largest = other.abs().max().item()
+            # A small value may be what is left of larger terms, and has their rounding. Zeros must fail all the same.
+            size = max(largest, min(1, 5 * largest)) if largest > 1e-9 else 1
+            error = (one.cpu() - other).abs().max().item() / size
+            assert error < TOLERANCE[inputs[0].dtype], f"{label}, tensor {index}:\n{one}\n{other}"
