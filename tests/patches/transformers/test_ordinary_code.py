@@ -183,7 +183,8 @@ def test_kept_logits_do_not_keep_the_output_layer(keep):
 
 def test_to_dlpack():
     def compute():
-        return torch.from_dlpack(torch.utils.dlpack.to_dlpack(tiny_model()(IDS, labels=IDS).logits.detach()))
+        logits = tiny_model()(IDS, labels=IDS).logits.detach()  # to_dlpack is patched as the first model is built
+        return torch.from_dlpack(torch.utils.dlpack.to_dlpack(logits))
 
     assert_as_stock(compute)
 

@@ -311,6 +311,7 @@ def test_backward_on_one_rank_is_an_error_and_no_hang():
         with pytest.raises(autopatch.AutopatchError, match="not all of them run backward"):
             loss.backward()
     trial.loss().backward()
+    dist.barrier()  # rank 1 is a call ahead until it waits here
 
 
 def test_a_gather_of_features_is_warned_of():
