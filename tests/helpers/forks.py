@@ -28,7 +28,7 @@ PRELOADS = {
         "megatron.core.optimizer",
     ],
 }  # fmt: skip
-_MOST_SERVERS = 6  # each holds half a gigabyte
+_MOST_WITH_OPTIONS = 3  # that stay: a server holds 400 MB, and few tests share one that has options
 _servers = {}
 
 
@@ -45,8 +45,8 @@ class Interpreter:
     def run(self, folder, *arguments, ranks=0, timeout=300):
         """Runs ``python ARGUMENTS`` in ``folder``, as torchrun would if there are ranks. The report goes there too."""
         server = _servers.pop(self, None) or _Server(self)
-        while len(_servers) >= _MOST_SERVERS:
-            _servers.pop(next(iter(_servers))).close()
+        for other in [other for other in reversed(_servers) if other.options][_MOST_WITH_OPTIONS:]:
+            _servers.pop(other).close()
         try:
             status, out, err = server.run(Path(folder), [str(word) for word in arguments], ranks, timeout)
         except BaseException:

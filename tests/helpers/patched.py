@@ -6,6 +6,7 @@
 The device is that of the test's ``target`` or ``npu`` fixture, or else the CPU. The selected tests of one file that
 have the same device and marks share a child, which ``forks.py`` starts. The child is pytest too, and its reports are
 shown as this run's own. The marks of a test, its parameters and its file add up, and the nearest wins.
+A file's tests run in one worker of xdist. Files with the same options can share one too, by an ``xdist_group``.
 
     options      autopatch's, or None for plain Python
     ranks        every rank runs the test, and it fails if it fails on any
@@ -97,12 +98,9 @@ def _child_of(item):
     return _Child(item.path, interpreter, ranks, stock, environment, only_test)
 
 
-def _group(item):
-    return f"{item.path.parent.name}-{item.path.stem}"
-
-
 def _plain_id(item):
-    return item.nodeid.removesuffix(f"@{_group(item)}")  # xdist adds the group
+    group = item.get_closest_marker("xdist_group")  # xdist adds its name
+    return item.nodeid.removesuffix(f"@{group.args[0]}")
 
 
 def _stock_case(item):
@@ -123,8 +121,8 @@ class _InParent:
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items):
         for item in items:
-            if item.get_closest_marker("patched"):
-                item.add_marker(pytest.mark.xdist_group(_group(item)))
+            if item.get_closest_marker("patched") and not item.get_closest_marker("xdist_group"):
+                item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
         yield
         for item in items:
             self._children[_child_of(item)].append(item)

@@ -53,7 +53,8 @@ for device_map in ("cuda", "cuda:0", 0, {{"": 0}}, "auto"):
     model = transformers.LlamaForCausalLM.from_pretrained("model", device_map=device_map)
     print(model(torch.ones(1, 2, dtype=torch.long).cuda()).logits.device)
 """
-    words = project.run(script, env={**CPU, "AUTOPATCH_SET": "cuda_visible_to=named"}).words
+    out = project.run(script, env={**CPU, "AUTOPATCH_SET": "cuda_visible_to=named"}).ok().out
+    words = re.sub(r".*real_accelerator\.py.*", "", out).split()  # DeepSpeed, where it is installed, logs to stdout
     assert words == [*["False", "0", "False"] * 2, *["True", "1", "True"] * 2, *["False"] * 3, *["cpu"] * 5]
 
 

@@ -12,7 +12,7 @@ import limits
 import rotary_cases
 from stock import fails_on_stock
 
-pytestmark = pytest.mark.patched(options=["--enable=compat*"], stock=True)
+pytestmark = [pytest.mark.patched(options=["--enable=compat*"], stock=True), pytest.mark.xdist_group("compat")]
 F32, BF16 = torch.float32, torch.bfloat16
 
 

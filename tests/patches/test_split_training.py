@@ -83,6 +83,7 @@ def test_a_script_for_one_device_without_kernels(project):
     assert len(found) == 6 and [float(word) for word in found] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.xdist_group("split in two")
 @pytest.mark.needs("transformers>=4.57")
 def test_different_batches_in_one_group_end_the_whole_job(project):
     result = project.write({"main.py": ONE_DEVICE}).fork(Interpreter(options=("--cp=2",)), "main.py", "ddp", ranks=4)

@@ -140,6 +140,7 @@ _NOT_BUILT = {
     "gemma4_assistant": ["Gemma4TextExperts", "Gemma4TextRouter"],  # its config refuses them
     "moshi": ["MoshiFlexibleLinear"],  # of the depth decoder
 }
+_known_small = set()
 
 
 def _defaults(cls):
@@ -220,11 +221,13 @@ def model(model_type, attention=None, dtype=torch.float32, **fields):
         def build(whole, **options):
             return getattr(transformers, TYPES[model_type])._from_config(whole.text_config, **options)
 
-    size = 0
-    with suppress(NotImplementedError), torch.device("meta"):  # a few models read a tensor as they are built
-        size = sum(parameter.numel() for parameter in build(config(model_type, **fields)).parameters())
-    if size > 50e6:
-        raise MemoryError(f"{size:,} parameters")
+    if model_type not in _known_small:
+        size = 0
+        with suppress(NotImplementedError), torch.device("meta"):  # a few models read a tensor as they are built
+            size = sum(parameter.numel() for parameter in build(config(model_type, **fields)).parameters())
+        if size > 50e6:
+            raise MemoryError(f"{size:,} parameters")
+        _known_small.add(model_type)
     torch.manual_seed(0)
     built = build(config(model_type, **fields), attn_implementation=attention)
     with torch.no_grad():

@@ -13,7 +13,7 @@ import workers
 from patched import IS_STOCK
 from stock import fails_on_stock
 
-pytestmark = pytest.mark.patched(options=["--enable=compat*"], stock=True)
+pytestmark = [pytest.mark.patched(options=["--enable=compat*"], stock=True), pytest.mark.xdist_group("compat")]
 ROWS = datasets.Dataset.from_dict({"n": [1, 2, 3, 4]})
 
 

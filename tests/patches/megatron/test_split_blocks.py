@@ -38,6 +38,7 @@ if IS_CHILD:  # Megatron is slow to import, and parts of it need the rules
 pytestmark = [
     pytest.mark.patched(ranks=2, options=SPLIT_IN_TWO, library="megatron"),
     pytest.mark.needs("megatron-core>=0.16"),  # before, the ViT's specs import Transformer Engine
+    pytest.mark.xdist_group("megatron split"),
 ]
 FOUR = pytest.param(4, id="4 ranks", marks=pytest.mark.patched(ranks=4, options=SPLIT_IN_FOUR))
 on_two_and_four = pytest.mark.parametrize("ranks", [pytest.param(2, id="2 ranks"), FOUR])

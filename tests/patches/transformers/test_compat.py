@@ -11,7 +11,7 @@ import autopatch
 import limits
 from stock import fails_on_stock
 
-pytestmark = pytest.mark.patched(options=["--enable=compat*"], stock=True)
+pytestmark = [pytest.mark.patched(options=["--enable=compat*"], stock=True), pytest.mark.xdist_group("compat")]
 
 
 @fails_on_stock("no stft")

@@ -8,11 +8,16 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-import autopatch
 from stock import tiny_model, token_ids, unpatched
+from sweeps.common import FUSED, outcomes
 
-pytestmark = [pytest.mark.needs("transformers>=4.57"), pytest.mark.patched(ranks=2, options=["--cp=2"])]
+pytestmark = [
+    pytest.mark.needs("transformers>=4.57"),
+    pytest.mark.patched(ranks=2, options=["--cp=2"]),
+    pytest.mark.xdist_group("split in two"),
+]
 RATE, STEPS = 0.3, 3
+PEFT = ["lora", "dora", "ia3", "prompt"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -22,10 +27,9 @@ def group():
 
 @pytest.fixture(autouse=True)
 def _something_is_split():
-    with unpatched():  # the counts start again
-        pass
+    before = outcomes()["split", FUSED]
     yield
-    assert any(entry["fused"] for entry in autopatch.status()["layers"] if entry["rule"].endswith(".split"))
+    assert outcomes()["split", FUSED] > before
 
 
 def batches():
@@ -53,9 +57,11 @@ def expected():
 
 @pytest.mark.needs("deepspeed")
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_deepspeed_zero(expected, stage):
+def test_deepspeed_zero(expected, stage, monkeypatch):
     import deepspeed
 
+    # Only inference uses this operator, which takes a minute to compile.
+    monkeypatch.setitem(deepspeed.ops.__compatible_ops__, "deepspeed_shm_comm", False)
     model, losses, norms = tiny_model(), [], []
     zero = {"stage": stage, "reduce_bucket_size": 3000, "stage3_param_persistence_threshold": 40}
     config = {"train_batch_size": 2, "train_micro_batch_size_per_gpu": 2, "zero_optimization": zero}
@@ -84,25 +90,30 @@ def test_fsdp1(expected, has_original_parameters):
     assert_close((losses, norms), expected, rtol=1e-4, atol=0)
 
 
-@pytest.mark.needs("peft")
-@pytest.mark.parametrize("method", ["lora", "dora", "ia3", "prompt"])
-def test_peft(method):
+def train_with_peft(method):
     import peft
 
-    def train():
-        targets = {"target_modules": ["q_proj", "down_proj"], "task_type": "CAUSAL_LM"}
-        config = {
-            "lora": lambda: peft.LoraConfig(**targets, modules_to_save=["lm_head"]),
-            "dora": lambda: peft.LoraConfig(**targets, use_dora=True),
-            "ia3": lambda: peft.IA3Config(**targets, feedforward_modules=["down_proj"]),
-            "prompt": lambda: peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM"),
-        }[method]()
-        model = peft.get_peft_model(tiny_model(), config)
-        return loop(model), [value.detach() for value in model.parameters()]
+    targets = {"target_modules": ["q_proj", "down_proj"], "task_type": "CAUSAL_LM"}
+    config = {
+        "lora": lambda: peft.LoraConfig(**targets, modules_to_save=["lm_head"]),
+        "dora": lambda: peft.LoraConfig(**targets, use_dora=True),
+        "ia3": lambda: peft.IA3Config(**targets, feedforward_modules=["down_proj"]),
+        "prompt": lambda: peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM"),
+    }[method]()
+    model = peft.get_peft_model(tiny_model(), config)
+    return loop(model), [value.detach() for value in model.parameters()]
 
+
+@pytest.fixture(scope="module")
+def expected_of_peft():
     with unpatched():
-        wanted = train()
-    assert_close(train(), wanted, rtol=1e-4, atol=1e-5)
+        return {method: train_with_peft(method) for method in PEFT}
+
+
+@pytest.mark.needs("peft")
+@pytest.mark.parametrize("method", PEFT)
+def test_peft(expected_of_peft, method):
+    assert_close(train_with_peft(method), expected_of_peft[method], rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.needs("lightning")

@@ -17,8 +17,13 @@ import autopatch
 from autopatch.parallel import random as generators
 from stock import tiny_model, token_ids, unpatched
 
-pytestmark = [pytest.mark.needs("transformers>=4.57"), pytest.mark.patched(ranks=2, options=["--cp=2"])]
+pytestmark = [
+    pytest.mark.needs("transformers>=4.57"),
+    pytest.mark.patched(ranks=2, options=["--cp=2"]),
+    pytest.mark.xdist_group("split in two"),
+]
 WIDTH, SEEDS = 32, 48
+DRAWS = ["embedding dropout", "layerdrop"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -263,39 +268,45 @@ def changes():
     def hook(trial):
         trial.model.model.layers[0].mlp.register_forward_hook(lambda _module, _args, x: x.flip(1))
 
-    return forward, function, module, hook
+    return {change.__name__: change for change in (forward, function, module, hook)}
 
 
-@pytest.mark.parametrize("change", changes(), ids=lambda change: change.__name__)
-def test_a_layer_is_proven_anew_after_a_change(change):
-    def steps():
-        trial = Trial(["linear"], ["gate"])
-        first = by_backward(trial)
-        change(trial)
-        return first, by_backward(trial)
-
-    with unpatched():
-        wanted = steps()
-    assert_close(steps(), wanted, rtol=2e-4, atol=2e-5)
+def steps_around(change):
+    trial = Trial(["linear"], ["gate"])
+    first = by_backward(trial)
+    changes()[change](trial)
+    return first, by_backward(trial)
 
 
-@pytest.mark.parametrize("kind", ["embedding dropout", "layerdrop"])
-def test_draws_before_the_split_with_a_seed_for_each_rank(kind):
-    """The ranks must train on one draw, whose seed comes from rank 0's generator."""
+def step_that_draws(kind, seed):
+    if kind == "layerdrop":
+        model = tiny_model("opt", layerdrop=0.4, dropout=0.0, ffn_dim=48, num_hidden_layers=6)
+    else:
+        model = tiny_model("gpt2", embd_pdrop=0.5, attn_pdrop=0.0, resid_pdrop=0.0)
+    torch.manual_seed(seed)
+    model(input_ids=token_ids(), labels=token_ids()).loss.backward()
+    return [parameter.grad for parameter in model.parameters()]
 
-    def step(seed):
-        if kind == "layerdrop":
-            model = tiny_model("opt", layerdrop=0.4, dropout=0.0, ffn_dim=48, num_hidden_layers=6)
-        else:
-            model = tiny_model("gpt2", embd_pdrop=0.5, attn_pdrop=0.0, resid_pdrop=0.0)
-        torch.manual_seed(seed)
-        model(input_ids=token_ids(), labels=token_ids()).loss.backward()
-        return [parameter.grad for parameter in model.parameters()]
 
+@pytest.fixture(scope="module")
+def wanted(group):
+    """All at once, as it takes a second to apply the rules again."""
     with unpatched():
         torch.manual_seed(0)
-        wanted = step(generators.state(torch.device("cpu")))
-    assert_close(step(dist.get_rank()), wanted, rtol=2e-4, atol=2e-5)
+        seed = generators.state(torch.device("cpu"))
+        drawing = {kind: step_that_draws(kind, seed) for kind in DRAWS}
+        return {**drawing, **{change: steps_around(change) for change in changes()}}
+
+
+@pytest.mark.parametrize("change", changes())
+def test_a_layer_is_proven_anew_after_a_change(wanted, change):
+    assert_close(steps_around(change), wanted[change], rtol=2e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("kind", DRAWS)
+def test_draws_before_the_split_with_a_seed_for_each_rank(wanted, kind):
+    """The ranks must train on one draw, whose seed comes from rank 0's generator."""
+    assert_close(step_that_draws(kind, dist.get_rank()), wanted[kind], rtol=2e-4, atol=2e-5)
 
 
 def test_second_derivatives_are_refused():
