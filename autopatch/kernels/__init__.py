@@ -1,1 +1,4 @@
-"""Tensors in, tensors out. A kernel knows no model, and runs on any device."""
+"""Attention, the loss, RMSNorm, rotary, SwiGLU and grouped GEMM, as functions of tensors that know no model.
+
+Each kernel uses a fused operator on an NPU where one fits, and portable torch code everywhere else.
+"""

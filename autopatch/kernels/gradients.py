@@ -1,17 +1,28 @@
-"""The way out for a kernel that meets a case it does not cover, such as a second derivative."""
+"""Autograd helpers, by which a kernel falls back to a plain formula where its hand-written backward will not do."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+if TYPE_CHECKING:
+
+    class TensorFunction(torch.autograd.Function):
+        """An autograd Function that returns one tensor. torch leaves ``apply`` untyped."""
+
+        @classmethod
+        def apply(cls, *args: Any, **kwargs: Any) -> Tensor: ...
+
+else:
+    TensorFunction = torch.autograd.Function
+
 
 def needs_formula(grad_output: Tensor) -> bool:
-    """Whether this backward pass is differentiated in turn, or is vectorised, as for a Jacobian."""
+    """Says whether backward must use a plain formula: under ``create_graph``, or batched as for a Jacobian."""
     functorch = torch._C._functorch
     return bool(
         torch.is_grad_enabled()
@@ -21,30 +32,37 @@ def needs_formula(grad_output: Tensor) -> bool:
 
 
 def may_overwrite() -> bool:
-    """Whether a kernel may write to an operator's result. Selective checkpointing keeps those for backward."""
+    """Says whether a kernel may modify an operator's output in place. Selective checkpointing caches outputs."""
     return not any(type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
 
 
 def gradients_of(
     formula: Callable[..., Tensor], inputs: Sequence[Any], needed: Sequence[bool], grad_output: Tensor
 ) -> list[Tensor | None]:
-    """One for each input, by autograd. Under ``create_graph`` they can be differentiated in turn."""
+    """Returns the gradient of ``formula(*inputs)`` for each input that is ``needed``, and None for the others.
+
+    It uses autograd, so under ``create_graph`` the gradients can be differentiated again.
+    """
     keeps_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        # Each gets a node of its own, or a gradient would count twice where one input was computed from another.
+        # A view gives each input its own node, or a gradient would count twice where one derives from another.
         inputs = [part.view_as(part) if wanted else part for part, wanted in zip(inputs, needed, strict=False)]
         output = formula(*inputs)
     wanted_inputs = [part for part, wanted in zip(inputs, needed, strict=False) if wanted]
-    found = iter(torch.autograd.grad(output, wanted_inputs, grad_output, create_graph=keeps_graph))
-    return [next(found) if wanted else None for wanted in needed[: len(inputs)]]
+    gradients = iter(torch.autograd.grad(output, wanted_inputs, grad_output, create_graph=keeps_graph))
+    return [next(gradients) if wanted else None for wanted in needed[: len(inputs)]]
 
 
 def with_second_derivatives(output: Tensor, formula: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
-    """``output`` equals ``formula(*inputs)``. Backward is its own, or the formula's where that is needed."""
-    return _EitherWay.apply(output, formula, *inputs)
+    """Returns ``output``, which must equal ``formula(*inputs)``, with support for second derivatives.
+
+    An ordinary backward goes through ``output``'s own graph. One with ``create_graph``, or a batched one,
+    differentiates ``formula`` instead.
+    """
+    return _FormulaFallback.apply(output, formula, *inputs)
 
 
-class _EitherWay(torch.autograd.Function):  # type: ignore[misc]
+class _FormulaFallback(TensorFunction):
     @staticmethod
     def forward(ctx: Any, output: Tensor, formula: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
         ctx.save_for_backward(*inputs)

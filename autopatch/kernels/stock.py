@@ -1,5 +1,5 @@
-"""How a kernel says no."""
+"""The value by which a kernel declines a call."""
 
 
 class Stock(str):
-    """The reason to leave this call to the original."""
+    """A kernel returns this in place of a result to leave the call to the unpatched code. The text says why."""

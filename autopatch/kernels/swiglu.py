@@ -1,4 +1,4 @@
-"""SwiGLU: ``silu(gate) * up``, which keeps only its inputs for backward."""
+"""SwiGLU, ``silu(gate) * up``, in a form that saves only its inputs for backward."""
 
 from __future__ import annotations
 
@@ -9,22 +9,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopatch.kernels import devices
-from autopatch.kernels.gradients import gradients_of, may_overwrite, needs_formula
+from autopatch.kernels.gradients import TensorFunction, gradients_of, may_overwrite, needs_formula
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """The two have one shape and dtype."""
+    """Returns ``silu(gate) * up``, for two tensors of the same shape and dtype."""
     if _suits_npu(gate):
         return _on_npu(torch.cat([gate, up], -1))
     return _portable(gate, up)
 
 
 def swiglu_of_halves(gate_and_up: Tensor) -> Tensor:
+    """Returns SwiGLU of gate and up concatenated along the last dimension: from [..., 2 * n] to [..., n]."""
     return _on_npu(gate_and_up) if _suits_npu(gate_and_up) else _portable(*gate_and_up.chunk(2, -1))
 
 
 def _suits_npu(x: Tensor) -> bool:
-    return devices.is_npu(x) and devices.within_contract(
+    return devices.is_npu(x) and devices.is_supported(
         "npu_swiglu",
         {
             devices.NOT_AN_NPU_FLOAT: x.dtype not in devices.NPU_FLOATS,
@@ -45,7 +46,7 @@ def _portable(gate: Tensor, up: Tensor) -> Tensor:
     return _LeanSwiGLU.apply(gate, up) if torch.is_grad_enabled() else F.silu(gate).mul_(up)
 
 
-class _LeanSwiGLU(torch.autograd.Function):  # type: ignore[misc]
+class _LeanSwiGLU(TensorFunction):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
@@ -56,6 +57,6 @@ class _LeanSwiGLU(torch.autograd.Function):  # type: ignore[misc]
         gate, up = ctx.saved_tensors
         if needs_formula(grad_output):
             return (*gradients_of(lambda gate, up: F.silu(gate) * up, (gate, up), ctx.needs_input_grad, grad_output),)
-        of_gate = grad_output * up
-        torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate)
-        return of_gate, F.silu(gate).mul_(grad_output)
+        grad_gate = grad_output * up
+        torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
+        return grad_gate, F.silu(gate).mul_(grad_output)

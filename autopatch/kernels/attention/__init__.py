@@ -1,4 +1,8 @@
-"""Attention that never holds all the scores and never repeats a key head. A query that sees no key gives zeros."""
+"""Memory-efficient attention, which never holds the full score matrix and never repeats key/value heads for GQA.
+
+This module picks a backend for each call: ``npu``, ``cpu``, ``sdpa`` or, if none fits, ``blocks``. With all of them, a
+query whose keys are all masked gives zeros.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,12 @@ __all__ = ["AttentionOptions", "Packing", "attend", "attend_packed"]
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, *, inference: bool = False) -> Tensor:
-    """Tensors are [batch, heads, tokens, width]. ``inference`` allows an operator with no backward, if none is due."""
+    """Computes attention, and returns [batch, num_heads, q_len, v_head_dim].
+
+    ``query`` is [batch, num_heads, q_len, head_dim]; ``key`` and ``value`` are [batch, num_kv_heads, kv_len, head_dim],
+    where the value's head size may differ. ``inference`` allows the NPU's forward-only operator, if no input needs a
+    gradient.
+    """
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = devices.autocast_inputs(query, key, value)
         with torch.autocast(query.device.type, enabled=False):
@@ -28,57 +37,59 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions,
     if not (query.numel() and key.numel()):
         return blocks.by_formula(query, key, value, options)
 
-    queries, keys = query.size(2), key.size(2)
-    rows = slice(0, queries)
-    options = options.with_causality_as_band(queries, keys)
-    seen = options.keys_seen(rows, queries, keys)
-    options = options.within(rows, seen, queries, keys)
-    if seen.start:
-        key, value, keys = key[:, :, seen], value[:, :, seen], seen.stop - seen.start
+    q_len, kv_len = query.size(2), key.size(2)
+    rows = slice(0, q_len)
+    options = options.with_causal_mask_as_window(q_len, kv_len)
+    visible = options.visible_keys(rows, q_len, kv_len)
+    options = options.within(rows, visible, q_len, kv_len)
+    if visible.start:
+        key, value, kv_len = key[:, :, visible], value[:, :, visible], visible.stop - visible.start
 
     output = None
     if devices.is_npu(query):
-        if (real := padding.real_keys(query, key, options)) is not None:
-            return padding.attend(partial(attend, inference=inference), query, key, value, options, real)
+        if (key_ranges := padding.real_keys(query, key, options)) is not None:
+            return padding.attend(partial(attend, inference=inference), query, key, value, options, key_ranges)
         needs_gradients = torch.is_grad_enabled() and any(part.requires_grad for part in (query, key, value))
         if inference and not needs_gradients:
             output = npu.infer(query, key, value, options)
         if output is None:
             output = npu.attend(query, key, value, options)
-    elif cpu.takes(query, key, options):
+    elif cpu.should_handle(query, key, options):
         output = cpu.attend(query, key, value, options)
-    elif not (blocks.is_one_block(query) or sdpa.needs_square_mask(options, queries, keys)):
-        # Not for one block, which tries SDPA itself.
+    elif not (blocks.is_one_block(query) or sdpa.needs_square_mask(options, q_len, kv_len)):
+        # A single block is left to ``blocks``, which tries SDPA itself.
         output = sdpa.attend(query, key, value, options)
     return blocks.attend(query, key, value, options) if output is None else output
 
 
 def _check(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> None:
-    """Cutting a mask of the wrong size into blocks could hide the fault."""
+    """Raises ValueError for arguments that do not fit together. Slicing into blocks could hide such a fault."""
     if query.size(1) % key.size(1) or key.shape[:3] != value.shape[:3] or query.size(0) != key.size(0):
         raise ValueError(
             f"queries {tuple(query.shape)} do not fit keys {tuple(key.shape)}, values {tuple(value.shape)}"
         )
-    scores = (*query.shape[:3], key.size(2))
+    scores_shape = (*query.shape[:3], key.size(2))
     for name, given in (("mask", options.attn_mask), ("bias", options.bias)):
         if given is None:
             continue
-        if given.dim() != 4 or any(size not in (1, full) for size, full in zip(given.shape, scores, strict=True)):
-            raise ValueError(f"the attention {name} is {tuple(given.shape)}, which does not broadcast to {scores}")
+        if given.dim() != 4 or any(size not in (1, full) for size, full in zip(given.shape, scores_shape, strict=True)):
+            raise ValueError(
+                f"the attention {name} is {tuple(given.shape)}, which does not broadcast to {scores_shape}"
+            )
     if options.attn_mask is not None and options.attn_mask.dtype != torch.bool:
-        raise ValueError(f"the attention mask is {options.hidden.dtype}; it must be bool, where True hides a key")
+        raise ValueError(f"the attention mask is {options.attn_mask.dtype}; it must be bool, where True hides a key")
     if min(options.left or 0, options.right or 0) < 0:
         raise ValueError(f"the attention window ({options.left}, {options.right}) has a negative side")
 
 
 class Packing(NamedTuple):
-    """Where sequences lie in one run of tokens. What they leave uncovered is padding."""
+    """Says where each sequence lies along a packed token dimension. Tokens outside all sequences are padding."""
 
     starts: Sequence[int]
     lengths: Sequence[int]
 
-    def pieces(self, tokens: int) -> list[int]:
-        """Sizes of padding and sequences in turn, with padding first and last."""
+    def split_sizes(self, tokens: int) -> list[int]:
+        """Returns the lengths [padding, sequence, padding, ..., sequence, padding], which sum to ``tokens``."""
         ends = (edge for start, length in zip(*self, strict=True) for edge in (start, start + length))
         sizes = [after - before for before, after in pairwise([0, *ends, tokens])]
         if len(sizes) == 1 or min(sizes) < 0:
@@ -89,19 +100,22 @@ class Packing(NamedTuple):
 def attend_packed(
     query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, options: AttentionOptions
 ) -> Tensor:
-    """Tensors are [tokens, heads, width]. Each sequence attends to itself alone, and padding gives zeros."""
+    """Computes variable-length attention on [total_tokens, heads, head_dim] tensors.
+
+    ``queries`` and ``keys`` locate the sequences. Each sequence attends only to itself, and padding gives zeros.
+    """
     if options.attn_mask is not None or options.bias is not None:
         raise ValueError("packed sequences take neither a mask nor a bias")
     if len(queries.starts) != len(keys.starts):
         raise ValueError(f"there are {len(queries.starts)} sequences of queries and {len(keys.starts)} of keys")
     query, key, value = devices.autocast_inputs(query, key, value)
-    query_sizes, key_sizes = queries.pieces(len(query)), keys.pieces(len(key))
+    query_sizes, key_sizes = queries.split_sizes(len(query)), keys.split_sizes(len(key))
     if devices.is_npu(query):
         output = npu.attend_packed(query, key, value, query_sizes, key_sizes, options)
         if output is not None:
             return output
 
-    # One split has one backward; a slice for each sequence would fill a whole tensor with zeros each time.
+    # Split once: the backward of a slice per sequence would fill a full-size tensor with zeros each time.
     sequences = zip(
         query.split(query_sizes)[1::2], key.split(key_sizes)[1::2], value.split(key_sizes)[1::2], strict=True
     )

@@ -1,8 +1,11 @@
-"""Attention for a few queries at a time, on any device. Backward works each block out again."""
+"""Blockwise attention for any device: it handles a block of queries at a time, and recomputes each in backward.
+
+Tensors are [batch, heads, seq, head_dim]. "Rows" and "columns" are those of the score matrix: queries and keys.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,10 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopatch.kernels.attention import sdpa
-from autopatch.kernels.attention.options import AttentionOptions, open_blank_rows, rectangle
-from autopatch.kernels.gradients import gradients_of, needs_formula
+from autopatch.kernels.attention.options import AttentionOptions, slice_scores, unmask_empty_rows
+from autopatch.kernels.gradients import TensorFunction, gradients_of, needs_formula
 
-# Few enough to stay in a CPU's cache; an accelerator needs more to be kept busy.
+# Queries per block: few enough to stay in a CPU's cache, while an accelerator needs more to be kept busy.
 CPU_ROWS, ACCELERATOR_ROWS = 128, 1024
 
 
@@ -27,10 +30,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions)
 
 
 def is_one_block(query: Tensor) -> bool:
-    return bool(query.size(2) <= _rows(query))
+    return bool(query.size(2) <= _block_size(query))
 
 
-def _rows(query: Tensor) -> int:
+def _block_size(query: Tensor) -> int:
     return CPU_ROWS if query.device.type == "cpu" else ACCELERATOR_ROWS
 
 
@@ -40,39 +43,40 @@ def _block(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions)
 
 
 def by_formula(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-    batch, heads, queries, width = query.shape
-    groups, keys, value_width = value.shape[1:]
-    rows = heads // groups * queries  # the heads of a group become rows, so that keys are not repeated
-    scores = (query * options.scale).reshape(batch, groups, rows, width) @ key.transpose(-1, -2)
-    scores = scores.view(batch, heads, queries, keys).to(torch.promote_types(query.dtype, torch.float32))
+    """Computes attention from matmuls and a softmax. It builds all the scores, and can be differentiated twice."""
+    batch, num_heads, q_len, head_dim = query.shape
+    num_kv_heads, kv_len, v_head_dim = value.shape[1:]
+    rows = num_heads // num_kv_heads * q_len  # fold each GQA group into the rows, to repeat no key
+    scores = (query * options.scale).reshape(batch, num_kv_heads, rows, head_dim) @ key.transpose(-1, -2)
+    scores = scores.view(batch, num_heads, q_len, kv_len).to(torch.promote_types(query.dtype, torch.float32))
     if options.bias is not None:
         scores = scores + options.bias.to(scores.dtype)
-    blank = None
-    if (attn_mask := options.mask(queries, keys, query.device)) is not None:
-        attn_mask, blank = open_blank_rows(attn_mask)
+    fully_masked = None
+    if (attn_mask := options.mask(q_len, kv_len, query.device)) is not None:
+        attn_mask, fully_masked = unmask_empty_rows(attn_mask)
         scores = scores.masked_fill(attn_mask, -torch.inf)
     if options.sinks is None:
         weights = scores.softmax(-1)
     else:
-        sinks = options.sinks.to(scores.dtype).view(1, heads, 1, 1).expand(batch, -1, queries, -1)
-        weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :keys]
+        sinks = options.sinks.to(scores.dtype).view(1, num_heads, 1, 1).expand(batch, -1, q_len, -1)
+        weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :kv_len]
     weights = F.dropout(weights.to(value.dtype), options.dropout)
-    output = (weights.reshape(batch, groups, rows, keys) @ value).view(batch, heads, queries, value_width)
-    return output if blank is None else output.masked_fill(blank, 0)
+    output = (weights.reshape(batch, num_kv_heads, rows, kv_len) @ value).view(batch, num_heads, q_len, v_head_dim)
+    return output if fully_masked is None else output.masked_fill(fully_masked, 0)
 
 
-def _plan(query: Tensor, key: Tensor, options: AttentionOptions) -> Iterator[tuple[slice, slice, AttentionOptions]]:
-    return options.plan(query.size(2), key.size(2), _rows(query))
+def _blocks(query: Tensor, key: Tensor, options: AttentionOptions) -> Iterator[tuple[slice, slice, AttentionOptions]]:
+    return options.query_blocks(query.size(2), key.size(2), _block_size(query))
 
 
-def _cut(tensors: Any, rows: slice, columns: slice) -> list[Tensor | None]:
-    """A block's share of the query, key, value, bias and sinks, or of their gradients."""
+def _slice_block(tensors: Sequence[Tensor | None], rows: slice, columns: slice) -> list[Tensor | None]:
+    """Slices (query, key, value, bias, sinks), or their gradients, down to one block."""
     query, key, value, bias, sinks = tensors
     return [
         None if query is None else query[:, :, rows],
         None if key is None else key[:, :, columns],
         None if value is None else value[:, :, columns],
-        None if bias is None else rectangle(bias, rows, columns),
+        None if bias is None else slice_scores(bias, rows, columns),
         sinks,
     ]
 
@@ -80,7 +84,8 @@ def _cut(tensors: Any, rows: slice, columns: slice) -> list[Tensor | None]:
 def _random_state(device: torch.device) -> Tensor:
     if device.type == "cpu":
         return torch.default_generator.get_state()
-    return torch.get_device_module(device).get_rng_state(device)
+    state: Tensor = torch.get_device_module(device).get_rng_state(device)
+    return state
 
 
 def _set_random_state(state: Tensor, device: torch.device) -> None:
@@ -91,7 +96,7 @@ def _set_random_state(state: Tensor, device: torch.device) -> None:
 
 
 @contextmanager
-def _replaying(state: Tensor | None, device: torch.device) -> Iterator[None]:
+def _with_rng_state(state: Tensor | None, device: torch.device) -> Iterator[None]:
     if state is None:
         yield
         return
@@ -103,8 +108,11 @@ def _replaying(state: Tensor | None, device: torch.device) -> Iterator[None]:
         _set_random_state(current, device)
 
 
-class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
-    """Not torch's checkpoint, which would add up hundreds of blocks' key gradients in half precision."""
+class _Recomputed(TensorFunction):
+    """Runs attention block by block and saves only the inputs, so backward recomputes each block.
+
+    torch's checkpoint is not used, because it would sum hundreds of blocks' key gradients in half precision.
+    """
 
     @staticmethod
     def forward(
@@ -121,10 +129,12 @@ class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
         ctx.options = replace(options, bias=None, sinks=None, attn_mask=None)
         ctx.random_state = _random_state(query.device) if options.dropout else None
         output = query.new_zeros(*query.shape[:3], value.size(-1))
-        # SDPA picks a kernel by what needs a gradient, and two kernels would not drop the same weights.
+        # SDPA picks its kernel by what needs a gradient, so backward could draw another dropout mask.
         compute = by_formula if options.dropout else _block
-        for rows, columns, block in _plan(query, key, options):
-            output[:, :, rows] = _on_parts(compute, block, *_cut((query, key, value, bias, sinks), rows, columns))
+        for rows, columns, block in _blocks(query, key, options):
+            output[:, :, rows] = _on_parts(
+                compute, block, *_slice_block((query, key, value, bias, sinks), rows, columns)
+            )
         return output
 
     @staticmethod
@@ -133,21 +143,22 @@ class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
         query, key = inputs[:2]
         is_by_formula = needs_formula(grad_output)
         wanted = [index for index in range(len(inputs)) if ctx.needs_input_grad[index]]
-        totals: list[Tensor | None] = [None] * len(inputs)
+        grad_inputs: list[Tensor | None] = [None] * len(inputs)
         for index in wanted:
-            precise = torch.promote_types(inputs[index].dtype, torch.float32)
-            totals[index] = grad_output.new_zeros(inputs[index].shape, dtype=precise)  # vectorised, if upstream is
+            accum_dtype = torch.promote_types(inputs[index].dtype, torch.float32)
+            # new_zeros gives a batched tensor if grad_output is one, as for a Jacobian.
+            grad_inputs[index] = grad_output.new_zeros(inputs[index].shape, dtype=accum_dtype)
 
-        with _replaying(ctx.random_state, query.device), torch.autocast(query.device.type, enabled=False):
-            for rows, columns, block in _plan(query, key, replace(ctx.options, attn_mask=attn_mask)):
+        with _with_rng_state(ctx.random_state, query.device), torch.autocast(query.device.type, enabled=False):
+            for rows, columns, block in _blocks(query, key, replace(ctx.options, attn_mask=attn_mask)):
                 with torch.enable_grad():
-                    parts = _cut(inputs, rows, columns)
+                    parts = _slice_block(inputs, rows, columns)
                 formula = partial(_on_parts, by_formula if is_by_formula or block.dropout else _block, block)
                 gradients = gradients_of(formula, parts, ctx.needs_input_grad, grad_output[:, :, rows])
-                shares: Any = _cut(totals, rows, columns)
+                grad_slices: Any = _slice_block(grad_inputs, rows, columns)
                 for index in wanted:
-                    shares[index].add_(gradients[index])
-        return (*totals, None, None)  # autograd casts each to its input's dtype
+                    grad_slices[index].add_(gradients[index])
+        return (*grad_inputs, None, None)  # autograd casts each to its input's dtype
 
 
 def _on_parts(compute: Callable[..., Tensor], options: AttentionOptions, *parts: Any) -> Tensor:

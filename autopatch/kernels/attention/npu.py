@@ -1,41 +1,46 @@
-"""Attention by torch_npu's operators. Each function gives None for a call that is outside the operator's contract."""
+"""Attention on torch_npu's fused operators. Each public function returns None for a call that they do not support."""
 
 from __future__ import annotations
 
 import re
 from functools import cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
 
 from autopatch.kernels import devices
-from autopatch.kernels.attention.options import AttentionOptions, open_blank_rows
+from autopatch.kernels.attention.options import AttentionOptions, unmask_empty_rows
 
 _TRAINING = "npu_fusion_attention"
 _HALF = (torch.float16, torch.bfloat16)
 _UNLIMITED = 2**31 - 1
 _MASK, _BOTTOM_RIGHT_CAUSAL, _BOTTOM_RIGHT_BAND = 0, 3, 4  # values of sparse_mode
+_Spelling = Literal["tockens", "tokens"]  # the training operator says pre_tockens, the inference one pre_tokens
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor | None:
+    """Runs ``npu_fusion_attention`` on [batch, heads, seq, head_dim] tensors."""
     import torch_npu
 
-    if not devices.within_contract(_TRAINING, _training_limits(query, value, options)):
+    if not devices.is_supported(_TRAINING, _training_limits(query, value, options)):
         return None
-    masking, blank = _masking(query, key, options, "tockens")
-    keywords = _weighting(options) | masking
+    masking, fully_masked = _mask_arguments(query, key, options, "tockens")
+    keywords = _softmax_arguments(options) | masking
     output = devices.first_order_only(
         torch_npu.npu_fusion_attention(query, key, value, query.size(1), "BNSD", **keywords)[0]
     )
-    return output if blank is None else output.masked_fill(blank, 0)
+    return output if fully_masked is None else output.masked_fill(fully_masked, 0)
 
 
 def attend_packed(
     query: Tensor, key: Tensor, value: Tensor, query_sizes: list[int], key_sizes: list[int], options: AttentionOptions
 ) -> Tensor | None:
-    """The sizes are those of padding and sequences in turn."""
+    """Runs ``npu_fusion_attention`` on packed [total_tokens, heads, head_dim] tensors.
+
+    Each list of sizes holds the lengths [padding, sequence, padding, ..., sequence, padding].
+    """
     import torch_npu
 
     query_lengths, key_lengths = query_sizes[1::2], key_sizes[1::2]
@@ -45,38 +50,38 @@ def attend_packed(
         "a packed sequence with no query, or fewer keys": not all(0 < queries <= keys for queries, keys in lengths),
         "over 1,000 packed sequences": len(query_lengths) > 1000,
     }
-    if not devices.within_contract(_TRAINING, _training_limits(query, value, options) | limits):
+    if not devices.is_supported(_TRAINING, _training_limits(query, value, options) | limits):
         return None
     output = torch_npu.npu_fusion_attention(
-        query, key, value, query.size(1), "TND", **_weighting(options),
+        query, key, value, query.size(1), "TND", **_softmax_arguments(options),
         actual_seq_qlen=list(accumulate(query_lengths)), actual_seq_kvlen=list(accumulate(key_lengths)),
-        **_band(options, query.device, "tockens"),
+        **_window_arguments(options, query.device, "tockens"),
     )[0]  # fmt: skip
     return devices.first_order_only(output)
 
 
 def infer(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor | None:
-    """The operator has no backward."""
+    """Runs ``npu_fused_infer_attention_score``, which has no backward, on [batch, heads, seq, head_dim] tensors."""
     import torch_npu
 
-    _, heads, queries, width = query.shape
+    _, num_heads, q_len, head_dim = query.shape
     limits = {
         "a dtype other than float16 or bfloat16": query.dtype not in _HALF,
         "a bias, sinks or dropout": options.bias is not None or options.sinks is not None or options.dropout > 0,
         "a mask for each head": options.attn_mask is not None and options.attn_mask.size(1) > 1,
-        "unequal head sizes": width != value.size(-1),
-        "a head size over 512, or no multiple of 16": width > 512 or (queries > 1 and width % 16 > 0),
-        "over 256 heads": heads > 256,
-        "over 64 query heads for each key head": heads // key.size(1) > 64,
+        "unequal head sizes": head_dim != value.size(-1),
+        "a head size over 512, or no multiple of 16": head_dim > 512 or (q_len > 1 and head_dim % 16 > 0),
+        "over 256 heads": num_heads > 256,
+        "over 64 query heads for each key head": num_heads // key.size(1) > 64,
     }
-    if not devices.within_contract("npu_fused_infer_attention_score", limits):
+    if not devices.is_supported("npu_fused_infer_attention_score", limits):
         return None
-    masking, blank = _masking(query, key, options, "tokens")
-    output = torch_npu.npu_fused_infer_attention_score(
-        query.contiguous(), key.contiguous(), value.contiguous(), num_heads=heads, num_key_value_heads=key.size(1),
+    masking, fully_masked = _mask_arguments(query, key, options, "tokens")
+    output: Tensor = torch_npu.npu_fused_infer_attention_score(
+        query.contiguous(), key.contiguous(), value.contiguous(), num_heads=num_heads, num_key_value_heads=key.size(1),
         input_layout="BNSD", scale=options.scale, **masking,
     )[0]  # fmt: skip
-    return output if blank is None else output.masked_fill(blank, 0)
+    return output if fully_masked is None else output.masked_fill(fully_masked, 0)
 
 
 def _training_limits(query: Tensor, value: Tensor, options: AttentionOptions) -> dict[str, bool]:
@@ -102,30 +107,30 @@ def _has_sinks() -> bool:
     return version is not None and (int(version[1]), int(version[2])) >= (8, 5)
 
 
-def _weighting(options: AttentionOptions) -> dict[str, Any]:
+def _softmax_arguments(options: AttentionOptions) -> dict[str, Any]:
     sinks = {} if options.sinks is None else {"sink": options.sinks.float()}
     return {"scale": options.scale, "keep_prob": 1 - options.dropout, **sinks}
 
 
-def _masking(
-    query: Tensor, key: Tensor, options: AttentionOptions, spelling: str
+def _mask_arguments(
+    query: Tensor, key: Tensor, options: AttentionOptions, spelling: _Spelling
 ) -> tuple[dict[str, Any], Tensor | None]:
-    """The operator's mask arguments, and the rows to zero afterwards."""
-    queries, keys = query.size(2), key.size(2)
-    if options.attn_mask is None and (1 < queries <= keys or not options.has_band):
-        return _band(options, query.device, spelling), None
+    """Returns the operator's mask arguments, and the fully masked query rows, whose output the caller must zero."""
+    q_len, kv_len = query.size(2), key.size(2)
+    if options.attn_mask is None and (1 < q_len <= kv_len or not options.has_window):
+        return _window_arguments(options, query.device, spelling), None
 
     def dense_mask() -> tuple[Tensor, Tensor]:
-        attn_mask, blank = open_blank_rows(options.mask(queries, keys, query.device))
-        batch = query.size(0) if attn_mask.size(1) > 1 or queries == 1 else -1
-        return attn_mask.expand(batch, -1, queries, keys).contiguous(), blank
+        attn_mask, fully_masked = unmask_empty_rows(cast("Tensor", options.mask(q_len, kv_len, query.device)))
+        batch = query.size(0) if attn_mask.size(1) > 1 or q_len == 1 else -1
+        return attn_mask.expand(batch, -1, q_len, kv_len).contiguous(), fully_masked
 
-    mask, blank = options.once((len(query), queries, keys, query.device), dense_mask)
-    return {"atten_mask": mask, "sparse_mode": _MASK}, blank
+    mask, fully_masked = options.once((len(query), q_len, kv_len, query.device), dense_mask)
+    return {"atten_mask": mask, "sparse_mode": _MASK}, fully_masked
 
 
-def _band(options: AttentionOptions, device: torch.device, spelling: str) -> dict[str, Any]:
-    if not options.has_band:
+def _window_arguments(options: AttentionOptions, device: torch.device, spelling: _Spelling) -> dict[str, Any]:
+    if not options.has_window:
         return {}
     if options.left is None and options.right == 0:
         return {"atten_mask": _compressed_mask(device), "sparse_mode": _BOTTOM_RIGHT_CAUSAL}
@@ -139,6 +144,9 @@ def _band(options: AttentionOptions, device: torch.device, spelling: str) -> dic
 
 @cache
 def _compressed_mask(device: torch.device) -> Tensor:
-    """Stands for a band of any length. Without it the operator ignores the mode, and says nothing."""
+    """Returns the fixed 2048 x 2048 causal mask that the sparse modes take, whatever the sequence length.
+
+    Without it the operator silently ignores ``sparse_mode``.
+    """
     with torch.inference_mode(False):  # training may need to save it later
         return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu_(1)

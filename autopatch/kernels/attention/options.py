@@ -1,4 +1,7 @@
-"""What an attention call asks for, beside its queries, keys and values."""
+"""The arguments of an attention call other than query, key and value, and the arithmetic of its sliding window.
+
+"Rows" and "columns" are those of the [q_len, kv_len] score matrix: queries and keys.
+"""
 
 from __future__ import annotations
 
@@ -12,95 +15,106 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _Result = TypeVar("_Result")
-# A ``shared`` dict that begins so has its mask used as it is, with no host sync to look for causality in it.
-NOT_CAUSAL = {"causality": (False, True)}
+# Initial contents for ``AttentionOptions.shared`` that skip the host sync which tests whether the mask is causal.
+NOT_CAUSAL: dict[Hashable, Any] = {"causality": (False, True)}
 
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    """The last query lines up with the last key, as it must on top of a cache."""
+    """Holds the scale, window, mask, bias, sinks and dropout of an attention call.
+
+    ``left`` and ``right`` bound a sliding window. It is aligned bottom-right, the last query with the last key, as a KV
+    cache needs.
+    """
 
     scale: float
     left: int | None = None  # how many earlier keys a query sees; None is all of them
     right: int | None = None  # how many later ones; 0 is causal
-    attn_mask: Tensor | None = None  # True hides a key; 4-D, and broadcasts to [batch, heads, queries, keys]
+    attn_mask: Tensor | None = None  # True hides a key; 4-D, broadcasts to [batch, num_heads, q_len, kv_len]
     bias: Tensor | None = None  # added to the scaled scores; shaped like ``attn_mask``
-    sinks: Tensor | None = None  # one more score for each head, which takes weight and has no value
+    sinks: Tensor | None = None  # [num_heads]: an extra softmax logit per head, with no value vector
     dropout: float = 0.0
-    # Calls with one band, mask and size may pass one dict. Only the first then reads the mask, which is a host sync,
-    # and builds an operator's form of it.
-    shared: dict[Any, Any] | None = None
+    # A cache for calls with the same window, mask and shapes. Only the first of them then inspects the mask (a host
+    # sync) and converts it for the operator.
+    shared: dict[Hashable, Any] | None = None
 
     @property
-    def has_band(self) -> bool:
+    def has_window(self) -> bool:
         return self.left is not None or self.right is not None
 
-    def once(self, question: Hashable, compute: Callable[[], _Result]) -> _Result:
-        """The result of ``compute``, which is called once for all calls that have this ``shared`` dict."""
+    def once(self, key: Hashable, compute: Callable[[], _Result]) -> _Result:
+        """Returns ``compute()``, cached under ``key`` in the ``shared`` dict if there is one."""
         if self.shared is None:
             return compute()
-        if question not in self.shared:
-            self.shared[question] = compute()
-        result: _Result = self.shared[question]
+        if key not in self.shared:
+            self.shared[key] = compute()
+        result: _Result = self.shared[key]
         return result
 
-    def keys_seen(self, rows: slice, queries: int, keys: int) -> slice:
-        """The keys that the band shows to any of these queries."""
-        offset = keys - queries
+    def visible_keys(self, rows: slice, q_len: int, kv_len: int) -> slice:
+        """Returns the range of keys that lie in the window of at least one query in ``rows``."""
+        offset = kv_len - q_len
         start = 0 if self.left is None else max(0, rows.start + offset - self.left)
-        stop = keys if self.right is None else min(keys, rows.stop + offset + self.right)
+        stop = kv_len if self.right is None else min(kv_len, rows.stop + offset + self.right)
         return slice(start, max(start, stop))
 
-    def within(self, rows: slice, columns: slice, queries: int, keys: int) -> AttentionOptions:
-        """The same request for a rectangle of the scores, with no limit that it cannot reach."""
-        shift = (queries - rows.stop) - (keys - columns.stop)  # the rectangle has a corner of its own
+    def within(self, rows: slice, columns: slice, q_len: int, kv_len: int) -> AttentionOptions:
+        """Returns the options for one block of the score matrix, without window bounds that hide nothing there."""
+        shift = (q_len - rows.stop) - (kv_len - columns.stop)  # realigns to the block's bottom-right corner
         left = None if self.left is None else self.left + shift
         right = None if self.right is None else self.right - shift
         return replace(
             self,
             left=None if left is None or left >= columns.stop - columns.start - 1 else left,
             right=None if right is None or right >= rows.stop - rows.start - 1 else right,
-            attn_mask=None if self.attn_mask is None else rectangle(self.attn_mask, rows, columns),
-            bias=None if self.bias is None else rectangle(self.bias, rows, columns),
+            attn_mask=None if self.attn_mask is None else slice_scores(self.attn_mask, rows, columns),
+            bias=None if self.bias is None else slice_scores(self.bias, rows, columns),
         )
 
-    def mask(self, queries: int, keys: int, device: torch.device) -> Tensor | None:
-        """Everything that is hidden, the band included."""
+    def mask(self, q_len: int, kv_len: int, device: torch.device) -> Tensor | None:
+        """Returns ``attn_mask`` and the window as one 4-D mask (True hides a key), or None if there is neither."""
         attn_mask = self.attn_mask
-        if self.has_band:
-            shown = torch.ones(queries, keys, dtype=torch.bool, device=device)
+        if self.has_window:
+            visible = torch.ones(q_len, kv_len, dtype=torch.bool, device=device)
             if self.left is not None:
-                shown = shown.triu_(keys - queries - self.left)
+                visible = visible.triu_(kv_len - q_len - self.left)
             if self.right is not None:
-                shown = shown.tril_(keys - queries + self.right)
-            outside = shown.logical_not_()[None, None]
+                visible = visible.tril_(kv_len - q_len + self.right)
+            outside = visible.logical_not_()[None, None]
             attn_mask = outside if attn_mask is None else attn_mask | outside
         return attn_mask
 
-    def blank_rows(self, queries: int, keys: int) -> Tensor | None:
-        """The queries for which ``attn_mask`` leaves no key in the band. Broadcasts to the output."""
+    def blank_rows(self, q_len: int, kv_len: int) -> Tensor | None:
+        """Returns a mask of the queries for which ``attn_mask`` hides every key in the window.
+
+        It broadcasts to [batch, num_heads, q_len, 1], and is None if there is no ``attn_mask``.
+        """
         if self.attn_mask is None:
             return None
-        if not self.has_band or self.attn_mask.size(2) > 1:
-            return self.mask(queries, keys, self.attn_mask.device).all(-1, keepdim=True)  # type: ignore[union-attr]
-        shown_before = F.pad((~self.attn_mask).expand(-1, -1, -1, keys).cumsum(-1), (1, 0))
-        own_key = torch.arange(keys - queries, keys, device=self.attn_mask.device)
-        reach = queries + keys
-        start = (own_key - (reach if self.left is None else self.left)).clamp(0, keys)
-        stop = (own_key + (reach if self.right is None else self.right) + 1).clamp(0, keys)
-        return (shown_before[..., start] == shown_before[..., stop]).transpose(2, 3)
+        if not self.has_window or self.attn_mask.size(2) > 1:
+            return self.mask(q_len, kv_len, self.attn_mask.device).all(-1, keepdim=True)  # type: ignore[union-attr]
+        visible_before = F.pad((~self.attn_mask).expand(-1, -1, -1, kv_len).cumsum(-1), (1, 0))
+        own_key = torch.arange(kv_len - q_len, kv_len, device=self.attn_mask.device)
+        reach = q_len + kv_len
+        start = (own_key - (reach if self.left is None else self.left)).clamp(0, kv_len)
+        stop = (own_key + (reach if self.right is None else self.right) + 1).clamp(0, kv_len)
+        return (visible_before[..., start] == visible_before[..., stop]).transpose(2, 3)
 
-    def plan(self, queries: int, keys: int, step: int) -> Iterator[tuple[slice, slice, AttentionOptions]]:
-        """Blocks of ``step`` queries, each with the keys that it can see and its own request."""
-        for start in range(0, queries, step):
-            rows = slice(start, min(queries, start + step))
-            columns = self.keys_seen(rows, queries, keys)
+    def query_blocks(self, q_len: int, kv_len: int, block_size: int) -> Iterator[tuple[slice, slice, AttentionOptions]]:
+        """Yields (rows, visible columns, options) for each block of queries that has a key in its window."""
+        for start in range(0, q_len, block_size):
+            rows = slice(start, min(q_len, start + block_size))
+            columns = self.visible_keys(rows, q_len, kv_len)
             if columns.stop > columns.start:
-                yield rows, columns, self.within(rows, columns, queries, keys)
+                yield rows, columns, self.within(rows, columns, q_len, kv_len)
 
-    def with_causality_as_band(self, queries: int, keys: int) -> AttentionOptions:
-        """A band lets a kernel skip the hidden half, and a mask does not."""
-        if self.attn_mask is None or queries == 1 or self.attn_mask.shape[-2:] != (queries, keys):
+    def with_causal_mask_as_window(self, q_len: int, kv_len: int) -> AttentionOptions:
+        """Returns equivalent options with ``right=0`` if the mask hides all future keys.
+
+        The mask is dropped if it hides nothing else. A kernel can skip the half that a window hides, but not the half
+        that a mask does.
+        """
+        if self.attn_mask is None or q_len == 1 or self.attn_mask.shape[-2:] != (q_len, kv_len):
             return self
         hides_only_future, shows_future = self.once("causality", partial(_compare_with_causal, self.attn_mask))
         if hides_only_future:
@@ -109,20 +123,23 @@ class AttentionOptions:
 
 
 def _compare_with_causal(attn_mask: Tensor) -> tuple[bool, bool]:
-    """Whether it is the causal mask, and whether it shows some query a later key. One host sync reads both."""
-    queries, keys = attn_mask.shape[-2:]
-    future = torch.ones(queries, keys, dtype=torch.bool, device=attn_mask.device).triu_(keys - queries + 1)
+    """Returns whether the mask is exactly causal, and whether it shows any future key. Costs one host sync."""
+    q_len, kv_len = attn_mask.shape[-2:]
+    future = torch.ones(q_len, kv_len, dtype=torch.bool, device=attn_mask.device).triu_(kv_len - q_len + 1)
     differs = attn_mask ^ future
     differs_anywhere, differs_in_future = torch.stack([differs.any(), differs.logical_and_(future).any()]).tolist()
     return not differs_anywhere, differs_in_future
 
 
-def rectangle(scores: Tensor, rows: slice, columns: slice) -> Tensor:
-    """Cuts a mask or a bias, but not along a dimension that broadcasts."""
+def slice_scores(scores: Tensor, rows: slice, columns: slice) -> Tensor:
+    """Slices a mask or a bias to a block of the scores, except along a dimension that broadcasts."""
     return scores[..., rows if scores.size(-2) > 1 else slice(None), columns if scores.size(-1) > 1 else slice(None)]
 
 
-def open_blank_rows(attn_mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Kernels disagree on a query that sees no key. This shows it all of them; zero its output afterwards."""
-    blank = attn_mask.all(-1, keepdim=True)
-    return attn_mask & ~blank, blank
+def unmask_empty_rows(attn_mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the mask with its fully masked rows unmasked, and a [..., q_len, 1] mask of those rows.
+
+    Kernels disagree on what a query with no visible key gives, so the caller zeroes the output of these rows itself.
+    """
+    fully_masked = attn_mask.all(-1, keepdim=True)
+    return attn_mask & ~fully_masked, fully_masked

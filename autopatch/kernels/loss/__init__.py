@@ -1,7 +1,8 @@
-"""The output layer and cross-entropy as one kernel, which holds the logits of a few tokens at a time.
+"""Fused linear cross-entropy: the output layer and the loss as one kernel, which holds only a chunk of the logits.
 
-``linear`` gives logits that are not built yet. ``F.cross_entropy`` on them, after any reshaping, casting, scaling or
-soft-capping, runs in chunks. Every other use builds them, so it gets stock's values and gradients.
+``linear`` returns logits that are not computed yet. ``F.cross_entropy`` on them, after any reshaping, casting, scaling
+or soft-capping, runs in chunks of tokens. Every other use computes them in full, and gets the same values and gradients
+as from ``F.linear``.
 """
 
 from autopatch.kernels.loss.logits import Logits, Origin, Share, linear

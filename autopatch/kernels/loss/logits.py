@@ -1,4 +1,18 @@
-"""Logits that remember how they came from the output layer, and the gradient that finds its way back to it."""
+"""Deferred logits, which let a model's own ``F.cross_entropy`` call run as a fused, chunked kernel.
+
+A deferred tensor is computed only when an operator needs its values. ``Logits`` also record what is done to them after
+the output layer, so that the loss can replay it on one chunk of tokens at a time:
+
+    logits = linear(hidden_states, weight)           # [batch, seq, vocab_size], not computed
+    logits = (logits.float() / 30).tanh() * 30       # recorded as elementwise steps
+    logits = logits[:, :-1].reshape(-1, vocab_size)  # recorded as the token that each row belongs to
+    F.cross_entropy(logits, labels).backward()       # runs in chunks
+
+Backward uses the same trick. The loss returns a deferred ``_Gradient``, which autograd passes back through those
+operators. If it reaches the output layer still pending and otherwise unchanged, the layer returns the gradients from
+the chunked kernel. If not, say because a hook read or scaled it, it is computed in full and the layer runs an ordinary
+backward.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +20,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -14,36 +28,43 @@ from torch import Tensor
 
 from autopatch.kernels import devices
 from autopatch.kernels.deferred import Deferred, aten, shaped
-from autopatch.kernels.gradients import gradients_of, may_overwrite, needs_formula
+from autopatch.kernels.gradients import TensorFunction, gradients_of, may_overwrite, needs_formula
 from autopatch.kernels.loss import chunks, saving
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
 
 
 class Share(NamedTuple):
-    """Several processes have the same logits and targets, and each works out the loss of its own tokens."""
+    """Describes this rank's part of a loss that is split over a context-parallel group.
 
-    hidden_states: Tensor  # [own tokens, width]
-    rows: Tensor  # for each token, its row there, or -1
-    processes: int
-    summed: Callable[[Tensor], Tensor]  # over the processes, with a gradient
-    whole: Callable[[Tensor], Tensor]  # from the gradient of own tokens to that of all
+    All ranks have the same deferred logits and labels, and each computes the loss of its local tokens only.
+    """
+
+    hidden_states: Tensor  # [local tokens, hidden_size]
+    rows: Tensor  # for each token of the full batch, its row in ``hidden_states``, or -1 if another rank has it
+    group_size: int
+    all_reduce: Callable[[Tensor], Tensor]  # sums over the group, differentiably
+    full_gradient: Callable[[Tensor], Tensor]  # turns the gradient of the local hidden states into that of all
 
 
 @dataclass
 class Origin:
-    """One call of the output layer."""
+    """Records the call of the output layer that some deferred logits come from."""
 
-    hidden_states: Tensor  # as it was given; the head has it flat
+    hidden_states: Tensor  # in its original shape; ``head`` has it as [tokens, hidden_size]
     head: chunks.Head
-    needs_gradient: list[bool]
+    needs_gradient: list[bool]  # for hidden_states, weight and bias
     was_fused: bool = False
     was_built: bool = False
     is_out: bool = False  # whether the model has returned, so that the script may keep these logits
     hooks: object = field(default_factory=saving.hooks)
     share: Share | None = None
-    approves: Callable[[Origin, Callable[[Tensor], Tensor]], bool] | None = None  # of a way from logits to a loss
+    # For --check: given the model's function from logits to loss, says whether the fused loss may be used.
+    approves: Callable[[Origin, Callable[[Tensor], Tensor]], bool] | None = None
     compute: Callable[..., tuple[Tensor, list[Tensor | None]]] = chunks.losses_and_gradients
 
     def build(self, shape: tuple[int, ...]) -> Tensor:
@@ -52,31 +73,35 @@ class Origin:
 
 
 class _Recipe(NamedTuple):
+    """Records what has been done to the logits since the output layer."""
+
     rows: Tensor  # shaped like the logits, with a last dimension of 1: the token that each row belongs to
-    steps: tuple[chunks.Step, ...] = ()  # the casts, scalings and caps since the output layer
-    trail: tuple[chunks.Step, ...] = ()  # all operators since then
+    steps: tuple[chunks.Step, ...] = ()  # the elementwise operators: casts, scalings and tanh
+    history: tuple[chunks.Step, ...] = ()  # all operators, including reshapes and slices
 
 
 def linear(hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Logits:
-    """``F.linear``, deferred. It copies its operands: the logits may be read after an optimizer has changed those."""
-    operands = _own(hidden_states), _own(weight), None if bias is None else _own(bias)
+    """Returns ``F.linear(hidden_states, weight, bias)`` as deferred logits, [..., vocab_size].
+
+    It copies its operands, because the logits may be read after an optimizer step has changed them.
+    """
+    operands = _snapshot(hidden_states), _snapshot(weight), None if bias is None else _snapshot(bias)
     needed = [part is not None and part.requires_grad for part in operands]
     values = operands[0].detach()
-    head = chunks.Head(values.view(-1, values.size(-1)), *(None if x is None else x.detach() for x in operands[1:]))
-    logits: Logits = _Projection.apply(
-        *operands, Origin(values, head, needed), (*hidden_states.shape[:-1], len(weight))
-    )
-    return logits
+    own_bias = None if operands[2] is None else operands[2].detach()
+    head = chunks.Head(values.view(-1, values.size(-1)), operands[1].detach(), own_bias)
+    logits = _Projection.apply(*operands, Origin(values, head, needed), (*hidden_states.shape[:-1], len(weight)))
+    return cast("Logits", logits)
 
 
-def _own(operand: Tensor) -> Tensor:
-    if isinstance(operand, Deferred):  # no optimizer's, and a copy would be built beside it
+def _snapshot(operand: Tensor) -> Tensor:
+    if isinstance(operand, Deferred):  # no optimizer changes it, and a copy would double its memory
         return operand.to(devices.product_dtype(operand))
     return operand.to(devices.product_dtype(operand), memory_format=torch.contiguous_format, copy=True)
 
 
-def _pointwise(source: Deferred, operator: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """The form of the result, if this is a cast, or a scaling by a plain number."""
+def _pointwise(source: Deferred, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """Returns a meta tensor for the result of a cast or of a scaling by a Python number, and None otherwise."""
     form = source._form
     if operator in _SCALINGS and isinstance(args[1], int | float):
         return torch.empty_like(form)
@@ -88,6 +113,8 @@ def _pointwise(source: Deferred, operator: Any, args: Any, kwargs: dict[str, Any
 
 
 class Logits(Deferred):
+    """Deferred logits, which stay pending through reshapes, slices of tokens, copies, casts, scalings and tanh."""
+
     _source: Origin | None = None
     _recipe: _Recipe | None = None  # None once they are detached
 
@@ -100,20 +127,20 @@ class Logits(Deferred):
         super()._run(build)
         self._recipe = self._source = None  # they hold a copy of the output layer's weight
 
-    def defer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
+    def defer(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
         recipe, form, rest, source = self._recipe, self._form, args[1:], self._source
         if source and source.is_out and not operator.is_view and 2 * form.numel() < source.head.weight.numel():
-            return None  # a small copy, which must not keep the much larger weight
+            return None  # compute a small copy now, or it would keep the much larger weight alive
 
         def step(logits: Tensor) -> Tensor:
-            return operator(logits, *rest, **kwargs)
+            return cast("Tensor", operator(logits, *rest, **kwargs))
 
         if operator in _RESHAPES or operator is aten.slice.Tensor or operator is aten.alias.default:
             result = operator(form, *rest)
             if result.shape[-1:] != form.shape[-1:]:
                 return None
             if recipe is not None:
-                # Any other slice is along a dimension that the rows have too.
+                # A slice that drops elements is along a token dimension, which ``rows`` has too.
                 keeps_all = result.numel() == form.numel()
                 rows = recipe.rows.reshape(*result.shape[:-1], 1) if keeps_all else operator(recipe.rows, *rest)
                 recipe = recipe._replace(rows=rows)
@@ -130,11 +157,11 @@ class Logits(Deferred):
             if recipe is not None:
                 recipe = recipe._replace(steps=(*recipe.steps, step))
         derived = self.derived(result, operator, args, kwargs)
-        derived._recipe, derived._source = recipe and recipe._replace(trail=(*recipe.trail, step)), source
+        derived._recipe, derived._source = recipe and recipe._replace(history=(*recipe.history, step)), source
         return derived
 
     @classmethod
-    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with torch._C.DisableTorchFunctionSubclass():
             loss = _fused(*args, **kwargs or {}) if function is F.cross_entropy else None
             return function(*args, **kwargs or {}) if loss is None else loss
@@ -148,60 +175,60 @@ def _fused(
     label_smoothing: float = 0.0,
     **others: Any,
 ) -> Tensor | None:
-    """None leaves the call to torch, which also has the errors for a wrong one."""
+    """Computes ``F.cross_entropy`` in chunks, or returns None to leave an unsupported or invalid call to torch."""
     if not (isinstance(logits, Logits) and logits.is_pending and logits._recipe is not None and logits.dim() == 2):
         return None
-    origin, (rows, steps, trail) = logits.origin, logits._recipe
-    # A checkpoint around the loss alone may find the logits built when it recomputes, and must take the same way.
+    origin, (rows, steps, history) = logits.origin, logits._recipe
+    # A checkpoint around the loss alone must recompute it the same way, but may by then find the logits computed.
     if saving.hooks() != origin.hooks or not may_overwrite():
         return None
     has_classes = type(target) is Tensor and target.dtype == torch.int64 and target.shape == logits.shape[:1]
     is_plain = all(value is None for value in others.values()) and reduction in ("mean", "sum", "none")
     if not (has_classes and is_plain and 0 <= label_smoothing <= 1 and target.device == logits.device):
         return None
-    counted = (target != ignore_index).nonzero()[:, 0]
-    targets = target[counted]
+    labelled = (target != ignore_index).nonzero()[:, 0]
+    targets = target[labelled]
     if ((targets < 0) | (targets >= logits.size(1))).any():
         return None
 
     origin.was_fused, share = True, origin.share
-    head, rows, everyones = origin.head, rows[counted, 0], (counted, targets)
+    head, rows, all_labelled = origin.head, rows[labelled, 0], (labelled, targets)
     if share is not None:
-        own = (share.rows[rows] >= 0).nonzero()[:, 0]
-        head, rows, counted, targets = (
+        local = (share.rows[rows] >= 0).nonzero()[:, 0]
+        head, rows, labelled, targets = (
             head._replace(hidden_states=share.hidden_states),
-            share.rows[rows[own]],
-            counted[own],
-            targets[own],
+            share.rows[rows[local]],
+            labelled[local],
+            targets[local],
         )
     task = chunks.Task(head, steps, rows, targets, label_smoothing)
-    # Not in float16, where the gradient must be scaled before it is rounded.
-    is_early = reduction != "none" and torch.float16 not in (logits.dtype, origin.head.weight.dtype)
-    is_early = is_early and torch.is_grad_enabled() and logits.requires_grad
-    loss = _CrossEntropy.apply(logits.clone(), origin, task, counted, everyones, reduction, is_early)
+    # Compute the gradients during forward, but not in float16, where loss scaling must come before rounding.
+    precompute = reduction != "none" and torch.float16 not in (logits.dtype, origin.head.weight.dtype)
+    precompute = precompute and torch.is_grad_enabled() and logits.requires_grad
+    loss = _CrossEntropy.apply(logits.clone(), origin, task, labelled, all_labelled, reduction, precompute)
 
-    def again(logits: Tensor) -> Tensor:
-        for step in trail:
+    def loss_from_logits(logits: Tensor) -> Tensor:
+        for step in history:
             logits = step(logits)
         return F.cross_entropy(
             logits, target, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
         )
 
     if share is not None:
-        loss = share.summed(loss)
-    elif origin.approves and not origin.approves(origin, again):
+        loss = share.all_reduce(loss)
+    elif origin.approves and not origin.approves(origin, loss_from_logits):
         return None
     return loss if torch.is_autocast_enabled(logits.device.type) else loss.to(logits.dtype)
 
 
 class _Gradient(Deferred):
-    """The loss's gradient, on its way back through the steps of the recipe."""
+    """The deferred gradient of the logits, which stays pending on its way back to the output layer."""
 
     origin: Origin
-    of_head: Callable[[], list[Tensor | None]]
-    steps_to_undo: int  # off at the end if a hook has scaled it on the way
+    head_gradients: Callable[[], list[Tensor | None]]  # returns the gradients of hidden_states, weight and bias
+    steps_to_undo: int  # elementwise steps left; not 0 at the output layer if a hook has scaled it on the way
 
-    def defer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
+    def defer(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
         form, undone = self._form, 0
         if operator in _RESHAPES or operator in (aten.detach.default, aten.alias.default):
             result = operator(form, *args[1:])
@@ -216,17 +243,20 @@ class _Gradient(Deferred):
         if result is None:
             return None
         derived = self.derived(result, operator, args, kwargs)
-        derived.origin, derived.of_head, derived.steps_to_undo = self.origin, self.of_head, self.steps_to_undo - undone
+        derived.origin, derived.head_gradients = self.origin, self.head_gradients
+        derived.steps_to_undo = self.steps_to_undo - undone
         return derived
 
 
-class _Projection(torch.autograd.Function):  # type: ignore[misc]
+class _Projection(TensorFunction):
+    """The output layer. Forward returns deferred logits; backward takes a pending ``_Gradient`` or any other."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden_states: Tensor, weight: Tensor, bias: Tensor | None, origin: Origin, shape: tuple[int, ...]
     ) -> Logits:
         ctx.save_for_backward(hidden_states, weight)
-        ctx.origin = id(origin)  # the node outlives backward, and must not keep the operands
+        ctx.origin = id(origin)  # only the id: the node outlives backward, and must not keep the operands
         logits = Logits(shaped(*shape, dtype=weight.dtype), weight.device, partial(origin.build, shape))
         rows = torch.arange(len(origin.head.hidden_states), device=hidden_states.device).view(*shape[:-1], 1)
         logits._source, logits._recipe = origin, _Recipe(rows)
@@ -234,9 +264,13 @@ class _Projection(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        is_ours = isinstance(grad_output, _Gradient) and id(grad_output.origin) == ctx.origin
-        if is_ours and grad_output.is_pending and grad_output.steps_to_undo == 0:
-            return (*grad_output.of_head(), None, None)
+        if (
+            isinstance(grad_output, _Gradient)
+            and id(grad_output.origin) == ctx.origin
+            and grad_output.is_pending
+            and grad_output.steps_to_undo == 0
+        ):
+            return (*grad_output.head_gradients(), None, None)
         hidden_states, weight = ctx.saved_tensors
         grad_output = grad_output.reshape(-1, len(weight))
         needed = ctx.needs_input_grad
@@ -251,44 +285,49 @@ class _Projection(torch.autograd.Function):  # type: ignore[misc]
 
 @dataclass
 class _Loss:
-    """What backward needs."""
+    """Holds what the backward of one fused cross-entropy needs."""
 
     origin: Origin
     task: chunks.Task
-    counted: Tensor
-    everyones: tuple[Tensor, Tensor]  # the counted rows and their targets, with those of other processes
-    early: list[Tensor | None] | None
+    labelled: Tensor  # the rows of the logits that have a label and belong to this rank
+    all_labelled: tuple[Tensor, Tensor]  # the labelled rows of all ranks, and their labels
+    precomputed: list[Tensor | None] | None  # the gradients for a grad_output of 1, if forward has computed them
     share: Share | None
 
-    def of_head(self, grad_output: Tensor) -> list[Tensor | None]:
-        early, self.early = self.early, None
-        if early is not None:
-            gradients = [None if gradient is None else gradient.mul_(grad_output) for gradient in early]
+    def head_gradients(self, grad_output: Tensor) -> list[Tensor | None]:
+        """Returns the gradients of the output layer's hidden_states, weight and bias."""
+        precomputed, self.precomputed = self.precomputed, None
+        if precomputed is not None:
+            gradients = [None if gradient is None else gradient.mul_(grad_output) for gradient in precomputed]
         else:
-            each = grad_output.expand(len(self.counted))
-            gradients = self.origin.compute(self.task, self.origin.needs_gradient, each)[1]
+            per_token = grad_output.expand(len(self.labelled))
+            gradients = self.origin.compute(self.task, self.origin.needs_gradient, per_token)[1]
         if (grad_hidden_states := gradients[0]) is not None:
             gradients[0] = (
-                self.share.whole(grad_hidden_states)
+                self.share.full_gradient(grad_hidden_states)
                 if self.share
                 else grad_hidden_states.view(self.origin.hidden_states.shape)
             )
         return gradients
 
-    def of_logits(self, logits: Tensor, grad_output: Tensor) -> Tensor:
-        """For all tokens, as a script may read it."""
-        counted, targets = self.everyones
-        log_probs = logits[counted].log_softmax(-1, dtype=grad_output.dtype)
-        gradient = chunks.gradient_in_place(log_probs, targets[:, None], self.task.smoothing)
-        each = (grad_output[counted] if grad_output.dim() else grad_output) / (
-            self.share.processes if self.share else 1
+    def logits_gradient(self, logits: Tensor, grad_output: Tensor) -> Tensor:
+        """Returns the full gradient of the logits, [tokens, vocab_size], including the tokens of other ranks."""
+        labelled, targets = self.all_labelled
+        log_probs = logits[labelled].log_softmax(-1, dtype=grad_output.dtype)
+        gradient = chunks.gradient_in_place(log_probs, targets[:, None], self.task.label_smoothing)
+        per_token = (grad_output[labelled] if grad_output.dim() else grad_output) / (
+            self.share.group_size if self.share else 1
         )
-        gradient = gradient.mul_(each.reshape(-1, 1)).to(logits.dtype)
-        return gradient.new_zeros(logits.shape).index_copy_(0, counted, gradient)
+        gradient = gradient.mul_(per_token.reshape(-1, 1)).to(logits.dtype)
+        return gradient.new_zeros(logits.shape).index_copy_(0, labelled, gradient)
 
 
-class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
-    """A single number's gradient only scales the rest, so forward works those out while it has each chunk."""
+class _CrossEntropy(TensorFunction):
+    """Cross-entropy on deferred logits, computed in chunks.
+
+    For a scalar loss, ``grad_output`` only scales the gradients. With ``precompute``, forward therefore computes them
+    while it has each chunk's logits, and backward need not compute the logits again.
+    """
 
     @staticmethod
     def forward(
@@ -296,17 +335,17 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
         logits: Logits,
         origin: Origin,
         task: chunks.Task,
-        counted: Tensor,
-        everyones: tuple[Tensor, Tensor],
+        labelled: Tensor,
+        all_labelled: tuple[Tensor, Tensor],
         reduction: str,
-        is_early: bool,
+        precompute: bool,
     ) -> Tensor:
-        losses, gradients = origin.compute(task, origin.needs_gradient if is_early else [False] * 3)
+        losses, gradients = origin.compute(task, origin.needs_gradient if precompute else [False] * 3)
         ctx.save_for_backward(logits)
-        ctx.loss = _Loss(origin, task, counted, everyones, gradients if is_early else None, origin.share)
-        ctx.reduction, count = reduction, len(everyones[0])
+        ctx.loss = _Loss(origin, task, labelled, all_labelled, gradients if precompute else None, origin.share)
+        ctx.reduction, count = reduction, len(all_labelled[0])
         if reduction == "none":
-            return losses.new_zeros(len(logits)).index_copy_(0, counted, losses)
+            return losses.new_zeros(len(logits)).index_copy_(0, labelled, losses)
         return losses.sum() if reduction == "sum" else losses.sum() / (count or math.nan)
 
     @staticmethod
@@ -314,21 +353,21 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
         (logits,), loss = ctx.saved_tensors, ctx.loss
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             del ctx.loss  # a script may keep its losses for a whole epoch
-        of_all = grad_output / max(1, len(loss.everyones[0])) if ctx.reduction == "mean" else grad_output
-        grad_output = of_all[loss.counted] if ctx.reduction == "none" else of_all
+        grad_all = grad_output / max(1, len(loss.all_labelled[0])) if ctx.reduction == "mean" else grad_output
+        grad_output = grad_all[loss.labelled] if ctx.reduction == "none" else grad_all
 
         if needs_formula(grad_output):
 
             def formula(logits: Tensor) -> Tensor:
-                precise = logits[loss.counted].to(grad_output.dtype)
+                upcast = logits[loss.labelled].to(grad_output.dtype)
                 return F.cross_entropy(
-                    precise, loss.task.targets, reduction="none", label_smoothing=loss.task.smoothing
+                    upcast, loss.task.targets, reduction="none", label_smoothing=loss.task.label_smoothing
                 )
 
-            (gradient,) = gradients_of(formula, [logits], [True], grad_output.expand(len(loss.counted)))
+            (gradient,) = gradients_of(formula, [logits], [True], grad_output.expand(len(loss.labelled)))
         else:
             form = shaped(*logits.shape, dtype=logits.dtype)
-            gradient = _Gradient(form, logits.device, partial(loss.of_logits, logits, of_all))
-            gradient.origin, gradient.of_head = loss.origin, partial(loss.of_head, grad_output)
+            gradient = _Gradient(form, logits.device, partial(loss.logits_gradient, logits, grad_all))
+            gradient.origin, gradient.head_gradients = loss.origin, partial(loss.head_gradients, grad_output)
             gradient.steps_to_undo = len(loss.task.steps)
         return gradient, None, None, None, None, None, None

@@ -1,4 +1,4 @@
-"""Who takes the tensors that autograd saves, as a checkpoint does."""
+"""Identifies the active saved-tensor hooks, by which activation checkpointing intercepts what autograd saves."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import torch
 
 
 def hooks() -> object:
-    """Equal in two places if the same hooks for saved tensors are active in both."""
+    """Returns a value that is equal in two places if the same saved-tensor hooks are active in both."""
     if innermost := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
         return id((innermost(True) or [None])[0])
     try:  # before torch 2.8, one can only learn whether there are any
