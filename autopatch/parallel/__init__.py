@@ -1,5 +1,6 @@
-"""Sequences split over the ranks of a group, on ``torch.distributed``. Knows no model.
+"""Context parallelism on ``torch.distributed``: splits a sequence over the ranks of a group, and knows no model.
 
-Every backward here is the exact adjoint of its forward. All N ranks of a group end in the same loss, so a shard's
-gradient is N times its own part, and the mean over the group is the loss's gradient. ``gradients`` takes that mean.
+All N ranks of a context-parallel group end with the same loss, and each runs backward on it. Inside the split code, a
+rank's gradients are therefore N times its own part, and their mean over the group is the true gradient. ``split`` has
+the collectives, and ``gradients`` takes that mean.
 """

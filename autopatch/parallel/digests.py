@@ -1,4 +1,4 @@
-"""Short hashes, by which ranks compare what they hold."""
+"""Short hashes, by which ranks check that they hold the same tensors."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _SAMPLED = 4096
 
 
 def of_tensors(named: Mapping[str, Sequence[Tensor]]) -> dict[str, str]:
-    """A hash of the tensors of each name, in any order. All of them together cost one host sync."""
+    """Returns a hash for each name's tensors, whatever their order. It costs one host sync for each device."""
     samples = {name: [(tensor.shape, _sample(tensor)) for tensor in tensors] for name, tensors in named.items()}
     for device in {tensor.device for tensors in named.values() for tensor in tensors if not tensor.is_cpu}:
         torch.get_device_module(device).current_stream(device).synchronize()
@@ -23,7 +23,7 @@ def of_tensors(named: Mapping[str, Sequence[Tensor]]) -> dict[str, str]:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """Starts to copy to the host every integer, but only some floats, which may be whole videos."""
+    """Starts an asynchronous copy to the host. Float tensors, which may be whole videos, are subsampled."""
     values = tensor.detach().reshape(-1)
     if values.is_floating_point():
         values = values[:: len(values) // _SAMPLED | 1].float()

@@ -1,6 +1,16 @@
-"""Gives its whole gradient to every tensor that the code on shards reads, however that gradient is used.
+"""Averages gradients over the context-parallel group wherever they leave the code that ran on sequence shards.
 
-The tensors are found in the autograd graph, so it does not matter how the code came by them.
+All N ranks of the group gather the same loss and run backward on it, and the backward of a gather sums over ranks. So
+each rank's gradient for a weight is N times the part from its own tokens, and the mean over the group is the true
+gradient. That is the mean that DDP and FSDP take anyway. With N = 2 and ``loss = gather(w * shard).sum()``:
+
+    rank 0: shard = [3], gradient of w = 2 * 3 = 6
+    rank 1: shard = [5], gradient of w = 2 * 5 = 10
+    mean = 8, as without the split
+
+A ``Region`` finds the edges of the autograd graph that leave the sharded code, and all-reduces the gradient on each,
+unless a data-parallel wrapper will. It reads the graph and not the model's parameters, so it does not matter how the
+code came by a tensor.
 """
 
 from __future__ import annotations
@@ -16,60 +26,70 @@ from torch import Tensor, nn
 
 from autopatch.parallel.split import Collective
 
-# Marks on nodes of the graph.
+# Keys in the metadata of autograd nodes, which keep a gradient from being averaged twice.
 _INSIDE, _AVERAGES_LEAVES = "autopatch.inside", "autopatch.averages_leaves"
+_Node = Any  # an autograd node: torch declares ``Node.metadata`` as a method, but it is a dict
 
 
 def next_node() -> int:
-    """Autograd numbers its nodes as it makes them."""
+    """Returns the sequence number that autograd will give to the next node that it creates."""
     return int(torch._C._autograd._get_sequence_nr())
 
 
 def entering(tensor: Tensor) -> Tensor:
-    """Marks a tensor whose own backward gives what lies before it the whole gradient."""
+    """Marks and returns a tensor whose own backward already averages over the group, so that no region does."""
     if tensor.grad_fn is not None:
-        tensor.grad_fn.metadata[_INSIDE] = True
+        tensor.grad_fn.metadata[_INSIDE] = True  # type: ignore[index]
     return tensor
 
 
-def _mean(gradient: Tensor, group: Any) -> Tensor:
-    part = gradient / group.size()
+def _mean(gradient: Tensor, group: dist.ProcessGroup) -> Tensor:
+    part: Tensor = gradient / group.size()
     part = part if part.is_sparse else part.contiguous()
     dist.all_reduce(part, group=group)
     return part
 
 
 class Region:
-    """The part of one forward pass that ran on shards."""
+    """The part of one forward pass that ran on sequence shards. Gradients are averaged as they leave it."""
 
-    def __init__(self, group: Any, is_left: Callable[[Tensor], bool]) -> None:
-        """``is_left`` is asked in backward: whether a wrapper is sure to take the mean for this leaf."""
-        self._group, self._is_left = group, is_left
+    def __init__(self, group: dist.ProcessGroup, is_averaged_elsewhere: Callable[[Tensor], bool]) -> None:
+        """Creates an empty region.
+
+        ``is_averaged_elsewhere(leaf)`` is called in backward. It says whether something else, such as DDP or FSDP, is
+        sure to average that leaf's gradient over the group.
+        """
+        self._group, self._is_averaged_elsewhere = group, is_averaged_elsewhere
         self._spans: list[range] = []
 
     def shared(self, tensor: Tensor) -> Tensor:
-        """For a tensor that every rank reads whole, many times: its mean is then taken once."""
+        """Returns a copy of a replicated tensor whose gradient is averaged once, however often shards read it."""
         mean = partial(_mean, group=self._group)
         return entering(Collective.apply(lambda x: (x.clone(),), lambda x: (mean(x),), tensor)[0])
 
     @contextmanager
     def part(self, shards: Sequence[Tensor] = ()) -> Iterator[Callable[[Tensor], Tensor]]:
-        """Gives a function that each result must pass through. The gradients of ``shards`` stay as they are."""
+        """Adds the code in the ``with`` block to the region, and yields a function to call on each of its results.
+
+        ``shards`` are the inputs that are sharded already, whose gradients must not be averaged.
+        """
         start = next_node()
         try:
-            yield partial(self._close, start, shards)
+            yield partial(self._hook_exits, start, shards)
         finally:
             self._spans.append(range(start, next_node()))
 
-    def _close(self, start: int, shards: Sequence[Tensor], result: Tensor) -> Tensor:
-        waiting, stop = [result.grad_fn] * (result.grad_fn is not None), next_node()
+    def _hook_exits(self, start: int, shards: Sequence[Tensor], result: Tensor) -> Tensor:
+        """Walks the graph back from ``result``, and hooks each edge that leaves the region. Returns ``result``."""
+        pending: list[_Node] = [result.grad_fn] * (result.grad_fn is not None)
+        stop = next_node()
         entries = [shard.grad_fn for shard in shards]
-        while waiting:
-            node = waiting.pop()
+        while pending:
+            node = pending.pop()
             if _INSIDE in node.metadata:
                 continue
             node.metadata[_INSIDE] = True
-            exits: dict[int, Tensor | None] = {}
+            exits: dict[int, Tensor | None] = {}  # by edge: the leaf that it leads to, if any
             for index, (source, _) in enumerate(node.next_functions):
                 if source is None or source in entries:
                     continue
@@ -77,19 +97,22 @@ class Region:
                     if not any(leaf is shard for shard in shards):
                         exits[index] = leaf
                 elif start <= (number := source._sequence_nr()) < stop or any(number in span for span in self._spans):
-                    waiting.append(source)
+                    pending.append(source)
                 elif _INSIDE not in source.metadata:
-                    is_cast = source.name() == "ToCopyBackward0"  # autocast keeps a weight's for later calls
+                    is_cast = source.name() == "ToCopyBackward0"  # autocast reuses a weight's cast across calls
                     exits[index] = getattr(source.next_functions[0][0], "variable", None) if is_cast else None
             self._average(node, exits)
         return result
 
-    def average_leaves(self, results: Iterable[Tensor], since: int) -> list[Any]:
-        """The same for the leaves of the code around the region, from node ``since`` on. Gives that code's nodes."""
-        waiting = [result.grad_fn for result in results if result.grad_fn is not None]
-        seen, around = set(waiting), []
-        while waiting:
-            node = waiting.pop()
+    def average_leaves(self, results: Iterable[Tensor], since: int) -> list[_Node]:
+        """Averages the gradients of leaves that the code outside the region reads, and returns its nodes.
+
+        It walks back from ``results``, as far as the node with the sequence number ``since``.
+        """
+        pending: list[_Node] = [result.grad_fn for result in results if result.grad_fn is not None]
+        seen, outside = set(pending), []
+        while pending:
+            node = pending.pop()
             leaves: dict[int, Tensor | None] = {}
             for index, (source, _) in enumerate(node.next_functions):
                 if (leaf := getattr(source, "variable", None)) is not None:
@@ -97,34 +120,36 @@ class Region:
                         leaves[index] = leaf
                 elif source is not None and source not in seen and source._sequence_nr() >= since:
                     seen.add(source)
-                    waiting.append(source)
+                    pending.append(source)
             if _INSIDE not in node.metadata and _AVERAGES_LEAVES not in node.metadata:
                 node.metadata[_AVERAGES_LEAVES] = True
                 self._average(node, leaves)
-                around.append(node)
-        return around
+                outside.append(node)
+        return outside
 
-    def _average(self, node: Any, exits: dict[int, Tensor | None]) -> None:
-        def hook(gradients: tuple[Tensor | None, ...], _upstream: Any) -> tuple[Tensor | None, ...]:
-            return tuple(self._whole(x, exits[index]) if index in exits else x for index, x in enumerate(gradients))
+    def _average(self, node: _Node, exits: dict[int, Tensor | None]) -> None:
+        def hook(gradients: tuple[Tensor | None, ...], _grad_outputs: object) -> tuple[Tensor | None, ...]:
+            return tuple(self._averaged(x, exits[index]) if index in exits else x for index, x in enumerate(gradients))
 
         if exits:
             node.register_hook(hook)
 
-    def _whole(self, gradient: Tensor | None, leaf: Tensor | None) -> Tensor | None:
-        if gradient is None or (leaf is not None and self._is_left(leaf)):
+    def _averaged(self, gradient: Tensor | None, leaf: Tensor | None) -> Tensor | None:
+        if gradient is None or (leaf is not None and self._is_averaged_elsewhere(leaf)):
             return gradient
         return _mean(gradient, self._group)
 
     @contextmanager
     def with_stand_ins(self, places: Sequence[tuple[nn.Module, str]], shard: Tensor) -> Iterator[Tensor]:
-        """For code that uses other parameters on each rank, as a loop over experts does.
+        """Swaps the parameters at ``places`` for aliases, and yields an alias of ``shard`` to use with them.
 
-        Their gradients all arrive at one node, which every rank runs, as the shard that is given back comes from it.
+        It is for code that uses different parameters on each rank, as a loop over experts does, where all-reduces would
+        not match up. All the aliases come from one autograd node, which averages their gradients. Every rank runs that
+        node, because every rank uses its shard.
         """
         weights = [module._parameters[name] for module, name in places]
-        shard, *stand_ins = _StandIns.apply(self, shard, *weights)
-        shard.grad_fn.metadata[_INSIDE] = True
+        shard, *stand_ins = _StandIns.apply(self, shard, *weights)  # type: ignore[no-untyped-call]
+        shard.grad_fn.metadata[_INSIDE] = True  # type: ignore[index, union-attr]
         for (module, name), stand_in in zip(places, stand_ins, strict=True):
             module._parameters[name] = stand_in
         try:
@@ -134,7 +159,9 @@ class Region:
                 module._parameters[name] = weight
 
 
-class _StandIns(torch.autograd.Function):  # type: ignore[misc]
+class _StandIns(torch.autograd.Function):
+    """An identity whose backward averages the weights' gradients, with zeros where only other ranks have one."""
+
     @staticmethod
     def forward(ctx: Any, region: Region, shard: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -142,7 +169,7 @@ class _StandIns(torch.autograd.Function):  # type: ignore[misc]
         return shard.detach(), *(weight.detach() for weight in weights)
 
     @staticmethod
-    def backward(ctx: Any, of_shard: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_shard: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         region, weights = ctx.region, ctx.weights
         missing = [index for index, gradient in enumerate(gradients) if gradient is None]
         users = torch.ones(len(weights), dtype=torch.int32, device=weights[0].device)
@@ -152,4 +179,4 @@ class _StandIns(torch.autograd.Function):  # type: ignore[misc]
         counts, filled = users.tolist() if missing else [], list(gradients)
         for index in missing:
             filled[index] = torch.zeros_like(weights[index]) if counts[index] else None
-        return None, of_shard, *map(region._whole, filled, weights)
+        return None, grad_shard, *map(region._averaged, filled, weights)

@@ -1,4 +1,4 @@
-"""Groups of neighbouring ranks, each of which shares its sequences."""
+"""Creates the context-parallel groups: runs of consecutive ranks that split the same sequences."""
 
 from __future__ import annotations
 
@@ -10,12 +10,16 @@ import torch.distributed as dist
 
 from autopatch.parallel import rendezvous
 
-_made: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()  # for each default group, by size
+# This rank's groups, by default process group and then by size.
+_groups: WeakKeyDictionary[Any, dict[int, dist.ProcessGroup]] = WeakKeyDictionary()
 
 
-def neighbours(size: int, timeout: timedelta | None = None) -> Any:
-    """This rank's group. The first call for a size makes every such group, so all ranks must make it together."""
-    groups = _made.setdefault(dist.group.WORLD, {})
+def neighbours(size: int, timeout: timedelta | None = None) -> dist.ProcessGroup:
+    """Returns this rank's group of ``size`` consecutive ranks.
+
+    The first call for a size creates all such groups, so every rank of the job must make it.
+    """
+    groups = _groups.setdefault(dist.group.WORLD, {})
     if size not in groups:
         groups[size] = dist.new_subgroups(size, timeout=timeout)[0]
         rendezvous.prepare(groups[size], timeout or dist.default_pg_timeout)

@@ -1,4 +1,4 @@
-"""Random numbers for a shard, and for what all ranks of a group compute alike."""
+"""Random state under context parallelism: different on each rank for shards, and equal for replicated code."""
 
 from __future__ import annotations
 
@@ -20,46 +20,51 @@ def _generator(device: torch.device) -> torch.Generator:
 
 
 def state(device: torch.device, start: int = 0) -> int:
-    """A hash of the generator's state."""
+    """Returns a hash of the state of the device's default generator. Each ``start`` gives a different hash."""
     return zlib.crc32(_generator(device).get_state().numpy().tobytes(), start)
 
 
 @contextmanager
 def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """The script's generator moves on by one draw if any were made meanwhile, however many."""
+    """Reseeds the default generator for the block, and then restores it, advanced by one draw if the block drew any."""
     generator = _generator(device)
-    own = generator.get_state()
+    saved = generator.get_state()
     generator.manual_seed(seed)
     unused = generator.get_state()
     try:
         yield
     finally:
         was_used = not generator.get_state().equal(unused)
-        generator.set_state(own)
+        generator.set_state(saved)
         if was_used:
             torch.rand(1, device=device)
 
 
 @contextmanager
 def of_own_shard(rank: int, device: torch.device) -> Iterator[None]:
-    """Gives each rank dropout masks of its own, and keeps the script's generator in step on all ranks.
+    """Gives each rank its own dropout masks inside the block, and keeps the script's generator equal on all ranks.
 
     Shards of unequal length would draw unequal amounts, and the ranks' next shuffles would differ. The seed depends
-    on the generator's state alone, so a checkpoint that restores the state gets the same masks again.
+    only on the rank and the generator's state, so activation checkpointing, which restores that state, gets the same
+    masks again.
     """
     with _seeded(state(device, rank), device):
         yield
 
 
 def states(device: torch.device) -> list[int]:
-    return [state(place) for place in dict.fromkeys((_HOST, device))]
+    """Returns the hashes of the CPU's generator and, if ``device`` is another one, of that device's."""
+    return [state(each_device) for each_device in dict.fromkeys((_HOST, device))]
 
 
 @contextmanager
-def alike(of_each_rank: list[list[int]], device: torch.device) -> Iterator[None]:
-    """With a seed for each rank, the ranks of a group would drop other entries of one tensor, or other layers."""
+def alike(states_by_rank: list[list[int]], device: torch.device) -> Iterator[None]:
+    """Makes all ranks of the group draw the same random numbers inside the block, given each rank's ``states``.
+
+    If the script seeds each rank differently, replicated code would otherwise drop different entries or layers on each.
+    """
     with ExitStack() as stack:
-        for place, seeds in zip(dict.fromkeys((_HOST, device)), zip(*of_each_rank, strict=True), strict=True):
+        for each_device, seeds in zip(dict.fromkeys((_HOST, device)), zip(*states_by_rank, strict=True), strict=True):
             if len(set(seeds)) > 1:
-                stack.enter_context(_seeded(seeds[0], place))
+                stack.enter_context(_seeded(seeds[0], each_device))
         yield

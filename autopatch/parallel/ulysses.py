@@ -1,4 +1,7 @@
-"""Trades tokens for heads: each rank gets the whole sequence for some heads, attends, and trades back."""
+"""Ulysses attention: an all-to-all gives each rank the whole sequence for some heads, and a second one reverses it.
+
+Neither the sequence length nor the head counts need be divisible by the size of the group.
+"""
 
 from __future__ import annotations
 
@@ -13,70 +16,76 @@ from autopatch.parallel.split import Collective, Split, all_to_all, even_ranges
 
 
 class Heads(NamedTuple):
-    """One rank's share of an attention layer."""
+    """Says which attention heads one rank computes."""
 
-    queries: range
-    keys: range  # each once, however many of the queries read it
-    key_of_each: list[int] | None  # among ``keys``; None if equal groups of queries read them in turn
-    kept: range  # ``queries``, or none of them on a rank that only repeats another's work
+    queries: range  # its query heads
+    keys: range  # the key/value heads that those read, each once
+    kv_index: list[int] | None  # each query head's index in ``keys``; None if they form equal GQA groups
+    kept: range  # the heads whose output is used: ``queries``, or none on a rank beyond the number of heads
 
     @classmethod
-    def of_each_rank(cls, heads: int, key_heads: int, ranks: int) -> list[Heads]:
-        if heads % key_heads:
-            raise ValueError(f"{heads} query heads do not divide among {key_heads} key heads")
+    def of_each_rank(cls, num_heads: int, num_kv_heads: int, ranks: int) -> list[Heads]:
+        """Divides the heads among ``ranks`` ranks, and returns the share of each."""
+        if num_heads % num_kv_heads:
+            raise ValueError(f"{num_heads} query heads do not divide among {num_kv_heads} key heads")
         shares = []
-        for kept in even_ranges(heads, ranks):
-            queries = kept or range(heads - 1, heads)  # a kernel needs a head, and backward the same steps everywhere
-            read = [head // (heads // key_heads) for head in queries]
+        for kept in even_ranges(num_heads, ranks):
+            # A rank without heads repeats the last: kernels need one, and backward must be the same on all ranks.
+            queries = kept or range(num_heads - 1, num_heads)
+            read = [head // (num_heads // num_kv_heads) for head in queries]
             keys = range(read[0], read[-1] + 1)
             is_regular = len({read.count(key) for key in keys}) == 1
             shares.append(cls(queries, keys, None if is_regular else [key - keys.start for key in read], kept))
         return shares
 
     def of_queries(self, tensor: Tensor, dim: int) -> Tensor:
-        """This rank's part of something with an entry for each head, such as sinks or a bias."""
+        """Slices a tensor with an entry for each query head, such as sinks or a bias, to this rank's heads."""
         return tensor.narrow(dim, self.queries.start, len(self.queries))
 
     def of_keys(self, keys: Tensor, dim: int) -> Tensor:
+        """Slices keys or values with all key/value heads to those that this rank's query heads read."""
         return self.grouped(keys.narrow(dim, self.keys.start, len(self.keys)), dim)
 
     def grouped(self, keys: Tensor, dim: int) -> Tensor:
-        """This rank's keys or values, repeated if its queries do not read them in equal groups."""
-        if self.key_of_each is None:
+        """Returns this rank's keys or values, with one head for each query head if the GQA groups are unequal."""
+        if self.kv_index is None:
             return keys
-        each = keys.split(1, dim)  # an index tensor would have to be copied from the host, which is a sync
-        return torch.cat([each[key] for key in self.key_of_each], dim)
+        each = keys.split(1, dim)  # an index tensor would be copied from the host, which is a host sync
+        return torch.cat([each[key] for key in self.kv_index], dim)
 
 
 class _Part(NamedTuple):
-    """One of the tensors that travel together."""
+    """Describes one of the tensors that are packed into an all-to-all."""
 
-    heads: int
-    width: int
-    of_rank: Sequence[range]
+    num_heads: int
+    head_dim: int
+    heads_by_rank: Sequence[range]  # the heads that each rank gets
 
     def columns(self, rank: int) -> int:
-        return len(self.of_rank[rank]) * self.width
+        return len(self.heads_by_rank[rank]) * self.head_dim
 
 
 class Exchange:
-    """For one call of attention: one collective there, and one back. Tensors are [tokens, batch, heads, width]."""
+    """Runs the two all-to-alls around one attention call. Tensors are [seq, batch, heads, head_dim]."""
 
-    def __init__(self, split: Split, heads: int, key_heads: int) -> None:
-        self._split, self._count = split, heads
-        self._shares = Heads.of_each_rank(heads, key_heads, len(split.sizes))
+    def __init__(self, split: Split, num_heads: int, num_kv_heads: int) -> None:
+        self._split, self._num_heads = split, num_heads
+        self._shares = Heads.of_each_rank(num_heads, num_kv_heads, len(split.sizes))
         self.heads = self._shares[split.rank]
 
     def to_heads(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From this rank's tokens to every rank's, rank after rank. The results are views of one buffer."""
-        query, key, value = self._traded(query, key, value)
+        """Runs one all-to-all from [local seq, batch, heads, head_dim] to [seq, batch, local heads, head_dim].
+
+        The results may be views of one buffer.
+        """
+        query, key, value = self._all_to_all(query, key, value)
         return query, self.heads.grouped(key, 2), self.heads.grouped(value, 2)
 
     def queries_to_heads(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The same where every rank has all keys and values already."""
-        return self._traded(query)[0], self.heads.of_keys(key, 2), self.heads.of_keys(value, 2)
+        """Does ``to_heads`` when every rank has the whole keys and values, so only the queries are sent."""
+        return self._all_to_all(query)[0], self.heads.of_keys(key, 2), self.heads.of_keys(value, 2)
 
-    def _traded(self, *tensors: Tensor) -> list[Tensor]:
+    def _all_to_all(self, *tensors: Tensor) -> list[Tensor]:
         queries, keys = [share.queries for share in self._shares], [share.keys for share in self._shares]
         parts = [_Part(x.size(2), x.size(3), heads) for x, heads in zip(tensors, (queries, keys, keys), strict=False)]
         dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
@@ -86,12 +95,16 @@ class Exchange:
         return [piece.unflatten(2, (-1, x.size(3))).to(x.dtype) for piece, x in zip(pieces, tensors, strict=True)]
 
     def to_tokens(self, output: Tensor) -> Tensor:
-        """From this rank's heads to all of them. The result is contiguous."""
-        parts = [_Part(self._count, output.size(3), [share.kept for share in self._shares])]
+        """Runs the all-to-all back, from [seq, batch, local heads, head_dim] to [local seq, batch, heads, head_dim].
+
+        The result is contiguous.
+        """
+        parts = [_Part(self._num_heads, output.size(3), [share.kept for share in self._shares])]
         kept = output if self.heads.kept else output[:, :, :0]
         return Collective.apply(partial(self._collect, parts), partial(self._spread, parts), kept.flatten(2))[0]
 
     def _spread(self, parts: list[_Part], *tensors: Tensor) -> tuple[Tensor]:
+        """Sends each rank its heads of the local tokens. Returns [seq, batch, columns], with the parts side by side."""
         batch, columns = tensors[0].size(1), sum(part.columns(self._split.rank) for part in parts)
         by_heads, by_tokens = self._message_sizes(parts, batch)
         sent = tensors[0].new_empty(sum(by_heads))
@@ -102,31 +115,31 @@ class Exchange:
         return (received.view(self._split.total, batch, columns).detach(),)
 
     def _collect(self, parts: list[_Part], whole: Tensor) -> tuple[Tensor, ...]:
-        """The adjoint of ``_spread``: where several ranks had a head, it adds what they send."""
+        """Runs the adjoint of ``_spread``. Where several ranks had a head, it sums what they send."""
         batch = whole.size(1)
         by_heads, by_tokens = self._message_sizes(parts, batch)
         received = all_to_all(whole.reshape(-1), by_tokens, by_heads, self._split.group)
-        tensors = [whole.new_zeros(len(self._split.own), batch, part.heads, part.width) for part in parts]
+        tensors = [whole.new_zeros(len(self._split.own), batch, part.num_heads, part.head_dim) for part in parts]
         for slots in self._slots(received, parts, batch):
             for tensor, (slot, heads) in zip(tensors, slots, strict=True):
                 tensor[:, :, heads.start : heads.stop].add_(slot)
         return tuple(tensors)
 
     def _message_sizes(self, parts: list[_Part], batch: int) -> tuple[list[int], list[int]]:
-        """For each rank: its heads of our tokens, and our heads of its tokens."""
+        """Returns two element counts for each rank: its heads of our tokens, and our heads of its tokens."""
         columns = [sum(part.columns(rank) for part in parts) for rank in range(len(self._shares))]
         by_heads = [len(self._split.own) * batch * count for count in columns]
         return by_heads, [tokens * batch * columns[self._split.rank] for tokens in self._split.sizes]
 
     def _slots(self, buffer: Tensor, parts: list[_Part], batch: int) -> list[list[tuple[Tensor, range]]]:
-        """For each rank and each part: its place in a buffer of our tokens, and the heads that belong there."""
+        """Returns, for each rank and part, a view into the flat ``buffer`` of local tokens and the heads it holds."""
         slots = []
         for rank, message in enumerate(buffer.split(self._message_sizes(parts, batch)[0])):
             columns = [part.columns(rank) for part in parts]
             pieces = message.view(len(self._split.own), batch, sum(columns)).split(columns, 2)
             slots.append(
                 [
-                    (piece.unflatten(2, (len(part.of_rank[rank]), part.width)), part.of_rank[rank])
+                    (piece.unflatten(2, (len(part.heads_by_rank[rank]), part.head_dim)), part.heads_by_rank[rank])
                     for piece, part in zip(pieces, parts, strict=True)
                 ]
             )

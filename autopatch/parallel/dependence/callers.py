@@ -1,4 +1,4 @@
-"""Whose code has called an operator, and what that code does without one."""
+"""Finds the code that called an operator, and watches what the traced code learns without one: values and sizes."""
 
 from __future__ import annotations
 
@@ -14,22 +14,23 @@ from torch.overrides import TorchFunctionMode
 
 from autopatch.parallel.dependence.shadows import TOKENS, Doubt, Shadows, union
 
-Place = tuple[CodeType, int]  # a line of code
-PLUMBING = ("torch", "torch_npu", "autopatch", "wrapt", "einops", "contextlib")
+Place = tuple[CodeType, int]  # a line of code: the function and the line number
+# Packages whose frames are skipped in the search for an operator's caller.
+PASS_THROUGH = ("torch", "torch_npu", "autopatch", "wrapt", "einops", "contextlib")
 _HOST_READS = ("tolist", "numpy", "__array__", "__repr__", "__format__", "__dlpack__", "__reduce_ex__")
 LENGTH = "what it does depends on the length of its input"
 
 
 class _Tracker(Protocol):
-    """The part of ``tracker.Tracker`` that is used here."""
+    """Declares the part of ``tracker.Tracker`` that is used here."""
 
     is_paused: bool
     shadows: Shadows
 
     def paused(self) -> AbstractContextManager[None]: ...
     def is_library(self) -> bool: ...
-    def reads_on_host(self, is_library: bool, /) -> None: ...
-    def takes_some_tokens(self, *, is_all: bool) -> None: ...
+    def note_host_read(self, is_library: bool, /) -> None: ...
+    def note_token_slice(self, *, is_all: bool) -> None: ...
 
 
 def package_of(frame: FrameType) -> str:
@@ -37,27 +38,33 @@ def package_of(frame: FrameType) -> str:
 
 
 def nearest() -> FrameType:
+    """Returns the innermost frame outside torch, autopatch and the other packages that only pass calls on."""
     frame = sys._getframe()
-    while frame.f_back and package_of(frame) in PLUMBING:
+    while frame.f_back and package_of(frame) in PASS_THROUGH:
         frame = frame.f_back
     return frame
 
 
 def place() -> Place:
+    """Returns the line of model code that is running."""
     frame = nearest()
     return frame.f_code, frame.f_lineno
 
 
-class _Length(int):
-    """The number of tokens, or one that comes from it. A shard has another, so it is good for shapes alone."""
+class _SeqLen(int):
+    """The sequence length, or a number derived from it. It differs on a shard, so it is safe only in shapes.
+
+    It raises ``Doubt`` if the traced code compares it with a constant above 1, takes a remainder, or divides it
+    unevenly.
+    """
 
     __hash__ = int.__hash__
 
 
 def _compared(name: str) -> Callable[[int, Any], Any]:
     def compare(self: int, other: Any) -> Any:
-        is_ours = package_of(sys._getframe(1)) in PLUMBING
-        if not is_ours and isinstance(other, int | float) and not isinstance(other, _Length) and other > 1:
+        is_internal = package_of(sys._getframe(1)) in PASS_THROUGH
+        if not is_internal and isinstance(other, int | float) and not isinstance(other, _SeqLen) and other > 1:
             raise Doubt(LENGTH)
         return getattr(int, name)(self, other)
 
@@ -69,21 +76,21 @@ def _derived(name: str) -> Callable[[int, Any], Any]:
         if name == "__mod__" or (name == "__floordiv__" and isinstance(other, int) and int(self) % other):
             raise Doubt(LENGTH)
         result = getattr(int, name)(self, other)
-        return _Length(result) if type(result) is int else result
+        return _SeqLen(result) if type(result) is int else result
 
     return derive
 
 
 for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
-    setattr(_Length, f"__{_name}__", _compared(f"__{_name}__"))
+    setattr(_SeqLen, f"__{_name}__", _compared(f"__{_name}__"))
 for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "floordiv", "mod"):
-    setattr(_Length, f"__{_name}__", _derived(f"__{_name}__"))
+    setattr(_SeqLen, f"__{_name}__", _derived(f"__{_name}__"))
 
 
-class BesideOperators(TorchFunctionMode):  # type: ignore[misc]
-    """Sees what reaches the host without an operator: values, and sizes."""
+class HostAccessMode(TorchFunctionMode):
+    """Sees what reaches Python without a dispatched operator: values (``tolist``, ``numpy``) and sizes."""
 
-    needs_stock = True  # a kernel hides the operators that it stands for
+    needs_stock = True  # turns autopatch's kernels off, as they would hide the operators that they replace
 
     def __init__(self, tracker: _Tracker) -> None:
         super().__init__()
@@ -97,26 +104,30 @@ class BesideOperators(TorchFunctionMode):  # type: ignore[misc]
         if name in _HOST_READS:
             with tracker.paused():
                 if union(tracker.shadows.of(args[0])) & TOKENS:
-                    tracker.reads_on_host(tracker.is_library())
+                    tracker.note_host_read(tracker.is_library())
                 return function(*args, **kwargs or {})
         if name == "__getitem__" or name == "__setitem__":
             self._check_slices(args[0], args[1])
         output = function(*args, **kwargs or {})
         if name not in ("size", "shape", "numel") or nearest() is not _above_modes() or tracker.is_library():
             return output
-        return torch.Size(map(self._spied, output)) if isinstance(output, torch.Size) else self._spied(output)
+        return torch.Size(map(self._tagged, output)) if isinstance(output, torch.Size) else self._tagged(output)
 
-    def _spied(self, size: int) -> int:
-        return _Length(size) if self._tracker.shadows.is_long(size) else size
+    def _tagged(self, size: int) -> int:
+        return _SeqLen(size) if self._tracker.shadows.is_token_sized(size) else size
 
     def _check_slices(self, tensor: Tensor, key: Any) -> None:
-        """torch leaves out a slice that covers a whole dimension, as ``[:, :4096]`` does on a few tokens."""
+        """Reports a slice of the token dimension with a constant bound.
+
+        torch dispatches no operator for a slice that covers the whole dimension, as ``[:, :4096]`` does on a few
+        tokens.
+        """
         parts = [part for part in (key if isinstance(key, tuple) else (key,)) if part is not None]
         for index, part in enumerate(parts):
             if isinstance(part, slice) and {type(part.start), type(part.stop)} & {int} and part != slice(0, None):
                 dim = index - len(parts) if any(earlier is ... for earlier in parts[:index]) else index
-                if dim < tensor.dim() and self._tracker.shadows.is_long(tensor.size(dim)):
-                    self._tracker.takes_some_tokens(is_all=len(range(tensor.size(dim))[part]) == tensor.size(dim))
+                if dim < tensor.dim() and self._tracker.shadows.is_token_sized(tensor.size(dim)):
+                    self._tracker.note_token_slice(is_all=len(range(tensor.size(dim))[part]) == tensor.size(dim))
 
 
 def _above_modes() -> FrameType:

@@ -1,4 +1,8 @@
-"""What a verdict on some code rests on: the modules, their switches, and the globals that the code reads."""
+"""Snapshots what a proof about some code assumes: its modules, their settings, and the globals that it reads.
+
+A proof is reused for as long as the snapshots compare equal. ``libraries`` names the trusted packages, of which less is
+recorded.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +14,11 @@ from typing import Any
 from torch import Tensor, nn
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_LARGEST = 64  # of a container whose items are looked at
+_MAX_ITEMS = 64  # the items of a longer container are ignored
 
 
 def _summary(value: Any, names: Collection[str], depth: int = 3) -> Any:
-    """Equal for values that code would treat alike. Of an object, it holds the attributes of these names."""
+    """Returns a value that is equal for values that code would treat alike. Of attributes, it keeps only ``names``."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Tensor | nn.Module) or not depth:
@@ -27,37 +31,38 @@ def _summary(value: Any, names: Collection[str], depth: int = 3) -> Any:
         return value.__code__, *(inner(cell.cell_contents) for cell in cells or () if "empty" not in repr(cell))
     if isinstance(value, list | tuple | set | dict):
         items = value.values() if isinstance(value, dict) else value
-        return (type(value), *map(inner, items)) if len(value) <= _LARGEST else type(value)
+        return (type(value), *map(inner, items)) if len(value) <= _MAX_ITEMS else type(value)
     attributes = getattr(value, "__dict__", {})
     kind = id(value) if isinstance(value, type | ModuleType) else type(value)
     return kind, *(inner(attributes[name]) for name in names if name in attributes)
 
 
 def _is_switch(value: Any) -> bool:
-    """Libraries keep counters on modules, which change at each step. What they switch by is a flag or a name."""
+    """Says whether an attribute is a flag or a name. Libraries also keep counters, which change at each step."""
     return isinstance(value, bool | str) or (type(value) is list and all(type(item) is str for item in value))
 
 
 def of_modules(modules: Iterable[nn.Module], libraries: Collection[str]) -> list[Any]:
-    found: list[Any] = []
+    """Returns a snapshot of each module's identity, ``forward``, training mode and attributes."""
+    snapshot: list[Any] = []
     for module in modules:
         attributes, kind = vars(module), type(module)
-        found += id(module), kind, kind.forward, _summary(attributes.get("forward"), ()), module.training
+        snapshot += id(module), kind, kind.forward, _summary(attributes.get("forward"), ()), module.training
         is_library = kind.__module__.partition(".")[0] in ("torch", *libraries)
         names = () if is_library else getattr(kind.forward, "__code__", of_modules.__code__).co_names
         for name in attributes.keys() - _OF_EVERY_MODULE:
             if not is_library or _is_switch(attributes[name]) or type(attributes[name]) is FunctionType:
-                found.append((name, _summary(attributes[name], names)))
-    return found
+                snapshot.append((name, _summary(attributes[name], names)))
+    return snapshot
 
 
 def of_code(code: Mapping[CodeType, dict[str, Any]], libraries: Collection[str]) -> list[Any]:
-    """``code`` is all that was seen to run, each with its globals."""
-    found = []
+    """Returns a snapshot of the globals that ``code`` names. It maps each function that ran to its globals."""
+    snapshot = []
     for function, scope in code.items():
         names = function.co_names
         if str(scope.get("__name__")).partition(".")[0] in ("torch", *libraries):
-            found += [scope[name] for name in names if type(scope.get(name)) is FunctionType]
+            snapshot += [scope[name] for name in names if type(scope.get(name)) is FunctionType]
         else:
-            found += [_summary(scope[name], names) for name in names if name in scope]
-    return found
+            snapshot += [_summary(scope[name], names) for name in names if name in scope]
+    return snapshot

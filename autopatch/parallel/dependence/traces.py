@@ -1,18 +1,21 @@
-"""Takes back what a trial run has left in the attributes of modules."""
+"""Undoes the changes that a traced run has made to the attributes of modules."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from copy import copy
 from typing import Any
 
 from torch import nn
 
 
-def _items(container: Any) -> list[Any]:
+def _items(container: dict[Any, Any] | list[Any]) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
 class Attributes:
+    """A shallow snapshot of the attributes of a module and its submodules, and of the dicts and lists among them."""
+
     def __init__(self, root: nn.Module) -> None:
         self._saved = [
             (module, container, copy(container))
@@ -21,8 +24,8 @@ class Attributes:
             if isinstance(container, dict | list)
         ]
 
-    def take_back(self, is_unwanted: Any) -> bool:
-        """Restores each container for which ``is_unwanted(module, new items)``. Whether there was one."""
+    def take_back(self, is_unwanted: Callable[[nn.Module, list[Any]], bool]) -> bool:
+        """Restores each changed container for which ``is_unwanted(module, new_items)``. Says if there was one."""
         was_any = False
         for module, container, before in self._saved:
             old, now = _items(before), _items(container)
