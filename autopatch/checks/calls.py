@@ -1,4 +1,4 @@
-"""Chooses which calls to compare, and decides whether a rule's code may run."""
+"""Chooses which calls ``--check`` compares with the original, and decides whether a rule's patch may take each."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from autopatch.checks import compare, reference
 from autopatch.checks.check_log import RuleChecks
 from autopatch.checks.compare import CheckedCall, Unchecked
 
-_CALLS = 2  # of each kind, in each layer
+_CALLS_PER_SIGNATURE = 2  # how many calls with each signature are compared, in each layer
 
 
 class CheckedRule(Protocol):
-    """What a comparison needs to know of the rule under test, and of its run."""
+    """Declares what a comparison needs from the rule under test and from the run."""
 
     checks: RuleChecks
 
@@ -45,11 +45,11 @@ def approves(
         return not checks.mismatch
     callers = _calling_layers()
     layer = args[0] if args and isinstance(args[0], nn.Module) else next(iter(callers), None)
-    site = id(layer), torch.is_grad_enabled(), _kind(args), _kind(list(kwargs.items()))
+    site = id(layer), torch.is_grad_enabled(), _signature(args), _signature(list(kwargs.items()))
     is_backward = torch._C._current_graph_task_id() != -1
-    if is_backward and site in checks.ran_forward:  # checkpointing must repeat what forward did
+    if is_backward and site in checks.ran_forward:  # a checkpoint's recomputation must run what forward ran
         return checks.ran_forward[site]
-    if not checks.mismatch and checks.tries[site] < _CALLS:
+    if not checks.mismatch and checks.tries[site] < _CALLS_PER_SIGNATURE:
         checks.tries[site] += 1
         call = CheckedCall.of(original, args, kwargs)
         if differences := _differences(rule, patched, original, call):
@@ -61,12 +61,13 @@ def approves(
 
 
 def _differences(rule: CheckedRule, patched: Function, original: Function, call: CheckedCall) -> list[str]:
+    """Runs both functions on copies of the call, logs the outcome, and returns a line for each difference."""
     checks = rule.checks
     try:
         with rule.uncounted(), outcomes.trial(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            oracle = reference.independent(original) if rule.device() == "npu" else original
-            verdict = compare.compare(patched, oracle, call)
+            baseline = reference.independent(original) if rule.device() == "npu" else original
+            verdict = compare.compare(patched, baseline, call)
     except Unchecked as reason:
         checks.unchecked.update(reason.args)
         return []
@@ -78,18 +79,18 @@ def _differences(rule: CheckedRule, patched: Function, original: Function, call:
     return verdict.differences
 
 
-def _kind(value: Any) -> Any:
-    """What may send a call another way. Sizes are left out, but for a size of 1, as in decoding."""
+def _signature(value: Any) -> Any:
+    """Returns a signature of what may select another code path: types, dtypes, flags, and which sizes are 1."""
     if isinstance(value, Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             return type(value), value.dtype, value.requires_grad, *(size == 1 for size in value.shape)
     if isinstance(value, (list, tuple)):
-        return tuple(map(_kind, value[:16]))
+        return tuple(map(_signature, value[:16]))
     return value if isinstance(value, bool) else type(value)
 
 
 def _calling_layers() -> list[nn.Module]:
-    """Innermost first."""
+    """Returns the modules whose calls are on the stack, innermost first."""
     layers = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
@@ -127,5 +128,5 @@ def _path_of(layer: nn.Module | None, callers: list[nn.Module]) -> str:
 
 
 def _name_of(device: torch.device) -> str:
-    ask = getattr(getattr(torch, device.type, None), "get_device_name", None)
-    return f"{device} ({ask(device)})" if ask else str(device)
+    get_name = getattr(getattr(torch, device.type, None), "get_device_name", None)
+    return f"{device} ({get_name(device)})" if get_name else str(device)

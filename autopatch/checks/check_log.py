@@ -1,4 +1,4 @@
-"""What ``--check`` has found in this process, for the report and for the summary at exit."""
+"""Records what ``--check`` has found in this process, for the report and for the summary at exit."""
 
 from __future__ import annotations
 
@@ -19,13 +19,15 @@ class CheckEntry(TypedDict):
 
 @dataclass
 class RuleChecks:
-    calls: int = 0  # that were compared
+    """Holds the results of ``--check`` for one rule."""
+
+    calls: int = 0  # how many were compared and agreed
     with_gradients: int = 0
     error: float = 0.0  # of the call that came nearest to its tolerance
     tolerance: float = 0.0
-    mismatch: str = ""
-    unchecked: Counter[str] = field(default_factory=Counter)
-    # By layer and kind of call: how often it was tried, and whether its last forward pass ran the rule's code.
+    mismatch: str = ""  # the description of the first failure
+    unchecked: Counter[str] = field(default_factory=Counter)  # calls that could not be compared, by reason
+    # By layer and call signature: how often it was tried, and whether its last forward pass ran the patch.
     tries: Counter[object] = field(default_factory=Counter)
     ran_forward: dict[object, bool] = field(default_factory=dict)
 

@@ -1,4 +1,4 @@
-"""Compares what two functions make of the same call: results, inputs that they write to, and gradients."""
+"""Runs two functions on copies of one call, and compares their outputs, their in-place writes and their gradients."""
 
 from __future__ import annotations
 
@@ -23,13 +23,15 @@ _GRADIENT = "gradient of "
 
 
 class Unchecked(Exception):
-    """Why there is no verdict on a call; no reason at all if the kernel declined it."""
+    """Says why a call could not be compared. It has no message if the kernel left the call to the original."""
 
 
 class CheckedCall(NamedTuple):
+    """Holds the arguments of a call, with a name for each to use in messages."""
+
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-    names: list[str]  # of the args
+    names: list[str]  # one for each of ``args``
 
     @classmethod
     def of(cls, function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> CheckedCall:
@@ -45,6 +47,8 @@ class CheckedCall(NamedTuple):
 
 @dataclass
 class Verdict:
+    """Holds the outcome of a comparison: the largest relative error, and a line for each result that is wrong."""
+
     error: float
     tolerance: float
     has_gradients: bool
@@ -66,6 +70,7 @@ class _Run:
 
 
 def compare(patched: Function, reference: Function, call: CheckedCall) -> Verdict:
+    """Compares ``patched`` with ``reference`` on this call, or raises ``Unchecked`` if that cannot be done."""
     found: _Run | Exception
     try:
         found = _run(patched, call)
@@ -81,14 +86,15 @@ def compare(patched: Function, reference: Function, call: CheckedCall) -> Verdic
         if isinstance(found, (MemoryError, torch.cuda.OutOfMemoryError)):
             raise Unchecked("there was no memory for it")
         return Verdict(math.inf, 1.0, False, [f"the rule's code raised {_brief(found)}"])
-    if expected.first and expected.first not in found.outputs:  # later ones, such as weights, may be None
+    if expected.first and expected.first not in found.outputs:  # later ones, such as attention weights, may be None
         return Verdict(math.inf, 1.0, False, [f"the rule's code gives no {expected.first}"])
     if found.outputs.keys() - expected.outputs.keys():
         found = _run(patched, call, expected.outputs)
     return _judge(found, expected, lambda cast: _run(reference, call, expected.outputs, cast))
 
 
-def _judge(found: _Run, expected: _Run, precisely: Callable[[torch.dtype], _Run]) -> Verdict:
+def _judge(found: _Run, expected: _Run, rerun_in: Callable[[torch.dtype], _Run]) -> Verdict:
+    """Compares two runs. ``rerun_in(dtype)`` repeats the reference in a higher precision, to settle large errors."""
     written = sorted(found.written | expected.written)
     ours, theirs = found.results(written), expected.results(written)
     if not theirs:
@@ -99,11 +105,15 @@ def _judge(found: _Run, expected: _Run, precisely: Callable[[torch.dtype], _Run]
     if wrong and (found.is_random or expected.is_random):
         raise Unchecked("it draws random numbers")
     if wrong:
-        # Where terms cancel, the original is as far from the truth as any right kernel is.
+        # Where terms cancel, the original is inexact too, so accept an error of up to 3 times its own.
         with suppress(Exception):  # an NPU has few float64 operators
-            truth = precisely(torch.float32 if tolerance > _TOLERANCES[torch.float32] else torch.float64)
-            ours_off, theirs_off = (_errors(side, truth.results(written), any_dtype=True) for side in (ours, theirs))
-            wrong = [name for name in wrong if math.isinf(errors[name]) or not ours_off[name] <= 3 * theirs_off[name]]
+            truth = rerun_in(torch.float32 if tolerance > _TOLERANCES[torch.float32] else torch.float64)
+            our_errors, their_errors = (
+                _errors(side, truth.results(written), any_dtype=True) for side in (ours, theirs)
+            )
+            wrong = [
+                name for name in wrong if math.isinf(errors[name]) or not our_errors[name] <= 3 * their_errors[name]
+            ]
     differences = [_difference(name, ours.get(name), theirs[name], errors[name], tolerance) for name in wrong]
     return Verdict(max(errors.values()), tolerance, any("gradient" in name for name in theirs), differences)
 
@@ -111,20 +121,24 @@ def _judge(found: _Run, expected: _Run, precisely: Callable[[torch.dtype], _Run]
 def _run(
     function: Function, call: CheckedCall, only: Collection[str] | None = None, cast: torch.dtype | None = None
 ) -> _Run:
+    """Runs ``function`` and its backward on copies of the call's arguments, without dropout.
+
+    ``only`` names the outputs to use, and ``cast`` is a dtype for the floating-point copies.
+    """
     with Sandbox(cast) as sandbox, ExitStack() as modes:
         values = [0.0 if dropout.is_rate(name, value) else sandbox.copy(value, name) for name, value in call.items()]
         inputs = {name: tensor for name, (tensor, _) in sandbox.inputs.items()}
-        kinds = {tensor.device.type for tensor in inputs.values()}
-        for kind in kinds if cast else ():
-            modes.enter_context(torch.autocast(kind, enabled=False))
+        device_types = {tensor.device.type for tensor in inputs.values()}
+        for device_type in device_types if cast else ():
+            modes.enter_context(torch.autocast(device_type, enabled=False))
         result = function(*values[: len(call.args)], **dict(zip(call.kwargs, values[len(call.args) :], strict=True)))
         if isinstance(result, Stock):
             raise Unchecked
         outputs = {name: value for name, value in leaves(result, "output") if only is None or name in only}
         written = {name for name, (tensor, before) in sandbox.inputs.items() if version(tensor) != before}
         is_random = sandbox.drew_random_numbers()
-        for kind in kinds:  # as in a script's own backward
-            modes.enter_context(torch.autocast(kind, enabled=False))
+        for device_type in device_types:  # as in a script's own backward
+            modes.enter_context(torch.autocast(device_type, enabled=False))
         gradients = _gradients(outputs, sandbox.leaves)
         outputs = {name: value.detach() if isinstance(value, Tensor) else value for name, value in outputs.items()}
     return _Run(
@@ -133,7 +147,7 @@ def _run(
 
 
 def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """The tensors and numbers in a result."""
+    """Yields each tensor and number in a nested value, with its path from ``name``."""
     if isinstance(value, (Tensor, int, float)):
         yield name, value
     elif isinstance(value, Mapping):
@@ -148,7 +162,7 @@ def _gradients(outputs: dict[str, Any], inputs: dict[str, Tensor]) -> dict[str, 
     if not inputs:
         return {}
     terms = [
-        (output * _weights(name, output)).sum()
+        (output * _grad_output(name, output)).sum()
         for name, output in outputs.items()
         if isinstance(output, Tensor) and output.requires_grad
     ]
@@ -159,22 +173,25 @@ def _gradients(outputs: dict[str, Any], inputs: dict[str, Tensor]) -> dict[str, 
     }
 
 
-def _weights(name: str, like: Tensor) -> Tensor:
-    """Random, or a sum would hide errors that cancel. Every dtype holds them exactly."""
+def _grad_output(name: str, like: Tensor) -> Tensor:
+    """Returns a reproducible random ``grad_output``, as a plain sum would hide errors that cancel.
+
+    Its values are exact in every float dtype.
+    """
     generator = torch.Generator("cpu").manual_seed(zlib.crc32(name.encode()))
     steps = torch.randint(8, like.shape, generator=generator, dtype=torch.int8, device="cpu")
     return (steps.to(like.device, like.dtype) - 3.5) / 2
 
 
 def _tolerance(values: list[Any]) -> float:
-    """That of the coarsest dtype in play."""
+    """Returns the tolerance of the least precise dtype among the values, autocast's and TF32."""
     tensors = [value for value in values if isinstance(value, Tensor)]
     dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
-    for kind in {tensor.device.type for tensor in tensors}:
-        if torch.is_autocast_enabled(kind):
-            dtypes.add(torch.get_autocast_dtype(kind))
-        if kind == "cuda" and torch.float32 in dtypes and allows_tf32():
-            dtypes.add(torch.float16)  # it has as many bits
+    for device_type in {tensor.device.type for tensor in tensors}:
+        if torch.is_autocast_enabled(device_type):
+            dtypes.add(torch.get_autocast_dtype(device_type))
+        if device_type == "cuda" and torch.float32 in dtypes and allows_tf32():
+            dtypes.add(torch.float16)  # TF32 has the mantissa of float16
     return max((_TOLERANCES.get(dtype, 0.25) for dtype in dtypes), default=_TOLERANCES[torch.float64])
 
 
@@ -184,7 +201,10 @@ def allows_tf32() -> bool:
 
 
 def _errors(found: dict[str, Any], expected: dict[str, Any], any_dtype: bool = False) -> dict[str, float]:
-    """A gradient counts as at least 1% of the largest: one that should be zero is all rounding."""
+    """Returns the relative error of each result.
+
+    A gradient's scale is at least 1% of the largest gradient's, since one that should be zero is all rounding error.
+    """
     largest = max((_largest(value) for name, value in expected.items() if name.startswith(_GRADIENT)), default=0.0)
     return {
         name: _error(found.get(name), value, 0.01 * largest * name.startswith(_GRADIENT), any_dtype)
@@ -197,7 +217,7 @@ def _largest(tensor: Tensor) -> float:
 
 
 def _error(found: Any, expected: Any, floor: float, any_dtype: bool) -> float:
-    """The larger of two relative errors: in the norm, and of the worst entry against the largest."""
+    """Returns the larger of two relative errors: in the L2 norm, and of the worst entry against the largest."""
     if found is None or isinstance(found, Tensor) != isinstance(expected, Tensor):
         return math.inf
     if not isinstance(expected, Tensor):
@@ -206,8 +226,8 @@ def _error(found: Any, expected: Any, floor: float, any_dtype: bool) -> float:
         return math.inf
     if not expected.is_floating_point():
         return 0.0 if torch.equal(found, expected) else math.inf
-    precise = torch.promote_types(expected.dtype, torch.float32)
-    found, expected = (part.detach().to_dense().to(precise) for part in (found, expected))
+    accum_dtype = torch.promote_types(expected.dtype, torch.float32)
+    found, expected = (part.detach().to_dense().to(accum_dtype) for part in (found, expected))
     gap = (found - expected).masked_fill((found == expected) | (found.isnan() & expected.isnan()), 0)
     if not gap.isfinite().all():
         return math.inf
@@ -230,6 +250,7 @@ def _difference(name: str, found: Any, expected: Any, error: float, tolerance: f
 
 
 def describe(value: Any, with_strides: bool = True) -> str:
+    """Returns a short description of a value for a message, such as ``float32[2, 8]``."""
     if isinstance(value, Tensor):
         is_strided = with_strides and value.layout == torch.strided and not value.is_contiguous()
         kind = "" if type(value) in (Tensor, torch.nn.Parameter) or not with_strides else f"{type(value).__name__} "

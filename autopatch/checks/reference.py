@@ -1,7 +1,7 @@
-"""Keeps the original's side of a comparison away from the NPU's fused operators.
+"""Keeps the reference side of a ``--check`` comparison away from the NPU's fused operators.
 
-torch_npu computes some of torch's functions with the very operators that our kernels call, so that a fault in one
-would agree with itself.
+torch_npu implements some of torch's functions with the same operators that autopatch's kernels call. A bug in one would
+then show on both sides, and go unnoticed.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def _attention(
 ) -> Any:
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, -torch.inf)
-    if torch.is_autocast_enabled("npu"):  # as autocast does for the function that this stands for
+    if torch.is_autocast_enabled("npu"):  # as autocast does for SDPA
         query, key, value = (part.to(torch.get_autocast_dtype("npu")) for part in (query, key, value))
     with torch.autocast("npu", enabled=False):
         math = torch.ops.aten._scaled_dot_product_attention_math
@@ -54,8 +54,8 @@ _FORMULAS: dict[str, Function] = {
 }  # fmt: skip
 
 
-class _PlainOperators(TorchFunctionMode):  # type: ignore[misc]
-    """Computes those functions from matrix products and elementwise operators."""
+class _PlainOperators(TorchFunctionMode):
+    """Computes SDPA, RMSNorm and grouped GEMM from matmuls and elementwise operators."""
 
     def __torch_function__(
         self, function: Function, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
