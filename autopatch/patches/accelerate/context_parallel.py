@@ -1,4 +1,4 @@
-"""Under ``--cp``, accelerate counts each group of ranks as one process. Its main process is still rank 0 alone."""
+"""Makes accelerate count each context-parallel group as one process. Its main process is still rank 0 alone."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from autopatch.patches import context, cp_group
 
 
 class _GroupView:
-    """accelerate's state, as a job with one rank for each group would have it."""
+    """A view of accelerate's state in which ``num_processes`` and ``process_index`` count groups, not ranks."""
 
     def __init__(self, state: Any, *, only_rank_0_is_first: bool = False) -> None:
         self._state = state
@@ -29,7 +29,11 @@ class _GroupView:
 
 
 class _NotTheFirst(int):
-    """The index 0 of a rank that takes the first group's slice, but does not read the data."""
+    """A process index of 0 that compares unequal to 0.
+
+    It is for the other ranks of the first group: they take that group's slice of a batch, but only rank 0 reads the
+    data.
+    """
 
     __hash__ = int.__hash__
 
@@ -41,6 +45,8 @@ class _NotTheFirst(int):
 
 
 def of_groups(original: Function) -> Function:
+    """Makes ``Accelerator.num_processes`` or ``process_index`` count groups."""
+
     @wraps(original)
     def getter(self: Any) -> Any:
         return getattr(_GroupView(self.state), original.__name__)
@@ -49,6 +55,8 @@ def of_groups(original: Function) -> Function:
 
 
 def last_rank(original: Function) -> Function:
+    """Keeps ``Accelerator.is_last_process`` true on the job's last rank only."""
+
     @wraps(original)
     def is_last_process(self: Any) -> bool:
         return bool(self.state.process_index == self.state.num_processes - 1)
@@ -66,14 +74,16 @@ def loader_for_groups(original: Function) -> Function:
         if given.get("torch_device_mesh"):
             cause = "accelerate's own parallelism_config cannot be combined with --cp. Use one of the two."
             raise context.refusal("context-parallel-accelerate.loader", cause)
-        seat = cp_group.as_data_parallel(given.get("num_processes"), given.get("process_index"))
-        given["num_processes"], given["process_index"] = seat
+        size_and_rank = cp_group.as_data_parallel(given.get("num_processes"), given.get("process_index"))
+        given["num_processes"], given["process_index"] = size_and_rank
         return original(*call.args, **call.kwargs)
 
     return prepare_data_loader
 
 
 def dispatch_to_groups(original: Function) -> Function:
+    """Makes ``DataLoaderDispatcher``, whose rank 0 reads for all, give the ranks of a group the same slice."""
+
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
@@ -91,6 +101,8 @@ def split_between_groups(original: Function) -> Function:
 
 
 def step_for_each_group(original: Function) -> Function:
+    """Makes ``AcceleratedScheduler.step`` advance once for each group, and not once for each rank."""
+
     @wraps(original)
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
         from accelerate.state import AcceleratorState, PartialState
@@ -102,7 +114,7 @@ def step_for_each_group(original: Function) -> Function:
         finally:
             state.num_processes = count
             if AcceleratorState._shared_state:
-                AcceleratorState()  # copies it again
+                AcceleratorState()  # copies the restored count from PartialState
 
     return step
 
@@ -123,15 +135,15 @@ def _is_first_of_its_group() -> bool:
 
 
 def gather_each_group_once(original: Function) -> Function:
-    def without_peers(gathered: torch.Tensor) -> torch.Tensor:
-        by_rank = gathered.unflatten(0, (cp_group.world_size(), len(gathered) // cp_group.world_size()))
+    def first_of_each_group(gathered: torch.Tensor) -> torch.Tensor:
+        by_rank: torch.Tensor = gathered.unflatten(0, (cp_group.world_size(), len(gathered) // cp_group.world_size()))
         return by_rank[:: context.cp_size()].flatten(0, 1)
 
     @wraps(original)
     def _gpu_gather(*args: Any, **kwargs: Any) -> Any:
         from accelerate.utils import recursively_apply
 
-        return recursively_apply(without_peers, original(*args, **kwargs))
+        return recursively_apply(first_of_each_group, original(*args, **kwargs))
 
     return _gpu_gather
 

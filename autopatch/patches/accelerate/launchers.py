@@ -1,4 +1,4 @@
-"""What msrun, MPI and Slurm say of a process, in the variables that torchrun would have set."""
+"""Translates the environment variables of msrun, MPI and Slurm into those that torchrun would have set."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _DEFAULT_PORT = 29500
 
 
 class _Launcher(NamedTuple):
-    """The names of its variables."""
+    """The names of one launcher's environment variables."""
 
     local_rank: str
     rank: str
@@ -32,7 +32,7 @@ _LAUNCHERS = (
 
 
 def missing_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Nothing that is set is changed, and nothing is given to a process that is alone."""
+    """Returns those of torchrun's variables that the environment lacks. A job of one process gets none."""
 
     def has(name: str) -> bool:
         return environment.get(name, "").isdecimal()
@@ -46,15 +46,16 @@ def missing_variables(environment: Mapping[str, str]) -> dict[str, str]:
     found = {ours: environment[theirs] for ours, theirs in names if has(theirs)}
     if launcher is _LAUNCHERS[-1] and environment.get("SLURM_STEP_NUM_NODES") == "1":
         found["LOCAL_WORLD_SIZE"] = found["WORLD_SIZE"]
-    found |= _meeting_place(environment, is_one_node=found.get("LOCAL_WORLD_SIZE") == found["WORLD_SIZE"])
+    found |= _rendezvous_address(environment, is_one_node=found.get("LOCAL_WORLD_SIZE") == found["WORLD_SIZE"])
     return {name: value for name, value in found.items() if name == "LOCAL_RANK" or not environment.get(name)}
 
 
-def _meeting_place(environment: Mapping[str, str], is_one_node: bool) -> dict[str, str]:
+def _rendezvous_address(environment: Mapping[str, str], is_one_node: bool) -> dict[str, str]:
+    """Returns ``MASTER_PORT``, and ``MASTER_ADDR`` if the environment tells it."""
     if environment.get("MS_SCHED_HOST") and environment.get("MS_SCHED_PORT", "").isdecimal():
         # The scheduler's own port is taken.
         return {"MASTER_ADDR": environment["MS_SCHED_HOST"], "MASTER_PORT": str(int(environment["MS_SCHED_PORT"]) + 1)}
-    # Two jobs may share a node.
+    # Two jobs may share a node, so the port depends on the job and the step.
     job, step = (environment.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
     offset = (int(job) * 16 + (int(step) if step.isdecimal() else 0)) % 3000 if job.isdecimal() else 0
     address = "127.0.0.1" if is_one_node else _first_host(environment.get("SLURM_STEP_NODELIST", ""))
@@ -62,5 +63,5 @@ def _meeting_place(environment: Mapping[str, str], is_one_node: bool) -> dict[st
 
 
 def _first_host(hosts: str) -> str:
-    """Of a Slurm list such as ``rack[1-2]n[07,09],spare``."""
+    """Returns the first host of a Slurm node list: ``rack1n07`` for ``rack[1-2]n[07,09],spare``."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]

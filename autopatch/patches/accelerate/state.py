@@ -26,6 +26,8 @@ def chosen_device(original: Function) -> Function:
 
 
 def name_what_is_dropped(original: Function) -> Function:
+    """Warns of the options that ``Accelerator`` silently ignores on the CPU: fp16 and FSDP."""
+
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""A streamed dataset calls its function later, as it is read."""
+"""Runs a streamed dataset's function with the CPU as the default device. It is called later, as the dataset is read."""
 
 from __future__ import annotations
 

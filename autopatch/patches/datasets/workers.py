@@ -1,4 +1,4 @@
-"""The pool of ``Dataset.map``. It still forks, so workers have the script's state and its patches."""
+"""Makes the worker pool of ``Dataset.map`` safe to fork. Forked workers keep the script's state and its patches."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from autopatch.patches import context
 
 
 class _Pool(multiprocess.pool.Pool):  # type: ignore[misc]
-    """MindSpore's own ``Pool`` would send jobs with pickle, which takes no lambda. This one keeps dill."""
+    """A pool that forks through MindSpore's ``Process`` when MindSpore is loaded.
+
+    MindSpore's own ``Pool`` would send jobs with pickle, which takes no lambda. This one keeps dill.
+    """
 
     @staticmethod
     def Process(context: Any, *args: Any, **kwargs: Any) -> Any:
@@ -27,7 +30,7 @@ class _Pool(multiprocess.pool.Pool):  # type: ignore[misc]
 
 
 def _prepare_worker(initializer: Function | None, *arguments: Any) -> None:
-    # A fork has none of OpenMP's threads, and would wait for them for ever.
+    # A forked child has none of OpenMP's threads, and would wait for them for ever.
     if "torch" in sys.modules and not context.adapter():
         sys.modules["torch"].set_num_threads(1)
     if initializer is not None:
@@ -48,5 +51,5 @@ class _WithSafePool(ModuleType):
 
 
 def with_safe_pool(module: ModuleType) -> ModuleType:
-    """For datasets' own name for the package, so that its other users keep theirs."""
+    """Returns a stand-in for ``multiprocess`` with the safe ``Pool``. Only datasets gets it, and no other importer."""
     return _WithSafePool(module.__name__)

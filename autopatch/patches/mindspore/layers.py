@@ -1,4 +1,4 @@
-"""MindSpore's linear layers call primitives, and so pass by the rule on ``linear``."""
+"""Lets MindSpore's linear layers take mixed dtypes. They call primitives, and so bypass the rule on ``linear``."""
 
 from __future__ import annotations
 
@@ -25,5 +25,5 @@ def mixed_layer(original: Function) -> Function:
 
 
 def _casts_by_itself(cell: Any) -> bool:
-    """After ``to_float``."""
+    """Says whether ``to_float`` was called on the cell, which then casts its own inputs."""
     return any(cell.get_flags().get(name) for name in ("fp16", "bf16", "fp32"))

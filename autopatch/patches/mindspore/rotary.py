@@ -1,4 +1,4 @@
-"""The rotary embedding on MindSpore, whose own operator has a kernel only on Ascend."""
+"""Provides the rotary embedding on MindSpore, whose own operator has a kernel only on Ascend."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from autopatch.patches import context
 
 
 def rotary_position_embedding(x: Any, cos: Any, sin: Any, mode: int = 0) -> Any:
-    """In place of MindSpeed's operator."""
+    """Stands in for MindSpeed's operator. ``mode`` 0 pairs the two halves of the channels, and 1 pairs neighbours."""
     if not isinstance(x, mindspore.Tensor):  # both libraries are installed, and --enable turned this on
         from autopatch.patches.torch.npu import rotary
 

@@ -1,7 +1,8 @@
-"""torchvision's ``normalize`` in one pass over the image, where stock makes two."""
+"""Runs torchvision's ``normalize`` in one pass over the image, where torchvision makes two."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import Any
 
@@ -11,10 +12,10 @@ from torch import Tensor
 from autopatch.base.types import Function
 from autopatch.patches import context
 
-_LARGEST_SHIFT = 16  # scaling first rounds at the size of the shift, where stock's subtraction may be exact
+_LARGEST_SHIFT = 16  # of mean / std: scaling first rounds at that size, where subtracting first may be exact
 
 
-def in_one_pass(original: Function) -> Function:
+def in_one_pass(original: Callable[..., Tensor]) -> Function:
     is_mindspore = context.adapter() is not None
 
     @wraps(original)
@@ -41,7 +42,10 @@ def _is_numbers(values: Any) -> bool:
 
 @lru_cache(maxsize=64)
 def _rows(mean: tuple[float, ...], std: tuple[float, ...], width: int, is_channels_last: bool) -> list[Tensor]:
-    """The scale and the shift for one row of pixels, laid out as the image is: only then is the loop vectorised."""
+    """Returns the scale and the shift for one row of pixels, each [channels, 1, width].
+
+    They have the image's memory layout, as only then is the loop vectorised.
+    """
     tables = [[1 / each for each in std], [-centre / each for centre, each in zip(mean, std, strict=True)]]
     rows = [torch.tensor(table, dtype=torch.float32, device="cpu").repeat(width, 1).T for table in tables]
     return [(row if is_channels_last else row.contiguous())[:, None] for row in rows]
