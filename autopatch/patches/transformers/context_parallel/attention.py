@@ -1,4 +1,8 @@
-"""Attention inside a split layer: all tokens for some heads, through the function that the model would have called."""
+"""Runs attention inside a layer that holds one shard of the sequence, as in DeepSpeed-Ulysses.
+
+An all-to-all gives each rank the whole sequence for some of the heads. The model's own attention function runs on
+those, and a second all-to-all gives each rank all heads for its shard again.
+"""
 
 from __future__ import annotations
 
@@ -19,57 +23,68 @@ from autopatch.parallel.split import Split
 from autopatch.parallel.ulysses import Exchange, Heads
 from autopatch.patches import context
 from autopatch.patches.transformers.context_parallel import scope
-from autopatch.patches.transformers.context_parallel.positions import Places, Shifting
-from autopatch.patches.transformers.context_parallel.tokens import mapped, tensors_in
+from autopatch.patches.transformers.context_parallel.positions import CallSites, ShiftArange
+from autopatch.patches.transformers.context_parallel.tokens import map_tensors, tensors_in
 from autopatch.patches.transformers.versions import interface
 
 _RULE = "context-parallel-transformers.attention"
-FLAT = -1  # in place of a dimension: a row for each token of the batch
+FLAT = -1  # in place of a sequence dimension, for a tensor of shape [batch * seq, n]
 _were_split: WeakSet[nn.Module] = WeakSet()
 
 
-class Findings(NamedTuple):
-    """What the probe has learnt of a layer."""
+class SplitPlan(NamedTuple):
+    """How to run a layer on a shard, as its dry run has shown."""
 
-    counts: Places  # where it counts its tokens
-    with_whole_keys: frozenset[int]  # the ids of its attention modules whose keys are not cut, as in cross-attention
-    dims: tuple[int | None, ...]  # of the tokens, in each tensor that it returns
-    attentions: int
+    arange_sites: CallSites  # the lines of code that number the tokens with arange
+    with_whole_keys: frozenset[int]  # the ids of its attention modules with unsharded keys, as in cross-attention
+    output_dims: tuple[int | None, ...]  # the sequence dimension of each tensor that it returns
+    attention_calls: int
     branches: bool  # whether the ranks may run different code, as in a loop over the experts that have tokens
 
 
-class InLayer(scope.Scope):
+class LayerScope(scope.Scope):
+    """A scope inside a layer, which takes over the layer's calls of its attention function."""
+
     def attend(self, function: Function, module: nn.Module, *tensors: Any, **keywords: Any) -> Any:
-        """``tensors`` are the query, key and value, each [batch, heads, tokens, width], and the mask."""
+        """Stands in for ``function(module, query, key, value, mask)``, and returns the output and no weights.
+
+        The query, key and value are [batch, heads, seq, head_dim]. The output is [batch, seq, heads, head_dim].
+        """
         raise NotImplementedError
 
 
 @dataclass
-class InShard(InLayer):
+class ShardScope(LayerScope):
+    """The scope of a layer that runs on this rank's shard of the sequence."""
+
     layer: nn.Module
     region: Region
     split: Split
     batch: int
-    findings: Findings
-    wholes: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # a shard and its whole, by the shard's id
+    plan: SplitPlan
+    wholes: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # id(shard) -> (shard, whole tensor)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        counts = self.findings.counts
-        with super().entered(), Shifting(counts, self.split.own) if counts else nullcontext():
+        sites = self.plan.arange_sites
+        with super().entered(), ShiftArange(sites, self.split.own) if sites else nullcontext():
             yield
 
     @contextmanager
     def running(self, first: Any, shards: Sequence[Tensor] = ()) -> Iterator[tuple[Any, Callable[[Tensor], Tensor]]]:
-        """Gives what to use for the first argument, and what each result must pass through."""
+        """Enters the scope, and tracks the autograd graph that the block builds, to average its weights' gradients.
+
+        Yields the value to use as the layer's first argument, and a function that each output must pass through.
+        """
         with self.entered(), self.region.part(shards) as close, ExitStack() as stack:
+            # Each rank may use other experts, yet all must all-reduce the same gradients in the same order.
             if (
-                self.findings.branches
+                self.plan.branches
                 and torch.is_grad_enabled()
                 and isinstance(first, Tensor)
-                and (places := self._trained_weights())
+                and (weights := self._trained_weights())
             ):
-                first = stack.enter_context(self.region.with_stand_ins(places, first))
+                first = stack.enter_context(self.region.with_stand_ins(weights, first))
             yield first, close
 
     def _trained_weights(self) -> list[tuple[nn.Module, str]]:
@@ -77,16 +92,19 @@ class InShard(InLayer):
             (module, name)
             for module in self.layer.modules()
             for name, weight in module._parameters.items()
-            if type(weight) in (Tensor, nn.Parameter) and weight.requires_grad and not hasattr(weight, "ds_id")
+            if weight is not None
+            and type(weight) in (Tensor, nn.Parameter)
+            and weight.requires_grad
+            and not hasattr(weight, "ds_id")
         ]
 
     def recompute(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """A reentrant checkpoint inside the layer makes its graph only now, from leaves that stand for shards."""
+        """Recomputes a checkpoint inside the layer. A reentrant one builds its graph only now, from detached shards."""
         with self.running(args[0] if args else None, list(tensors_in(args))) as (first, close):
-            return mapped(close, function(*(first, *args[1:])[: len(args)], **kwargs))
+            return map_tensors(close, function(*(first, *args[1:])[: len(args)], **kwargs))
 
     def whole_of(self, tensor: Tensor) -> Tensor:
-        """For what attention needs of every token beside its keys, such as positions."""
+        """Returns the whole of a sharded argument of attention, such as ``position_ids``. Others pass through."""
         if id(tensor) in self.wholes:
             return self.wholes[id(tensor)][1]
         is_shard = tensor.shape[:2] in ((self.batch, len(self.split.own)), (1, len(self.split.own)))
@@ -96,35 +114,43 @@ class InShard(InLayer):
         _were_split.add(module)
         query, key, value, mask = tensors
         exchange = Exchange(self.split, query.size(1), key.size(1))
-        # Under autocast they may still be float32, though no product takes them so.
+        # Under autocast they may still be float32, though attention would cast them. Cast first, to send less.
         sent = (part.permute(2, 0, 1, 3) for part in devices.autocast_inputs(query, key, value))
-        trade = exchange.queries_to_heads if id(module) in self.findings.with_whole_keys else exchange.to_heads
-        received = [part.permute(1, 2, 0, 3) for part in trade(*sent)]
+        all_to_all = exchange.queries_to_heads if id(module) in self.plan.with_whole_keys else exchange.to_heads
+        received = [part.permute(1, 2, 0, 3) for part in all_to_all(*sent)]
         keywords = {name: self.whole_of(item) if isinstance(item, Tensor) else item for name, item in keywords.items()}
         output = on_some_heads(function, module, exchange.heads, query.size(1), *received, mask, **keywords)
         return exchange.to_tokens(output.transpose(0, 1)).transpose(0, 1).contiguous(), None
 
 
 def on_some_heads(
-    function: Function, module: nn.Module, heads: Heads, count: int, /, *tensors: Any, **keywords: Any
+    function: Function, module: nn.Module, heads: Heads, num_heads: int, /, *tensors: Any, **keywords: Any
 ) -> Tensor:
-    """The query, key and value hold only ``heads``. Whatever else has ``count`` of them is cut to match."""
+    """Calls an attention function on a query, key and value that hold only ``heads``, and returns its output.
+
+    The mask, the keyword arguments and the module's own tensors are cut to match, where they have ``num_heads`` heads.
+    """
 
     def cut(item: Any) -> Any:
-        if not isinstance(item, Tensor) or count == 1:
+        if not isinstance(item, Tensor) or num_heads == 1:
             return item
-        if item.shape == (count,) and item.is_floating_point():
+        if item.shape == (num_heads,) and item.is_floating_point():
             return heads.of_queries(item, 0)
-        return heads.of_queries(item, 1) if item.dim() == 4 and item.size(1) == count else item
+        return heads.of_queries(item, 1) if item.dim() == 4 and item.size(1) == num_heads else item
 
     query, key, value, mask = tensors
-    view = object.__new__(type(module))  # the module itself stays as it is, for its hooks and for recomputation
+    view = object.__new__(type(module))  # a shallow copy: hooks and recomputation need the module unchanged
     vars(view).update(vars(module), num_key_value_groups=query.size(1) // key.size(1))
     vars(view).update({name: cut(item) for name, item in {**module._buffers, **module._parameters}.items()})
-    return function(view, query, key, value, cut(mask), **{name: cut(item) for name, item in keywords.items()})[0]
+    output: Tensor = function(
+        view, query, key, value, cut(mask), **{name: cut(item) for name, item in keywords.items()}
+    )[0]
+    return output
 
 
 def across_ranks(original: Function) -> Function:
+    """Wraps ``AttentionInterface.get_interface``, so that a layer on a shard attends over the whole sequence."""
+
     @wraps(original)
     def get_interface(*args: Any, **kwargs: Any) -> Any:
         return _route(original(*args, **kwargs))
@@ -142,27 +168,29 @@ def in_every_model(post_init: Function) -> Function:
     @wraps(post_init)
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = post_init(self, *args, **kwargs)
-        routing(self)  # last, so that it is around the kernel rule's
+        routing(self)  # last, so that the all-to-all goes around the fused attention kernel
         return result
 
     return wrapper
 
 
 def _route(function: Function, _is_eager: bool = False) -> Function:
-    place = scope.current()
-    if isinstance(place, InLayer):
-        return partial(_in_layer, place, function)
+    """Returns what to call in place of an attention function, in the current scope."""
+    active = scope.current()
+    if isinstance(active, LayerScope):
+        return partial(_in_layer, active, function)
     is_backward = not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
-    return partial(_recomputed, function) if is_backward and place is None else function
+    return partial(_recomputed, function) if is_backward and active is None else function
 
 
-def _in_layer(place: InLayer, function: Function, /, module: nn.Module, *tensors: Any, **keywords: Any) -> Any:
+def _in_layer(active: LayerScope, function: Function, /, module: nn.Module, *tensors: Any, **keywords: Any) -> Any:
     tensors += tuple(keywords.pop(name, None) for name in ("query", "key", "value", "attention_mask")[len(tensors) :])
     with scope.Scope().entered():  # an attention function that calls another has whole sequences already
-        return place.attend(function, module, *tensors, **keywords)
+        return active.attend(function, module, *tensors, **keywords)
 
 
 def _recomputed(function: Function, /, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Calls attention during backward and outside any scope. Raises if the module has ever run on a shard."""
     if module in _were_split:
         raise context.refusal(
             _RULE,

@@ -1,4 +1,4 @@
-"""Sparse attention, whose indexer picks keys for each query: this rank's queries, from the keys of all ranks."""
+"""Splits sparse attention: its indexer picks the top-k keys for this rank's queries, from the keys of all ranks."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from autopatch.base.types import Function
 from autopatch.patches import context
 from autopatch.patches.transformers.context_parallel import RULE, scope
-from autopatch.patches.transformers.context_parallel.attention import InShard
-from autopatch.patches.transformers.context_parallel.proof import InProof
+from autopatch.patches.transformers.context_parallel.attention import ShardScope
+from autopatch.patches.transformers.context_parallel.proof import DryRunScope
 from autopatch.patches.transformers.fusing import layers
 
 
 def adapt(layer: nn.Module) -> None:
-    """Each model with an indexer has its own copy of these functions."""
+    """Wraps the indexer's two functions in the Python modules that define the layer, as each model has its own copy."""
     for name in {base.__module__ for module in layer.modules() for base in type(module).__mro__}:
         source = sys.modules.get(name)
         for function_name, wrap in (("prepare_indexer_keys", _all_keys), ("select_indexer_tokens", _own_queries)):
@@ -29,23 +29,27 @@ def adapt(layer: nn.Module) -> None:
 
 def _all_keys(original: Function) -> Function:
     def prepare_indexer_keys(keys: Tensor, *args: Any, **kwargs: Any) -> Any:
-        place = scope.current()
-        if isinstance(place, InProof):
-            place.must_be_per_token(keys)
+        active = scope.current()
+        if isinstance(active, DryRunScope):
+            active.must_be_per_token(keys)
             return keys
-        return original(place.split.gather(keys, 1) if isinstance(place, InShard) else keys, *args, **kwargs)
+        return original(active.split.gather(keys, 1) if isinstance(active, ShardScope) else keys, *args, **kwargs)
 
     return prepare_indexer_keys
 
 
 def _own_queries(original: Function) -> Function:
     def select_indexer_tokens(scores: Tensor, attention_mask: Tensor, budget: int, *args: Any, **kwargs: Any) -> Any:
-        """Its mask counts real tokens up to the last query, and leaps where a packed sequence starts."""
-        place = scope.current()
-        if isinstance(place, InProof):
+        """Picks ``budget`` keys for each of this rank's queries.
+
+        Here ``attention_mask`` is a running count of real tokens up to the last query, which jumps where a packed
+        sequence starts.
+        """
+        active = scope.current()
+        if isinstance(active, DryRunScope):
             return scores.new_zeros(*scores.shape[:-1], budget, dtype=torch.int32)
-        if isinstance(place, InShard):
-            own, lead = place.split.own, attention_mask.size(-1) - place.split.total
+        if isinstance(active, ShardScope):
+            own, lead = active.split.own, attention_mask.size(-1) - active.split.total
             attention_mask = attention_mask[..., : lead + own.stop].contiguous()
             # The original would miss a sequence's start that lies before this shard.
             before = torch.atleast_2d(attention_mask)[:, lead - 1 : lead + own.start]
@@ -58,15 +62,17 @@ def _own_queries(original: Function) -> Function:
 
 
 def mask_for_all_queries(original: Function) -> Function:
+    """Wraps ``build_attention_mask_from_topk``, to build the mask from the indices of all ranks' queries."""
+
     @wraps(original)
     def build_attention_mask_from_topk(config: Any, topk_indices: Tensor, query_states: Tensor, kv_length: int) -> Any:
-        place = scope.current()
-        if isinstance(place, InProof):
+        active = scope.current()
+        if isinstance(active, DryRunScope):
             return None
-        if isinstance(place, InShard):
-            whole = place.split.gather(topk_indices, topk_indices.dim() - 2)
-            place.wholes[id(topk_indices)] = topk_indices, whole
-            topk_indices, kv_length = whole, place.split.total
+        if isinstance(active, ShardScope):
+            whole = active.split.gather(topk_indices, topk_indices.dim() - 2)
+            active.wholes[id(topk_indices)] = topk_indices, whole
+            topk_indices, kv_length = whole, active.split.total
         return original(config, topk_indices, query_states, kv_length)
 
     return build_attention_mask_from_topk

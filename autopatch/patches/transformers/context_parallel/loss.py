@@ -1,4 +1,4 @@
-"""Each rank of a split call works out the loss of its own tokens, and the ranks add those up."""
+"""Computes the loss under ``--cp``: each rank takes the cross-entropy of its own tokens, and the ranks sum those."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from autopatch.base.types import Function
@@ -21,14 +22,16 @@ def in_every_model(post_init: Function) -> Function:
     @wraps(post_init)
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = post_init(self, *args, **kwargs)
-        loss.defer_logits(self, RULE, _Sharing)  # last, so that it is around the kernel rule's
+        loss.defer_logits(self, RULE, _ShardingHead)  # last, so that it takes over from the plain fused loss
         return result
 
     return wrapper
 
 
-class _Sharing(loss.Deferring):
-    _was_shared = False
+class _ShardingHead(loss.DeferringHead):
+    """The output layer's ``forward``, whose deferred logits let each rank compute the loss of its own tokens only."""
+
+    _was_sharded = False
 
     def why_no_kernel(self, *operands: Tensor) -> str:
         hidden_states = operands[0]
@@ -42,20 +45,24 @@ class _Sharing(loss.Deferring):
         with call.region.part([input]) as close:
             logits = super().__call__(input)
             if isinstance(logits, Logits):
-                logits.origin.share, self._was_shared = _own_tokens(logits.origin.hidden_states, call.group), True
+                logits.origin.share, self._was_sharded = _own_tokens(logits.origin.hidden_states, call.group), True
                 close(logits)
         return logits
 
     def finish(self) -> str:
-        """From here on, the script may use its logits on one rank alone."""
+        """Gathers the hidden states, since the script may go on to read its logits on one rank alone.
+
+        Returns the reason that the loss was not computed on shards, or "".
+        """
         for origin in self.origins:
             origin.share = None
             if isinstance(origin.hidden_states, whole.Whole):
                 origin.hidden_states.resolved()
-        return super().finish() or ("" if self._was_shared else "the call was not split")
+        return super().finish() or ("" if self._was_sharded else "the call was not split")
 
 
-def _own_tokens(hidden_states: Tensor, group: Any) -> Share:
+def _own_tokens(hidden_states: Tensor, group: dist.ProcessGroup) -> Share:
+    """Describes, for the loss kernel, this rank's shard of ``hidden_states``, which are [..., seq, hidden_size]."""
     dim = hidden_states.dim() - 2
     split = Split.even(group, hidden_states.size(dim))
     shard = whole.shard_of(hidden_states, split, dim)

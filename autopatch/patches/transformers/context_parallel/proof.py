@@ -1,7 +1,8 @@
-"""Proves, before a layer is first split, that it treats each token alone except through the attention interface.
+"""Proves, before a layer first runs on a shard, that it mixes tokens only through transformers' attention interface.
 
-The layer runs twice, on two small numbers of tokens and with attention left out, while a tracker follows its operators.
-No rank needs another for that, and all get the same verdict.
+The proof is a dry run on two short sequences of different lengths, with attention left out. A tracker follows the
+operators, and records which input tokens each value depends on. The ranks need not communicate about it, and all get
+the same verdict.
 """
 
 from __future__ import annotations
@@ -23,35 +24,38 @@ from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.parallel.dependence import Doubt, Tracker, callers, shadows, traces, tracker
 from autopatch.patches.transformers.context_parallel import attention, heads, recorded
-from autopatch.patches.transformers.context_parallel.attention import FLAT, Findings
+from autopatch.patches.transformers.context_parallel.attention import FLAT, SplitPlan
 from autopatch.patches.transformers.context_parallel.tokens import (
     Arguments,
     Tokens,
     is_for_attention,
-    mapped,
+    map_tensors,
     tensors_in,
 )
 
-SHORTEST = 4
+MIN_LENGTH = 4  # shorter sequences are not split
 SPLIT_ALREADY = "its weights are split already, by tensor or expert parallelism"
+# Their code is trusted to route tokens to experts and back. Code from outside these and torch is called foreign.
 LIBRARIES = ("transformers", "kernels", "peft", "accelerate", "deepspeed", "bitsandbytes", "torchao")
 
 
 class Unsplittable(Exception):
-    """The layer cannot run whole in place of a split either."""
+    """Raised for a layer that can neither run on a shard nor fall back to whole sequences."""
 
 
 @dataclass
-class InProof(attention.InLayer):
+class DryRunScope(attention.LayerScope):
+    """The scope of a layer's dry run, in which attention is checked and not computed."""
+
     tracker: Tracker
     tokens: Tokens
-    masks: list[Tensor]
-    ranks: int
+    masks: list[Tensor]  # the tensors in the layer's arguments that only attention may read
+    cp_size: int
     with_whole_keys: set[int] = field(default_factory=set)
-    attended: int = 0
+    attention_calls: int = 0
 
     def must_be_per_token(self, tensor: Tensor) -> int | None:
-        """Gives the dimension of its tokens."""
+        """Raises ``Doubt`` unless each token depends on itself alone. Returns the sequence dimension, FLAT or None."""
         if self.tokens.is_flat(tensor):
             with self.tracker.paused():
                 tensor = tensor.unflatten(0, self.tokens)
@@ -61,13 +65,14 @@ class InProof(attention.InLayer):
         return dim
 
     def attend(self, function: Function, module: nn.Module, *tensors: Any, **keywords: Any) -> Any:
+        """Checks the inputs, and returns a per-token placeholder for the output, [batch, seq, num_heads, head_dim]."""
         with self.tracker.paused():
             self._check(module, *tensors, **keywords)
             if not getattr(function, "__module__", "").startswith("transformers.integrations."):
-                heads.check(function, module, self.ranks, *tensors, **keywords)
+                heads.check(function, module, self.cp_size, *tensors, **keywords)
             query, _, value, _ = tensors
-            widths = torch.arange(value.size(3), device=query.device) % query.size(3)
-            return self.tracker.mark(query.transpose(1, 2).index_select(3, widths).to(value.dtype), 1), None
+            channels = torch.arange(value.size(3), device=query.device) % query.size(3)
+            return self.tracker.mark(query.transpose(1, 2).index_select(3, channels).to(value.dtype), 1), None
 
     def _check(self, module: nn.Module, /, *tensors: Any, **keywords: Any) -> None:
         query, key, value, mask = tensors
@@ -81,7 +86,7 @@ class InProof(attention.InLayer):
             self.tracker.require(part, 2 if has_own_keys else None)
         if not has_own_keys:
             self.with_whole_keys.add(id(module))
-        self.attended += 1
+        self.attention_calls += 1
         for item in (mask, *keywords.values()):
             if not isinstance(item, Tensor) or any(item is given for given in self.masks):
                 continue
@@ -91,31 +96,32 @@ class InProof(attention.InLayer):
 
 
 class Prover:
-    """For the layers of one call of a model, as one may read what another has left in a dict."""
+    """Makes the dry runs for one call of a model, in which a layer may read what an earlier one has left in a dict."""
 
-    def __init__(self, layers: Iterable[nn.Module], call: Arguments, ranks: int) -> None:
-        tensors = [*tensors_in(call.values), *(weight for layer in layers for weight in layer.parameters())]
+    def __init__(self, layers: Iterable[nn.Module], arguments: Arguments, cp_size: int) -> None:
+        tensors = [*tensors_in(arguments.values), *(weight for layer in layers for weight in layer.parameters())]
         sizes = {size for tensor in tensors for size in getattr(tensor, "ds_shape", tensor.shape) if size}
+        # The tracker knows the sequence dimension by its size, so prefer lengths that divide no other size.
         lengths = sorted(shadows.LENGTHS, key=lambda length: any(size % length == 0 for size in sizes))
-        self._tables = [shadows.Shadows(length) for length in lengths[:2]]
-        self._ranks = ranks
+        self._shadow_tables = [shadows.Shadows(length) for length in lengths[:2]]
+        self._cp_size = cp_size
         self._dicts: dict[tuple[int, int], Any] = {}  # for each length, its copy of each dict that layers share
-        self.code: dict[CodeType, dict[str, Any]] = {}
+        self.code: dict[CodeType, dict[str, Any]] = {}  # all code that has called an operator, with its globals
         self.has_foreign_code = False
 
-    def check(self, layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens) -> Findings | str:
-        """The findings, or why it must run whole."""
+    def check(self, layer: nn.Module, forward: Function, arguments: Arguments, tokens: Tokens) -> SplitPlan | str:
+        """Returns the plan for splitting the layer, or the reason that it must run on whole sequences."""
         if _has_split_weights(layer):
             raise Unsplittable(SPLIT_ALREADY)
         try:
-            return self._verdict(layer, forward, call, tokens)
+            return self._verdict(layer, forward, arguments, tokens)
         except Unsplittable:
             raise
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        try:  # the whole mask does not fit a few tokens, which may hide the real cause
+        try:  # again without masks: a full-length mask does not fit a short sequence, which may hide the real cause
             verdict = self._verdict(
-                layer, forward, call.edited(lambda x, y: None if is_for_attention(x) else y), tokens
+                layer, forward, arguments.edited(lambda x, y: None if is_for_attention(x) else y), tokens
             )
         except Unsplittable:
             raise
@@ -123,83 +129,96 @@ class Prover:
             return f"it cannot run on a part of the sequence ({cause})"
         return verdict if isinstance(verdict, str) else "it reads the attention mask outside the attention interface"
 
-    def _verdict(self, layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens) -> Findings | str:
+    def _verdict(self, layer: nn.Module, forward: Function, arguments: Arguments, tokens: Tokens) -> SplitPlan | str:
         runs = []
-        for table in self._tables:
-            follower, attributes, draws = Tracker(table, LIBRARIES), traces.Attributes(layer), random.getstate()
+        for table in self._shadow_tables:
+            run_tracker, attributes, draws = Tracker(table, LIBRARIES), traces.Attributes(layer), random.getstate()
             kept = table.count_with_tokens()
             try:
-                with _leaving_no_trace(call.first.device):
-                    outcome: Findings | str = self._run(follower, layer, forward, call, tokens)
+                with _without_side_effects(arguments.first.device):
+                    outcome: SplitPlan | str = self._run(run_tracker, layer, forward, arguments, tokens)
             except Doubt as doubt:
                 outcome = str(doubt)
             finally:
-                has_state = attributes.take_back(follower.is_state)
-                has_drawn = follower.has_foreign_code and random.getstate() != draws
+                has_state = attributes.take_back(run_tracker.is_state)
+                has_drawn = run_tracker.has_foreign_code and random.getstate() != draws
                 random.setstate(draws) if has_drawn else None
-                self.code.update(follower.code)
-                self.has_foreign_code |= follower.has_foreign_code
-            follower.positions.clear()
-            if follower.has_foreign_code and not self._dicts and _has_more(table, kept):
+                self.code.update(run_tracker.code)
+                self.has_foreign_code |= run_tracker.has_foreign_code
+            run_tracker.positions.clear()
+            if run_tracker.has_foreign_code and not self._dicts and _has_leaked(table, kept):
                 raise Unsplittable("it keeps tensors of its tokens outside the model, which would be one shard's")
             if isinstance(outcome, str) or has_state or has_drawn:
                 return outcome if isinstance(outcome, str) else tracker.STATE if has_state else tracker.ONE_FOR_ALL
-            runs.append((follower, outcome))
+            runs.append((run_tracker, outcome))
         return _compared(*runs)
 
-    def _run(self, follower: Tracker, layer: nn.Module, forward: Function, call: Arguments, tokens: Tokens) -> Findings:
-        length, noise = follower.shadows.length, torch.Generator().manual_seed(0)
+    def _run(
+        self, run_tracker: Tracker, layer: nn.Module, forward: Function, arguments: Arguments, tokens: Tokens
+    ) -> SplitPlan:
+        """Runs the layer once under the tracker, on arguments that are resized to the tracker's sequence length."""
+        length, noise = run_tracker.shadows.length, torch.Generator().manual_seed(0)
 
-        def window(tensor: Tensor) -> Tensor:
+        def resize(tensor: Tensor) -> Tensor:
             if (dim := tokens.dim_of(tensor)) is None:
                 return tensor
-            if tensor is call.first or type(tensor) is not Tensor:  # to read a layer's result would take all ranks
+            if tensor is arguments.first or type(tensor) is not Tensor:  # reading a layer's output is a collective
                 shape = (*tensor.shape[:dim], length, *tensor.shape[dim + 1 :])
                 values = torch.randn(shape, generator=noise, dtype=torch.float32, device="cpu")
-                return follower.mark(values.to(tensor.device, tensor.dtype), dim)
+                return run_tracker.mark(values.to(tensor.device, tensor.dtype), dim)
             part = tensor.index_select(dim, torch.arange(length, device=tensor.device) % tokens.length)
-            follower.positions += [] if part.is_floating_point() else [part]
-            return follower.mark(part, dim)
+            run_tracker.positions += [] if part.is_floating_point() else [part]
+            return run_tracker.mark(part, dim)
 
         def argument(name: str, value: Any) -> Any:
-            part = value if is_for_attention(name) else mapped(window, value)
+            part = value if is_for_attention(name) else map_tensors(resize, value)
             if part is value and isinstance(value, MutableMapping) and not is_for_attention(name):
                 return self._dicts.setdefault((length, id(value)), copy(value))
             return part
 
-        masks = [item for name, value in call.values.items() if is_for_attention(name) for item in tensors_in(value)]
-        place, arguments = InProof(follower, tokens._replace(length=length), masks, self._ranks), call.edited(argument)
-        with place.entered(), recorded.taken_back(layer) as records, follower.following():
-            output = arguments.given_to(forward)
-        dims = tuple(map(place.must_be_per_token, tensors_in(output)))
+        masks = [
+            item for name, value in arguments.values.items() if is_for_attention(name) for item in tensors_in(value)
+        ]
+        dry_run, resized = (
+            DryRunScope(run_tracker, tokens._replace(length=length), masks, self._cp_size),
+            arguments.edited(argument),
+        )
+        with dry_run.entered(), recorded.taken_back(layer) as records, run_tracker.following():
+            output = resized.pass_to(forward)
+        dims = tuple(map(dry_run.must_be_per_token, tensors_in(output)))
         for record in tensors_in(records):
-            place.must_be_per_token(record)
-        return Findings(frozenset(), frozenset(place.with_whole_keys), dims, place.attended, follower.branches)
+            dry_run.must_be_per_token(record)
+        return SplitPlan(
+            frozenset(), frozenset(dry_run.with_whole_keys), dims, dry_run.attention_calls, run_tracker.branches
+        )
 
 
-def _has_more(table: shadows.Shadows, count: int) -> bool:
+def _has_leaked(table: shadows.Shadows, count: int) -> bool:
+    """Says whether more than ``count`` storages that depend on tokens are alive, even after garbage collection."""
     if table.count_with_tokens() > count:
         gc.collect()
     return table.count_with_tokens() > count
 
 
-def _compared(short: tuple[Tracker, Findings], long: tuple[Tracker, Findings]) -> Findings | str:
-    (one, findings), (other, others) = short, long
+def _compared(short: tuple[Tracker, SplitPlan], long: tuple[Tracker, SplitPlan]) -> SplitPlan | str:
+    """Returns the plan if the two runs agree, or else how the layer depends on positions or on the sequence length."""
+    (one, plan), (other, other_plan) = short, long
     lengths = one.counts_in_results(), other.counts_in_results()
-    counts = frozenset(place for place, _ in lengths[0].items() ^ lengths[1].items())
-    if not all(place in run.plain_counts for run in (one, other) for place in counts):
+    arange_sites = frozenset(site for site, _ in lengths[0].items() ^ lengths[1].items())
+    if not all(site in run.plain_counts for run in (one, other) for site in arange_sites):
         return tracker.POSITIONS
-    # Which lines run may differ where experts are picked.
-    places = (
-        one.numbers.keys() & other.numbers.keys() if findings.branches else one.numbers.keys() | other.numbers.keys()
-    )
-    if findings != others or any(one.numbers[place] != other.numbers[place] for place in places):
+    # Tokens that are routed to other experts may run other lines of code.
+    sites = one.numbers.keys() & other.numbers.keys() if plan.branches else one.numbers.keys() | other.numbers.keys()
+    if plan != other_plan or any(one.numbers[site] != other.numbers[site] for site in sites):
         return callers.LENGTH
-    return findings._replace(counts=counts)
+    return plan._replace(arange_sites=arange_sites)
 
 
 def _has_split_weights(module: nn.Module) -> bool:
-    """FSDP has made the layer's weights whole by now, but not those of a part that it shards separately."""
+    """Says whether tensor or expert parallelism has sharded any of the module's weights.
+
+    FSDP has all-gathered the layer's weights by now, but not those of a submodule that it shards separately.
+    """
     from torch.distributed.fsdp import FSDPModule
     from torch.distributed.tensor import DTensor
 
@@ -209,9 +228,10 @@ def _has_split_weights(module: nn.Module) -> bool:
 
 
 @contextmanager
-def _leaving_no_trace(device: torch.device) -> Iterator[None]:
+def _without_side_effects(device: torch.device) -> Iterator[None]:
+    """Runs a block without gradients, and without effect on torch's generators, the autocast cache or the report."""
     had_cache = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)  # a weight that was cast without a gradient would be used again
+    torch.set_autocast_cache_enabled(False)  # or the real run would reuse weights that were cast under no_grad
     generators = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
     try:
         with _disable_current_modes(), torch.no_grad(), generators, outcomes.trial():

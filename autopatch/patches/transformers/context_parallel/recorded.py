@@ -1,4 +1,4 @@
-"""What transformers records from inside layers for a model's output, such as the logits of routers."""
+"""Edits what transformers records from inside a layer for the model's output, such as router logits."""
 
 from __future__ import annotations
 
@@ -8,17 +8,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from autopatch.patches.transformers.context_parallel.tokens import mapped
+from autopatch.patches.transformers.context_parallel.tokens import map_tensors
 from autopatch.patches.transformers.versions import recorders
 
 
 def names(layer: nn.Module) -> frozenset[str]:
+    """Returns the names of the outputs that are being recorded."""
     return frozenset(name for record in recorders.records(layer) for name in record)
 
 
 @contextmanager
 def _edited(layer: nn.Module, edit: Callable[[Any], Any]) -> Iterator[None]:
-    """``edit`` gets the list or the tuple of what the block has added under each name."""
+    """After the block, replaces what it has recorded under each name, a list or a tuple, by ``edit`` of that."""
     records = recorders.records(layer)
     lengths = [
         {name: len(items) for name, items in record.items() if isinstance(items, list | tuple)} for record in records
@@ -37,15 +38,16 @@ def _edited(layer: nn.Module, edit: Callable[[Any], Any]) -> Iterator[None]:
 
 @contextmanager
 def passed_through(layer: nn.Module, function: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Applies ``function`` to each tensor that the block records, unless the block raises."""
     has_ended = False  # a checkpoint ends its recomputation by an exception
-    with _edited(layer, lambda items: mapped(function, items) if has_ended else items):
+    with _edited(layer, lambda items: map_tensors(function, items) if has_ended else items):
         yield
         has_ended = True
 
 
 @contextmanager
 def taken_back(layer: nn.Module) -> Iterator[list[Any]]:
-    """The block leaves no record. What it has recorded is in the list afterwards."""
+    """Removes what the block records. The list that this yields holds those items afterwards."""
     taken: list[Any] = []
 
     def take(items: Any) -> Any:

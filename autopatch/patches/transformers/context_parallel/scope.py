@@ -1,4 +1,4 @@
-"""Where in a split model the running code is. A checkpoint's second pass must be in the same place as its first."""
+"""Tracks which part of a context-parallel model is running, and restores that when a checkpoint recomputes it."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _current: ContextVar[Scope | None] = ContextVar("autopatch_scope", default=None)
 
 
 class Scope:
+    """A part of a model call. Subclasses mark the parts that are split; a plain ``Scope`` runs on whole sequences."""
+
     @contextmanager
     def entered(self) -> Iterator[None]:
         token = _current.set(self)
@@ -25,26 +27,30 @@ class Scope:
             _current.reset(token)
 
     def recompute(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs a checkpointed function again, in the scope that its forward pass had."""
         with self.entered():
             return function(*args, **kwargs)
 
 
 def current() -> Scope | None:
+    """Returns the innermost scope, or None outside any scope and under ``torch.compile``."""
     return None if torch.compiler.is_compiling() else _current.get()
 
 
 def kept_for_recomputation(original: Function) -> Function:
+    """Wraps ``torch.utils.checkpoint.checkpoint``, so that recomputation has the scope of the forward pass."""
+
     @wraps(original)
     def checkpoint(function: Any = None, *args: Any, **kwargs: Any) -> Any:
         if function is not None:
-            return original(_in_present_scope(function), *args, **kwargs)
-        decorator = original(*args, **kwargs)  # from torch 2.14 on
-        return lambda inner: wraps(inner)(lambda *given, **named: decorator(_in_present_scope(inner))(*given, **named))
+            return original(_in_current_scope(function), *args, **kwargs)
+        decorator = original(*args, **kwargs)  # from torch 2.14 on, checkpoint() without a function is a decorator
+        return lambda inner: wraps(inner)(lambda *given, **named: decorator(_in_current_scope(inner))(*given, **named))
 
     return checkpoint
 
 
-def _in_present_scope(function: Function) -> Function:
+def _in_current_scope(function: Function) -> Function:
     if (scope := current()) is None:
         return function
 

@@ -1,4 +1,4 @@
-"""Finds the tensors with an entry for each token, among a layer's arguments and results."""
+"""Finds the sequence dimension of tensors, and walks the arguments and results of a layer."""
 
 from __future__ import annotations
 
@@ -14,11 +14,17 @@ from autopatch.base.types import Function
 
 
 class Tokens(NamedTuple):
+    """The batch size and the sequence length of a layer's input."""
+
     batch: int
     length: int
 
     def dim_of(self, tensor: Tensor) -> int | None:
-        """The dimension after the batch's: its size alone could be that of a head or a hidden state."""
+        """Returns the tensor's sequence dimension, or None if it has none.
+
+        That dimension must follow one of the batch size or of 1, since ``head_dim`` or the hidden size could equal the
+        sequence length. Failing that, it may be the first dimension of a vector or a matrix.
+        """
         shape = tensor.shape
         for dim in range(1, len(shape)):
             if shape[dim] == self.length and shape[dim - 1] in (self.batch, 1):
@@ -26,12 +32,12 @@ class Tokens(NamedTuple):
         return 0 if 1 <= len(shape) <= 2 and shape[0] == self.length != self.batch else None
 
     def is_flat(self, tensor: Tensor) -> bool:
-        """Whether it has a row for each token of the batch, as a router's logits do."""
+        """Says whether the tensor is [batch * seq, n], as a router's logits are."""
         return self.batch > 1 and tensor.dim() == 2 and len(tensor) == self.batch * self.length
 
 
 def is_for_attention(name: str) -> bool:
-    """Whether an argument stays whole, since only attention reads it, or since its tokens are another sequence's."""
+    """Says whether the argument of this name is never sharded: only attention reads it, or it is another sequence's."""
     is_mask = name == "mask" or name.endswith(("attention_mask", "causal_mask"))
     return is_mask or name.startswith(("encoder_", "cross_", "cu_seq", "position_bias"))
 
@@ -44,33 +50,39 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-def mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """A container in which nothing changes stays the same object, as layers may share state through it."""
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Applies ``function`` to each tensor in nested tuples, lists and dicts.
+
+    A container in which nothing changes stays the same object, as layers may share state through it.
+    """
     if isinstance(value, Tensor):
         return function(value)
     if not isinstance(value, tuple | list | dict):
         return value
     old = list(value.values() if isinstance(value, dict) else value)
-    new = [mapped(function, item) for item in old]
+    new = [map_tensors(function, item) for item in old]
     if all(one is other for one, other in zip(old, new, strict=True)):
         return value
     if isinstance(value, dict):
         result = copy(value)
         for name, item in zip(value, new, strict=True):
-            result[name] = item  # a model's output has no update()
+            result[name] = item  # a ModelOutput refuses update()
         return result
     return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
 
 
 class Arguments(NamedTuple):
-    """Those of one call of a module, all by name, with the way back to how they were passed."""
+    """The arguments of one call of a module, all by name."""
 
     values: dict[str, Any]
-    positional: int
+    positional: int  # how many of them were passed by position
 
     @classmethod
     def of(cls, forward: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        """``forward`` is the class's. Its first argument comes first, even if that was passed by name."""
+        """Names the arguments by the signature of the unbound ``forward``.
+
+        Its first parameter after ``self`` comes first, even if that was passed by name.
+        """
         names = _parameters(forward)
         values = {names[index] if index < len(names) else f"#{index}": value for index, value in enumerate(args)}
         if not args and names and names[0] in kwargs:
@@ -87,7 +99,8 @@ class Arguments(NamedTuple):
     def with_first(self, value: Any) -> Arguments:
         return self._replace(values={**self.values, next(iter(self.values)): value})
 
-    def given_to(self, function: Function) -> Any:
+    def pass_to(self, function: Function) -> Any:
+        """Calls ``function`` with these arguments, each by position or by name as it came."""
         items = list(self.values.items())
         return function(*(value for _, value in items[: self.positional]), **dict(items[self.positional :]))
 

@@ -1,4 +1,7 @@
-"""What ``Trainer`` works out from the world size or the rank by itself, and not through accelerate."""
+"""Corrects what ``Trainer`` derives from the world size or the rank by itself, and not through accelerate.
+
+Under ``--cp``, each context-parallel group counts as one data-parallel replica.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +49,11 @@ def rebalance_among_groups(original: Function) -> Function:
 
 
 def groups_for_other_code(original: Function) -> Function:
-    """transformers itself names files and picks its main process by these."""
+    """Makes ``TrainingArguments.world_size`` or ``process_index`` count groups, for callers outside transformers.
+
+    transformers itself gets the real values, by which it names files and picks its main process. Only its DeepSpeed
+    integration counts groups too.
+    """
 
     @wraps(original)
     def getter(self: Any) -> int:

@@ -1,6 +1,6 @@
-"""Puts a kernel in front of a function of each model, as the model is built.
+"""Wraps the functions of a model's layers as the model is built, so that they try a fused kernel first.
 
-The wrap goes on the class or the module. A layer gets no state, so it copies, pickles and shards as before.
+The wrapper goes on the class or the Python module. A layer gets no state, so it copies, pickles and shards as before.
 """
 
 from __future__ import annotations
@@ -23,6 +23,8 @@ COMPILED = "torch.compile traced it"
 
 
 def for_each_layer(post_init: Function, rule: str, visit: Callable[[nn.Module], None]) -> Function:
+    """Wraps ``PreTrainedModel.post_init``, to call ``visit`` on every submodule of each new model first."""
+
     @functools.wraps(post_init)
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         for layer in self.modules():
@@ -37,7 +39,10 @@ def for_each_layer(post_init: Function, rule: str, visit: Callable[[nn.Module], 
 
 
 def guarded(original: Function, kernel: Function, rule: str, name: str | None = None) -> Function:
-    """Calls ``kernel``, or ``original`` if that gives ``Stock``. The report names the first argument's class."""
+    """Returns a function that calls ``kernel``, and falls back to ``original`` if that returns ``Stock(reason)``.
+
+    The report counts each call under ``name``, or else under the class of the first argument.
+    """
 
     def call(*args: Any, **kwargs: Any) -> Any:
         label = name or (type(args[0]).__name__ if args else "")
@@ -57,7 +62,8 @@ def guarded(original: Function, kernel: Function, rule: str, name: str | None = 
 
 
 def looking_like(original: Function, wrapper: Function, rule: str) -> Function:
-    # A code object for each, since torch.compile keeps its cache and its limits there.
+    """Gives ``wrapper`` the name and signature of ``original``, marks it as the rule's, and hides it from tracing."""
+    # Each wrapper needs its own code object, on which torch.compile keeps its cache and counts recompilations.
     wrapper.__code__ = wrapper.__code__.replace(co_name=getattr(original, "__name__", "call"))
     functools.update_wrapper(wrapper, original)
     vars(wrapper)["_autopatch_kernels"] = {rule, *getattr(original, "_autopatch_kernels", ())}
@@ -66,12 +72,12 @@ def looking_like(original: Function, wrapper: Function, rule: str) -> Function:
 
 
 def lacks(function: Any, rule: str) -> bool:
-    """Whether it is a function that the rule has yet to wrap."""
+    """Says whether this is a Python function that the rule has not wrapped yet."""
     return inspect.isfunction(function) and rule not in getattr(function, "_autopatch_kernels", ())
 
 
 def wrap_method(cls: type, name: str, rule: str, wrap: Callable[[Function], Function]) -> None:
-    """On the base that defines it, unless that is one of torch's own."""
+    """Wraps a method, once for each rule, on the base class that defines it, unless that class is torch's own."""
     owner = next(base for base in cls.__mro__ if name in vars(base))
     if not owner.__module__.startswith("torch.") and lacks(vars(owner)[name], rule):
         context.assign(owner, name, wrap(vars(owner)[name]))

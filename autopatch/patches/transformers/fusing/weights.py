@@ -1,4 +1,4 @@
-"""Attention weights that no kernel has computed."""
+"""A stand-in for the attention weights, which a fused kernel does not compute."""
 
 from __future__ import annotations
 
@@ -16,16 +16,26 @@ _Kind = TypeVar("_Kind", bound="Weights")
 
 
 class Weights(Deferred):
-    """Nobody asked for them, yet the caller gets them. If it reads them after all, the stock function makes them."""
+    """Attention weights, [batch, num_heads, q_len, kv_len], that are computed only if someone reads them.
 
-    stock: Callable[[], Tensor]
-    is_current: Callable[[], bool]  # whether nothing has written to their inputs since
+    Eager attention returns its weights even if nobody has asked for them. A read runs the model's own code after all.
+    """
+
+    stock: Callable[[], Tensor]  # computes them, once
+    is_current: Callable[[], bool]  # whether nothing has written to their inputs in place since the call
     _built: list[Tensor]
 
     @classmethod
     def of(cls: type[_Kind], function: Callable[[], Tensor], form: Tensor, *inputs: Tensor) -> _Kind:
-        kind, has_grad, versions = inputs[0].device.type, torch.is_grad_enabled(), _versions(inputs)
-        autocast = {"enabled": torch.is_autocast_enabled(kind), "dtype": torch.get_autocast_dtype(kind)}
+        """Defers ``function``, which computes the weights from ``inputs``, under the current grad and autocast modes.
+
+        ``form`` is a meta tensor with the shape and dtype of the weights.
+        """
+        device_type, has_grad, versions = inputs[0].device.type, torch.is_grad_enabled(), _versions(inputs)
+        autocast: dict[str, Any] = {
+            "enabled": torch.is_autocast_enabled(device_type),
+            "dtype": torch.get_autocast_dtype(device_type),
+        }
         built: list[Tensor] = []
 
         def is_current() -> bool:
@@ -36,7 +46,7 @@ class Weights(Deferred):
                 if not is_current():
                     cause = "attention weights were read after their keys had changed. Pass output_attentions=True."
                     raise context.refusal("kernels-transformers.attention", cause)
-                with torch.set_grad_enabled(has_grad), torch.autocast(kind, **autocast):
+                with torch.set_grad_enabled(has_grad), torch.autocast(device_type, **autocast):
                     built.append(function())
             return built[0]
 
@@ -49,7 +59,7 @@ class Weights(Deferred):
         return bool(self._built)
 
     @classmethod
-    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         name = getattr(getattr(function, "__self__", function), "__name__", "")
         if name in ("retain_grad", "register_hook"):
             cause = "the loss does not pass through weights that were not asked for. Pass output_attentions=True."

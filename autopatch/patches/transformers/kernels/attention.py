@@ -27,9 +27,9 @@ from autopatch.patches.transformers.versions import inline, interface
 
 RULE = "kernels-transformers.attention"
 _BIAS = "its mask is a bias, which SDPA takes as it is"
-_READ_NO_WEIGHTS = ("transformers.", "accelerate.", "autopatch.")
-_IN_SDPA = Replaced("scaled_dot_product_attention")
-_IN_EAGER = Replaced("matmul", "__matmul__", "softmax", "dropout", "scaled_dot_product_attention")
+_HOOKS_THAT_IGNORE_WEIGHTS = ("transformers.", "accelerate.", "autopatch.")
+_REPLACED_IN_SDPA = Replaced("scaled_dot_product_attention")
+_REPLACED_IN_EAGER = Replaced("matmul", "__matmul__", "softmax", "dropout", "scaled_dot_product_attention")
 _SDPA_PARAMETERS = {
     "module", "query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal", "position_bias", "cache",
     "kwargs",
@@ -37,6 +37,8 @@ _SDPA_PARAMETERS = {
 
 
 def through_interface(original: Function) -> Function:
+    """Wraps ``AttentionInterface.get_interface``, so that the functions that it returns try the kernel first."""
+
     @wraps(original)
     def get_interface(self: Any, attn_implementation: Any, default: Any, *args: Any, **kwargs: Any) -> Any:
         function = original(self, attn_implementation, default, *args, **kwargs)
@@ -62,11 +64,12 @@ def _route(function: Function, is_eager: bool) -> Function:
 
 @lru_cache(maxsize=256)
 def _fused(function: Function, is_eager: bool) -> Function:
+    """Wraps an attention function with the adapter to the kernel that suits it."""
     if function in (inline.by_formula, inline.by_sdpa):
         return layers.guarded(function, _inline, RULE)
     if is_eager:
         return layers.guarded(function, partial(_eager, function, eager.Recogniser(function)), RULE)
-    code = function.__code__  # a wrap copies names, but not the code's
+    code = function.__code__  # functools.wraps copies __name__, but not co_name
     is_sdpa = code.co_name == "sdpa_attention_forward" and function.__globals__["__name__"].startswith("transformers.")
     if is_sdpa and inspect.signature(function).parameters.keys() <= _SDPA_PARAMETERS:
         return layers.guarded(
@@ -76,14 +79,18 @@ def _fused(function: Function, is_eager: bool) -> Function:
 
 
 def _why_not(tensors: tuple[Any, ...], keywords: dict[str, Any], cuts_mask: bool, replaces: Replaced) -> str:
-    """``tensors`` are the query, key and value, and the mask unless that is a keyword."""
+    """Returns the reason that the kernel cannot take this call, or "".
+
+    ``tensors`` are the query, key and value, each [batch, heads, seq, head_dim], and the mask unless that is a keyword.
+    ``cuts_mask`` allows a mask with more columns than there are keys.
+    """
     if len(tensors) + ("attention_mask" in keywords) != 4 or len(tensors) < 3:
         return "it is called in another way"
     query, key, value = tensors[:3]
     if reason := recognition.why_no_kernel(query, key, value, replaces=replaces):
         return reason
     if not query.dim() == key.dim() == value.dim() == 4 or not (query.numel() and key.numel()):
-        return "its inputs are empty, or have not 4 dimensions"
+        return "its inputs are empty, or not 4-D"
     fit = key.shape[:3] == value.shape[:3] and (len(query), query.size(3)) == (len(key), key.size(3))
     if not fit or query.size(1) % key.size(1) or len(set(map(devices.product_dtype, (query, key, value)))) > 1:
         return "its keys or values do not match its queries"
@@ -97,40 +104,41 @@ def _why_not(tensors: tuple[Any, ...], keywords: dict[str, Any], cuts_mask: bool
     return "" if all(size in (1, full) for size, full in zip(shape, scores, strict=True)) else "its mask does not fit"
 
 
-def _cut(mask: Any, key: Tensor) -> Any:
+def _cut_to_keys(mask: Any, key: Tensor) -> Any:
     return mask[..., : key.size(2)] if mask is not None and mask.size(3) > key.size(2) else mask
 
 
 def _sdpa(cuts_mask: bool, obeys_flag: bool, layer: nn.Module, /, *tensors: Any, **keywords: Any) -> Any:
-    if reason := _why_not(tensors, keywords, cuts_mask, _IN_SDPA):
+    """Runs the kernel in place of ``sdpa_attention_forward``. Returns (output, None), or ``Stock`` to fall back."""
+    if reason := _why_not(tensors, keywords, cuts_mask, _REPLACED_IN_SDPA):
         return Stock(reason)
     query, key, value = tensors[:3]
-    mask = _cut(tensors[3] if tensors[3:] else keywords["attention_mask"], key)
+    mask = _cut_to_keys(tensors[3] if tensors[3:] else keywords["attention_mask"], key)
     for name in ("softcap", "position_bias", "s_aux", "cache", "head_mask"):
         if keywords.get(name) is not None:
             return Stock(f"it uses {name}")
-    if keywords.get("output_attentions"):  # stock warns that it has none
+    if keywords.get("output_attentions"):  # transformers warns that SDPA returns no weights
         return Stock("its weights were asked for")
     scale, is_causal = keywords.get("scaling"), keywords.get("is_causal")
     if is_causal and obeys_flag and (mask is not None or query.size(2) == 1 < key.size(2)):
-        return Stock("it is causal beside a mask, or for one query")
+        return Stock("it sets is_causal with a mask, or for one query")
     options = AttentionOptions(query.size(3) ** -0.5 if scale is None else scale, dropout=keywords.get("dropout", 0.0))
     is_causal = getattr(layer, "is_causal", True) if is_causal is None else is_causal
     if mask is None and is_causal and query.size(2) > 1:
-        # This triangle starts at the first key: further keys are the empty part of a static cache.
+        # SDPA's causal mask is aligned top-left: further keys are the empty part of a static cache.
         if key.size(2) < query.size(2):
             return Stock("it is causal, with fewer keys than queries")
         if key.size(2) > query.size(2):
             key, value = key[:, :, : query.size(2)], value[:, :, : query.size(2)]
         options = replace(options, right=0)
     if mask is not None and mask.dtype != torch.bool:
-        # SDPA uses its plain formula for one key head that it has to broadcast.
+        # SDPA falls back to its unfused math when it has to broadcast a single KV head.
         is_broadcast = keywords.get("enable_gqa") is False and key.size(1) < query.size(1)
         if not devices.is_npu(query) and not is_broadcast:
             return _with_bias(query, key, value, replace(options, bias=mask))
         if not devices.is_npu(query) and mask.isinf().any():
             return Stock(_BIAS)
-        if isinstance(_hidden(mask), Stock):  # on an NPU, stock would take every nonzero entry for a hidden key
+        if isinstance(_as_attn_mask(mask), Stock):  # on an NPU, transformers would mask out every nonzero entry
             attn_mask = mask == -torch.inf
             options = replace(options, attn_mask=attn_mask, bias=mask.masked_fill(attn_mask, 0))
             mask = None
@@ -139,7 +147,10 @@ def _sdpa(cuts_mask: bool, obeys_flag: bool, layer: nn.Module, /, *tensors: Any,
 
 
 def _with_bias(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Any:
-    """The operator that stock calls, but with no key head repeated. Another would treat blank rows differently."""
+    """Calls SDPA with an additive mask, as transformers does, but without repeating the KV heads.
+
+    Any other operator would treat fully masked rows differently.
+    """
     assert options.bias is not None
     is_same = options.bias.dtype == query.dtype and query.size(3) == value.size(3) and not options.dropout
     output = sdpa.attend(query, key, value, options) if is_same and isinstance(options.scale, int | float) else None
@@ -156,17 +167,21 @@ def _why_weights_are_needed(layer: nn.Module, keywords: dict[str, Any]) -> str:
     if "forward" in vars(layer):  # someone has wrapped it
         hooks.append(layer.forward)
     modules = (str(getattr(getattr(hook, "func", hook), "__module__", "")) for hook in hooks)
-    return "" if all(module.startswith(_READ_NO_WEIGHTS) for module in modules) else "a hook may read its weights"
+    return (
+        ""
+        if all(module.startswith(_HOOKS_THAT_IGNORE_WEIGHTS) for module in modules)
+        else "a hook may read its weights"
+    )
 
 
 def _inline(layer: nn.Module, *tensors: Any, cuts_mask: bool, **keywords: Any) -> Any:
-    """For attention that a layer has written out."""
+    """Runs the kernel for a layer that computes attention in its own ``forward``, by SDPA or by a matmul formula."""
     if (formula := keywords.get("formula")) is None:
         return _sdpa(cuts_mask, True, layer, *tensors, **keywords)
-    if reason := _why_not(tensors, keywords, cuts_mask, _IN_EAGER) or _why_weights_are_needed(layer, keywords):
+    if reason := _why_not(tensors, keywords, cuts_mask, _REPLACED_IN_EAGER) or _why_weights_are_needed(layer, keywords):
         return Stock(reason)
     query, key, value, mask = tensors
-    mask = _cut(mask, key)
+    mask = _cut_to_keys(mask, key)
     output = _attend_as_eager(layer, query, key, value, mask, AttentionOptions(formula.scale, dropout=formula.dropout))
     if isinstance(output, Stock):
         return output
@@ -175,8 +190,12 @@ def _inline(layer: nn.Module, *tensors: Any, cuts_mask: bool, **keywords: Any) -
 
 
 def _eager(function: Function, recogniser: eager.Recogniser, layer: nn.Module, *tensors: Any, **keywords: Any) -> Any:
-    # A function that does not cut a longer mask fails its probe.
-    if reason := _why_not(tensors, keywords, True, _IN_EAGER) or _why_weights_are_needed(layer, keywords):
+    """Runs the kernel in place of a model's eager attention function, if that computes standard attention.
+
+    Returns the output and deferred weights, or ``Stock`` to fall back.
+    """
+    # A longer mask may pass here: a function that does not cut it fails the recogniser's numerical check.
+    if reason := _why_not(tensors, keywords, True, _REPLACED_IN_EAGER) or _why_weights_are_needed(layer, keywords):
         return Stock(reason)
     query, key, value, mask = (*tensors, keywords.pop("attention_mask", None))[:4]
     if mask is not None and not mask.is_floating_point():
@@ -189,7 +208,7 @@ def _eager(function: Function, recogniser: eager.Recogniser, layer: nn.Module, *
         return Stock(reason)
 
     options = AttentionOptions(plan.scale, sinks=sinks, dropout=plan.dropout)
-    output = _attend_as_eager(layer, query, key, value, _cut(mask, key), options)
+    output = _attend_as_eager(layer, query, key, value, _cut_to_keys(mask, key), options)
     if isinstance(output, Stock):
         return output
     if plan.weights_dtype is None:
@@ -201,10 +220,13 @@ def _eager(function: Function, recogniser: eager.Recogniser, layer: nn.Module, *
 def _attend_as_eager(
     layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: AttentionOptions
 ) -> Any:
-    """Scripts choose eager attention for its second derivatives, which no fused operator has."""
+    """Runs the kernel, and keeps second derivatives working by the unfused formula.
+
+    Scripts choose eager attention for those, and no fused operator has them.
+    """
     query, key, value = devices.autocast_inputs(query, key, value)
     output = _attend(layer, query, key, value, mask, options)
-    # The formula would drop other weights. An NPU's operator refuses second derivatives by itself.
+    # The formula would draw another dropout mask. An NPU's operator refuses second derivatives by itself.
     if isinstance(output, Stock) or not output.requires_grad or options.dropout or devices.is_npu(output):
         return output
 
@@ -214,17 +236,18 @@ def _attend_as_eager(
     return with_second_derivatives(output, formula, query, key, value, options.sinks)
 
 
-def _hidden(mask: Tensor) -> Tensor | Stock:
+def _as_attn_mask(mask: Tensor) -> Tensor | Stock:
+    """Converts a mask of transformers to booleans in which True masks a key out, or to ``Stock`` if it is a bias."""
     if mask.dtype == torch.bool:
         return ~mask
     attn_mask = mask <= torch.finfo(mask.dtype).min
-    # A query that sees no key weighs alike all those that are hidden by a finite number, and gives the others nothing.
-    has_uneven_blank_row = (attn_mask.all(-1) & (mask == -torch.inf).any(-1)).any()
-    return Stock("its mask holds a bias") if (attn_mask != (mask != 0)).any() | has_uneven_blank_row else attn_mask
+    # A fully masked row attends evenly to the keys masked by a finite number, but not to those masked by -inf.
+    has_uneven_masked_row = (attn_mask.all(-1) & (mask == -torch.inf).any(-1)).any()
+    return Stock("its mask holds a bias") if (attn_mask != (mask != 0)).any() | has_uneven_masked_row else attn_mask
 
 
 def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: AttentionOptions) -> Any:
-    """The output is [batch, tokens, heads, width]."""
+    """Runs the kernel on [batch, heads, seq, head_dim]. Returns [batch, seq, heads, head_dim], or ``Stock``."""
     if not isinstance(options.scale, int | float):
         return Stock("its scale is a tensor")
     if options.dropout and query.device.type == "cpu":
@@ -236,7 +259,7 @@ def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: A
             parts = [part.transpose(1, 2).flatten(0, 1) for part in (query, key, value)]
             return attend_packed(parts[0], parts[1], parts[2], packing, packing, options).unflatten(0, (len(query), -1))
     elif mask is not None:
-        if isinstance(attn_mask := _hidden(mask), Stock):
+        if isinstance(attn_mask := _as_attn_mask(mask), Stock):
             return attn_mask
         options = replace(options, attn_mask=attn_mask)
     output = attend(query, key, value, options, inference=not getattr(layer, "training", True))

@@ -12,18 +12,20 @@ from autopatch.base.types import Function
 from autopatch.kernels.attention import AttentionOptions
 from autopatch.kernels.attention.blocks import by_formula
 from autopatch.patches.transformers.fusing import recognition
-from autopatch.patches.transformers.fusing.tracing import PLAIN, Opaque, Trace, Unlike, operation
+from autopatch.patches.transformers.fusing.tracing import PLAIN, NotStandard, Opaque, Trace, operation
 
 _OPERATIONS = recognition.COMMON_OPERATIONS | {
     "matmul", "softmax", "dropout", "cat", "max", "values", "repeat_interleave",
 }  # fmt: skip
-_QUERIES, _KEYS = 5, 7
+_QUERIES, _KEYS = 5, 7  # the lengths in the numerical check
 
 
 class Plan(NamedTuple):
+    """The kernel's arguments that reproduce one eager attention function."""
+
     scale: float
     dropout: float
-    sinks: str | None  # a keyword of the call, or "self." and an attribute of the layer
+    sinks: str | None  # where the attention sinks are: a keyword of the call, or "self.<attribute>"
     weights_dtype: torch.dtype | None  # None if the function returns no weights
 
     def find_sinks(self, layer: nn.Module, keywords: dict[str, Any]) -> Any:
@@ -33,13 +35,18 @@ class Plan(NamedTuple):
 
 
 class Recogniser:
+    """Traces and checks one eager attention function, once for each way in which it is called."""
+
     def __init__(self, function: Function) -> None:
         self._function = function
         self._named = set(inspect.signature(function).parameters)
         self._verdicts = recognition.Verdicts[Plan]()
 
     def plan(self, layer: nn.Module, tensors: dict[str, Any], keywords: dict[str, Any]) -> Plan | str:
-        """``tensors`` are the query, key, value and mask."""
+        """Returns the plan for this call, or the reason that it is not standard attention.
+
+        ``tensors`` holds the query, key and value, each [batch, heads, seq, head_dim], and the mask, in that order.
+        """
         kinds = {name: self._kind(name, value) for name, value in keywords.items()}
         query, key, value, mask = tensors.values()
         sizes = (query.size(1), key.size(1), query.size(3), value.size(3), query.dtype, _spare_keys(mask, key))
@@ -56,23 +63,26 @@ class Recogniser:
         return self._verdicts.get((sizes, *kinds.items()), layer, recognise)
 
     def _kind(self, name: str, value: Any) -> Any:
-        if isinstance(value, PLAIN) and (type(value) is not int or name in self._named):  # not a count of tokens
+        """Returns how a keyword argument is traced: as its constant value, as a ``Tensor`` or as ``Opaque``."""
+        # An int that only **kwargs takes may be a token count, which would need a new trace for each batch.
+        if isinstance(value, PLAIN) and (type(value) is not int or name in self._named):
             return value
         return Tensor if isinstance(value, Tensor) else Opaque
 
 
 def _spare_keys(mask: Tensor | None, key: Tensor) -> int | None:
-    """How many more keys than there are the probe's mask has: 1 if the real one has any more. None if there is none."""
+    """Returns 1 if the mask has more columns than there are keys, 0 if not, and None without a mask."""
     return None if mask is None else int(mask.size(3) > key.size(2))
 
 
 def _recognise(trace: Trace, layer: nn.Module, tensors: dict[str, Any], keywords: dict[str, Any]) -> Plan:
+    """Finds the scale at which the trace agrees with standard attention on random inputs, or raises ``NotStandard``."""
     others = [name for name in trace.used_inputs if name not in tensors]
     trace.require_only(_OPERATIONS | {"logsumexp", "sigmoid"} if others else _OPERATIONS)  # a way to write sinks
     query, key, value, mask = tensors.values()
-    heads, width = query.size(1), query.size(3)
+    num_heads, head_dim = query.size(1), query.size(3)
     inputs = recognition.random_tensors(
-        query=(2, heads, _QUERIES, width), key=(2, key.size(1), _KEYS, width), sinks=(heads,),
+        query=(2, num_heads, _QUERIES, head_dim), key=(2, key.size(1), _KEYS, head_dim), sinks=(num_heads,),
         value=(2, key.size(1), _KEYS, value.size(3)), mask=(2, 1, _QUERIES, _KEYS),
     )  # fmt: skip
     attn_mask, sinks = inputs.pop("mask") > 0.5, inputs.pop("sinks")
@@ -83,16 +93,16 @@ def _recognise(trace: Trace, layer: nn.Module, tensors: dict[str, Any], keywords
 
     plan = Plan(1.0, _dropout(trace), others[0] if others else None, None)
     if plan.sinks is not None:
-        if len(others) > 1 or getattr(plan.find_sinks(layer, keywords), "shape", None) != (heads,):
-            raise Unlike(f"it uses {' and '.join(others)}")
+        if len(others) > 1 or getattr(plan.find_sinks(layer, keywords), "shape", None) != (num_heads,):
+            raise NotStandard(f"it uses {' and '.join(others)}")
         inputs[plan.sinks] = sinks
-    undropped = dict.fromkeys(trace.nodes("dropout"), lambda weights, *_args, **_kwargs: weights)
+    without_dropout = dict.fromkeys(trace.nodes("dropout"), lambda weights, *_args, **_kwargs: weights)
 
     def traced(given: dict[str, Tensor]) -> Any:
-        return trace.evaluate({**given, **additive}, undropped)[None]
+        return trace.evaluate({**given, **additive}, without_dropout)[None]
 
     numbers = [number for number in (*keywords.values(), *trace.attributes.values()) if isinstance(number, float)]
-    for scale in dict.fromkeys([*(number for number in numbers if number > 0), width**-0.5, 1.0]):
+    for scale in dict.fromkeys([*(number for number in numbers if number > 0), head_dim**-0.5, 1.0]):
 
         def standard(given: dict[str, Tensor], scale: float = scale) -> list[Tensor]:
             parts = given["query"], given["key"], given["value"]
@@ -101,39 +111,44 @@ def _recognise(trace: Trace, layer: nn.Module, tensors: dict[str, Any], keywords
             )
             return [with_blank_rows_as_eager(by_formula(*parts, options), *parts, options).transpose(1, 2)]
 
-        scaled = {**inputs, "query": inputs["query"] * (2 / scale / width**0.5)}
+        scaled = {**inputs, "query": inputs["query"] * (2 / scale / head_dim**0.5)}
         if recognition.agree(lambda given: traced(given)[:1], standard, scaled):
             typed = {name: tensor.to(query.dtype) for name, tensor in {**inputs, **additive}.items()}
-            output, weights = trace.evaluate(typed, undropped)[None]
-            if output.dtype == query.dtype and (weights is None or weights.shape == (2, heads, _QUERIES, _KEYS)):
+            output, weights = trace.evaluate(typed, without_dropout)[None]
+            if output.dtype == query.dtype and (weights is None or weights.shape == (2, num_heads, _QUERIES, _KEYS)):
                 return plan._replace(scale=scale, weights_dtype=None if weights is None else weights.dtype)
-    raise Unlike(recognition.DIFFERS)
+    raise NotStandard(recognition.DIFFERS)
 
 
 def _dropout(trace: Trace) -> float:
-    """The probe runs without it, so its place is checked here: between the softmax and the product with the values."""
-    active = [node for node in trace.nodes("dropout") if node.kwargs["training"] and node.kwargs["p"]]
+    """Returns the dropout probability, which must apply between the softmax and the matmul with the values.
+
+    The numerical check runs without dropout, so its position is checked in the graph.
+    """
+    active: list[Any] = [node for node in trace.nodes("dropout") if node.kwargs["training"] and node.kwargs["p"]]
     if not active:
         return 0.0
-    source: fx.Node = active[0].args[0]
+    source = active[0].args[0]
     while operation(source) in ("to", "type", "type_as", "getitem"):
         source = source.args[0]
     feeds_product = any(active[0] in _with_casts(node.args[0]) for node in trace.nodes("matmul"))
     if len(active) > 1 or operation(source) != "softmax" or not feeds_product:
-        raise Unlike("its dropout is not on the weights")
+        raise NotStandard("its dropout is not on the weights")
     return float(active[0].kwargs["p"])
 
 
-def _with_casts(node: fx.Node) -> list[fx.Node]:
+def _with_casts(node: Any) -> list[fx.Node]:
+    """Returns the node, and each node before it from which only casts lead to it."""
     return [node, *_with_casts(node.args[0])] if operation(node) in ("to", "type", "type_as") else [node]
 
 
 def with_blank_rows_as_eager(
     output: Tensor, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
 ) -> Tensor:
-    """An additive mask is finite. So a query that sees no key weighs all keys alike, and still passes on a gradient.
+    """Gives fully masked queries the output and the gradients that eager attention gives them.
 
-    That counts: with left padding, such a query predicts the first real token.
+    An additive mask is finite, so such a query attends evenly to all keys, and still passes on a gradient. That
+    matters: with left padding, it predicts the first real token. The tensors are [batch, heads, seq, head_dim].
     """
     if options.sinks is not None or options.attn_mask is None:
         return output

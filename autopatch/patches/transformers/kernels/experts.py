@@ -1,4 +1,4 @@
-"""Sends the grouped product of transformers' stacked experts to the kernel."""
+"""Sends the grouped GEMM of transformers' stacked MoE experts to the kernel."""
 
 from __future__ import annotations
 
@@ -24,5 +24,5 @@ def grouped(original: Function) -> Function:
 def _kernel(input: Tensor, weight: Tensor, offs: Tensor) -> Any:
     if reason := recognition.why_no_kernel(input, weight, replaces=_REPLACED):
         return Stock(reason)
-    with torch.autocast(input.device.type, enabled=False):  # as for torch's grouped product
+    with torch.autocast(input.device.type, enabled=False):  # autocast does not apply to torch's grouped GEMM either
         return grouped_matmul_by_ends(input.to(weight.dtype), weight, offs)

@@ -1,9 +1,9 @@
-"""Finds ``silu(gate) * up`` in a model's feed-forward layers. The rest of such a layer runs as it was traced."""
+"""Fuses SwiGLU, ``silu(gate) * up``, in a model's MLPs. The rest of such a layer runs as it was traced."""
 
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
@@ -13,7 +13,7 @@ from autopatch.kernels.stock import Stock
 from autopatch.kernels.swiglu import swiglu, swiglu_of_halves
 from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers.fusing import layers, recognition
-from autopatch.patches.transformers.fusing.tracing import Trace, Unlike, operation
+from autopatch.patches.transformers.fusing.tracing import NotStandard, Trace, operation
 
 RULE = "kernels-transformers.swiglu"
 _OPERATIONS = recognition.COMMON_OPERATIONS | {"call_child", "silu", "chunk", "split", "dropout", "clamp"}
@@ -57,42 +57,43 @@ def _wrap(original: Function) -> Function:
 
 
 def _with_kernel(trace: Trace) -> Trace:
+    """Replaces ``silu(gate) * up`` in the trace's graph by the fused kernel, or raises ``NotStandard``."""
     activations = [node for node in trace.nodes("silu") if [operation(user) for user in node.users] == ["mul"]]
     if len(activations) != 1 or activations[0].kwargs.get("inplace"):
-        raise Unlike("it has no gate with SiLU")
+        raise NotStandard("it has no gate with SiLU")
     trace.require_only(_OPERATIONS, slices_channels=True)
     if others := set(trace.used_inputs) - {"x", "self"}:
-        raise Unlike(f"it uses {min(others)}")
+        raise NotStandard(f"it uses {min(others)}")
     activation = activations[0]
     (product,) = activation.users
     factors = [factor for factor in product.args if factor is not activation]
     if len(factors) != 1 or not isinstance(factors[0], fx.Node) or product.kwargs:
-        raise Unlike("it has no gate with SiLU")
+        raise NotStandard("it has no gate with SiLU")
 
-    gate, up = activation.args[0], factors[0]
-    whole = _whole_of(gate, up)
+    gate, up = cast(fx.Node, activation.args[0]), factors[0]
+    gate_up = _chunked_from(gate, up)
     product.op = "call_function"
-    product.target, product.args = (_of_two, (gate, up)) if whole is None else (_of_halves, (whole,))
+    product.target, product.args = (_swiglu_of_two, (gate, up)) if gate_up is None else (_swiglu_of_halves, (gate_up,))
     trace.graph.erase_node(activation)
     return trace
 
 
-def _whole_of(gate: fx.Node, up: fx.Node) -> fx.Node | None:
-    """The tensor whose first and second halves these are."""
+def _chunked_from(gate: fx.Node, up: fx.Node) -> fx.Node | None:
+    """Returns the node ``x`` if ``gate, up = x.chunk(2, -1)``, or else None."""
     if (operation(gate), operation(up)) != ("getitem", "getitem"):
         return None
-    halves = gate.args[0]
+    halves: Any = gate.args[0]
     is_in_order = gate.args == (halves, 0) and up.args == (halves, 1) and operation(halves) == "chunk"
     return halves.args[0] if is_in_order and (*halves.args[1:], *halves.kwargs.values()) == (2, -1) else None
 
 
-def _of_two(gate: Tensor, up: Tensor) -> Tensor:
+def _swiglu_of_two(gate: Tensor, up: Tensor) -> Tensor:
     if recognition.why_no_kernel(gate, up) or (gate.shape, gate.dtype) != (up.shape, up.dtype):
         return F.silu(gate) * up
     return swiglu(gate, up)
 
 
-def _of_halves(whole: Tensor) -> Tensor:
-    if recognition.why_no_kernel(whole) or whole.size(-1) % 2:
-        return _of_two(*whole.chunk(2, -1))
-    return swiglu_of_halves(whole)
+def _swiglu_of_halves(gate_up: Tensor) -> Tensor:
+    if recognition.why_no_kernel(gate_up) or gate_up.size(-1) % 2:
+        return _swiglu_of_two(*gate_up.chunk(2, -1))
+    return swiglu_of_halves(gate_up)

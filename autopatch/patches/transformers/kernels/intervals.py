@@ -1,9 +1,12 @@
-"""Finds, for each query of a mask, the run of keys that it sees, without building the mask."""
+"""Finds the interval of keys that each query of an attention mask sees, without building the mask.
+
+A "request" is the keyword arguments of one of transformers' mask builders.
+"""
 
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,17 +15,17 @@ from autopatch.patches.transformers.versions import mask_requests
 
 NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 _SCANNED_AT_ONCE = 2**22
-# Each of these functions of transformers shows a query one run of keys, and so does any ``and`` of them.
-_RUNS = {
+# Each of these mask functions of transformers shows a query one interval of keys, and so does any ``and`` of them.
+_INTERVAL_FUNCTIONS = {
     "causal_mask_function", "bidirectional_mask_function", "sliding_window_overlay", "chunked_overlay",
     "sliding_window_bidirectional_overlay", "packed_sequence_mask_function", "and_masks",
 }  # fmt: skip
 
 
 def of_mask(request: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
-    """The first key of each query and the one after its last, as [batch, tokens] on the host, in one host sync.
+    """Returns each query's first key and the one after its last, each [batch, seq] on the host, with one host sync.
 
-    None if some query sees no key, or not all between those two.
+    Returns None if some query sees no key, or not all keys between those two.
     """
     is_long = request["batch_size"] * request["kv_length"] ** 2 > _SCANNED_AT_ONCE
     parts = _parts(request["mask_function"]) if is_long else None
@@ -31,28 +34,31 @@ def of_mask(request: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
 
 
 def _scanned(request: dict[str, Any]) -> Tensor:
-    """Looks at every entry, a few rows at a time, so it needs to know nothing about the mask's function."""
+    """Returns each query's first key, stop and number of keys, [3, batch, seq], for any mask function.
+
+    It builds the mask a few rows at a time.
+    """
     from transformers import masking_utils
 
-    batch, tokens = request["batch_size"], request["kv_length"]
+    batch, seq_len = request["batch_size"], request["kv_length"]
     whole = {**request, "attention_mask": None, **NO_SKIPS}
-    # Made first: small tensors that stay between the large ones would keep the allocator from using those again.
-    runs = torch.empty(3, batch, tokens, dtype=torch.int64, device=mask_requests.device(request))
-    step = max(1, _SCANNED_AT_ONCE // (batch * tokens))
-    for start in range(0, tokens, step):
-        shown = masking_utils.sdpa_mask(**mask_requests.for_queries(whole, start, min(step, tokens - start)))
-        shown = (shown[:1] if shown.stride(0) == 0 else shown)[:, 0].to(torch.uint8)
-        ends = [shown.argmax(-1), tokens - shown.flip(-1).argmax(-1), shown.sum(-1)]
-        runs[:, :, start : start + step] = torch.stack(ends)
-    return runs
+    # Allocated first: small results between the large temporaries would fragment the allocator's memory.
+    bounds = torch.empty(3, batch, seq_len, dtype=torch.int64, device=mask_requests.device(request))
+    step = max(1, _SCANNED_AT_ONCE // (batch * seq_len))
+    for start in range(0, seq_len, step):
+        visible = masking_utils.sdpa_mask(**mask_requests.for_queries(whole, start, min(step, seq_len - start)))
+        visible = (visible[:1] if visible.stride(0) == 0 else visible)[:, 0].to(torch.uint8)
+        ends = [visible.argmax(-1), seq_len - visible.flip(-1).argmax(-1), visible.sum(-1)]
+        bounds[:, :, start : start + step] = torch.stack(ends)
+    return bounds
 
 
 def _parts(function: Any) -> list[dict[str, Any]] | None:
-    """What each function inside this one has closed over, if all of them are known to show runs."""
+    """Returns the closure variables of a mask function and of those nested in it, or None if any is not a known one."""
     from transformers import masking_utils
 
     is_stock = getattr(function, "__globals__", None) is vars(masking_utils)
-    if not is_stock or function.__qualname__.partition(".")[0] not in _RUNS:
+    if not is_stock or function.__qualname__.partition(".")[0] not in _INTERVAL_FUNCTIONS:
         return None
     parts = [dict(inspect.getclosurevars(function).nonlocals)]
     for inner in map(_parts, parts[0].get("mask_functions", ())):
@@ -63,19 +69,22 @@ def _parts(function: Any) -> list[dict[str, Any]] | None:
 
 
 def _bisected(request: dict[str, Any], parts: list[dict[str, Any]]) -> Tensor:
-    """Asks the mask's function about log(tokens) keys on each side of every query."""
-    batch, tokens, device = request["batch_size"], request["kv_length"], mask_requests.device(request)
-    rows, own = torch.arange(batch, device=device)[:, None], torch.arange(tokens, device=device).expand(batch, -1)
+    """Returns each query's first key, stop and number of keys, [3, batch, seq], by a binary search on each side."""
+    batch, seq_len, device = request["batch_size"], request["kv_length"], mask_requests.device(request)
+    rows, positions = (
+        torch.arange(batch, device=device)[:, None],
+        torch.arange(seq_len, device=device).expand(batch, -1),
+    )
 
     def sees(keys: Tensor) -> Tensor:
-        shown = request["mask_function"](rows, torch.zeros_like(rows), own, keys.clamp(0, tokens - 1))
-        return shown & (keys >= 0) & (keys < tokens)
+        visible = request["mask_function"](rows, torch.zeros_like(rows), positions, keys.clamp(0, seq_len - 1))
+        return cast(Tensor, visible & (keys >= 0) & (keys < seq_len))
 
-    first = last = own
-    for bit in reversed(range(tokens.bit_length())):
+    first = last = positions
+    for bit in reversed(range(seq_len.bit_length())):
         first = torch.where(sees(first - 2**bit), first - 2**bit, first)
         last = torch.where(sees(last + 2**bit), last + 2**bit, last)
-    is_run = sees(own)
+    is_interval = sees(positions)
     for sequences in (part["packed_sequence_mask"] for part in parts if "packed_sequence_mask" in part):
-        is_run = is_run & (sequences.diff() >= 0).all()  # or one sequence could lie in two places
-    return torch.stack([first, last + 1, (last + 1 - first) * is_run])
+        is_interval = is_interval & (sequences.diff() >= 0).all()  # or one sequence could lie in two places
+    return torch.stack([first, last + 1, (last + 1 - first) * is_interval])

@@ -1,4 +1,4 @@
-"""Defers a model's logits while it works out its own loss, so that its cross-entropy finds the fused kernel."""
+"""Defers a model's logits while it computes its own loss, so that the output layer and the cross-entropy are fused."""
 
 from __future__ import annotations
 
@@ -27,15 +27,16 @@ _REPLACED = Replaced("forward", "linear", "cross_entropy", "log_softmax", "nll_l
 def in_every_model(post_init: Function) -> Function:
     @wraps(post_init)
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        defer_logits(self, RULE, Deferring)
+        defer_logits(self, RULE, DeferringHead)
         return post_init(self, *args, **kwargs)
 
     return wrapper
 
 
-def defer_logits(model: Any, rule: str, kind: type[Deferring]) -> None:
+def defer_logits(model: Any, rule: str, kind: type[DeferringHead]) -> None:
+    """Wraps the ``forward`` of a model that computes a loss, so that ``kind`` runs in place of its output layer."""
     takes_labels = "labels" in inspect.signature(type(model).forward).parameters
-    if takes_labels and (model.base_model is not model or _head(model) is not None):  # not a body that passes them on
+    if takes_labels and (model.base_model is not model or _head(model) is not None):  # not a bare backbone
         layers.wrap_method(type(model), "forward", rule, partial(_wrap, rule, kind))
         for module in (torch, dlpack):
             if module.to_dlpack is torch._C._to_dlpack:
@@ -44,11 +45,11 @@ def defer_logits(model: Any, rule: str, kind: type[Deferring]) -> None:
 
 @wraps(torch._C._to_dlpack)
 def _to_dlpack(tensor: Tensor) -> Any:
-    """torch's takes a tensor's memory without an operator."""
+    """Builds a deferred tensor before exporting it, as torch's ``to_dlpack`` reads memory without an operator."""
     return torch._C._to_dlpack(tensor.plain() if isinstance(tensor, Deferred) else tensor)
 
 
-def _wrap(rule: str, kind: type[Deferring], original: Function) -> Function:
+def _wrap(rule: str, kind: type[DeferringHead], original: Function) -> Function:
     position = list(inspect.signature(original).parameters).index("labels") - 1
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +59,7 @@ def _wrap(rule: str, kind: type[Deferring], original: Function) -> Function:
             return original(self, *args, **kwargs)
         labels = args[position] if position < len(args) else kwargs.get("labels")
         head = None if labels is None else _head(self)
-        if isinstance(getattr(head, "forward", None), Deferring):  # by a subclass, or a model around this one
+        if isinstance(getattr(head, "forward", None), DeferringHead):  # a subclass or an outer model did it
             return original(self, *args, **kwargs)
         if reason := "it was given no labels" if labels is None else _why_not(head):
             outcomes.count_layer(rule, name, reason)
@@ -78,7 +79,7 @@ def _wrap(rule: str, kind: type[Deferring], original: Function) -> Function:
 def _head(model: Any) -> Any:
     try:
         return model.get_output_embeddings()
-    except Exception:  # stock never asks during a forward pass, so a model need not be able to answer
+    except Exception:  # transformers never calls it in a forward pass, so it need not work
         return None
 
 
@@ -90,21 +91,21 @@ def _why_not(head: Any) -> str:
     return _REPLACED.why_changed()
 
 
-class Deferring:
-    """The output layer's ``forward``, for one call of the model."""
+class DeferringHead:
+    """Replaces the output layer's ``forward`` for one call of the model, and returns deferred logits where it can."""
 
     def __init__(self, head: Any, rule: str) -> None:
         self._head, self._rule = head, rule
-        self.origins: list[loss.Origin] = []
-        self._refusal = "it did not call its output layer"
+        self.origins: list[loss.Origin] = []  # one for each call whose logits were deferred
+        self._why_not_deferred = "it did not call its output layer"
 
     def __call__(self, input: Tensor) -> Tensor:
         weight, bias = self._head.weight, self._head.bias
         if torch.compiler.is_compiling():
             return F.linear(input, weight, bias)
         operands = [input, weight] if bias is None else [input, weight, bias]
-        self._refusal = self.why_no_kernel(*operands) or _why_not_worth_it(operands)
-        if self._refusal:
+        self._why_not_deferred = self.why_no_kernel(*operands) or _why_not_worth_it(operands)
+        if self._why_not_deferred:
             return F.linear(input, weight, bias)
         logits = loss.linear(input, weight, bias)
         logits.origin.compute = partial(_checked, self._rule)
@@ -116,19 +117,19 @@ class Deferring:
         return recognition.why_no_kernel(*operands, replaces=_REPLACED)
 
     def finish(self) -> str:
-        """Why the loss ran stock code, if it did."""
+        """Notes that the model has returned. Returns the reason that its loss was not fused, or ""."""
         for origin in self.origins:
             origin.is_out = True
         if not self.origins:
-            return self._refusal
+            return self._why_not_deferred
         if any(origin.was_built for origin in self.origins):
             return "it does more to its logits than scale or cap them"
         return "" if any(origin.was_fused for origin in self.origins) else "its loss is not cross-entropy"
 
 
 def _deferral_passes(rule: str, origin: loss.Origin, to_loss: Function) -> bool:
-    """Repeats what the model did to its logits, on deferred ones and on plain ones."""
-    if isinstance(origin.hidden_states, Deferred):  # to build the logits of a split call would take every rank
+    """For ``--check``, says whether the model's steps from logits to loss agree on deferred and on plain logits."""
+    if isinstance(origin.hidden_states, Deferred):  # under --cp, building the logits is a collective
         return True
 
     def side(linear: Function) -> Function:
@@ -144,20 +145,23 @@ def _deferral_passes(rule: str, origin: loss.Origin, to_loss: Function) -> bool:
 
 
 def _checked(rule: str, *args: Any) -> Any:
-    passes = context.passes_check(rule, *_SIDES, args, {})
+    """Computes the losses and gradients by the chunked kernel, or by the plain formula if that fails ``--check``."""
+    passes = context.passes_check(rule, *_KERNEL_AND_REFERENCE, args, {})
     return (chunks.losses_and_gradients if passes else chunks.by_formula)(*args)
 
 
 def _named(compute: Function) -> Function:
-    def named(task: chunks.Task, needed: Any, upstream: Tensor | None = None) -> dict[str, Any]:
-        losses, gradients = compute(task, needed, upstream)
+    """Makes ``compute`` return a dict, so that ``--check`` can name the result that differs."""
+
+    def named(task: chunks.Task, needed: Any, grad_output: Tensor | None = None) -> dict[str, Any]:
+        losses, gradients = compute(task, needed, grad_output)
         gradients = [None if gradient is None else gradient.to(losses.dtype) for gradient in gradients]
         return {"losses": losses, "gradient": dict(zip(chunks.Head._fields, gradients, strict=True))}
 
     return named
 
 
-_SIDES = _named(chunks.losses_and_gradients), _named(chunks.by_formula)
+_KERNEL_AND_REFERENCE = _named(chunks.losses_and_gradients), _named(chunks.by_formula)
 
 
 def _why_not_worth_it(operands: list[Tensor]) -> str:

@@ -1,4 +1,7 @@
-"""Attention masks that say what they are (a band, packed sequences, padding), and are built only if code reads them."""
+"""Describes attention masks by their pattern (window, packed sequences, padding), and builds them only when read.
+
+A "request" is the keyword arguments of one of transformers' mask builders.
+"""
 
 from __future__ import annotations
 
@@ -18,19 +21,23 @@ from autopatch.patches.transformers.fusing import recognition
 from autopatch.patches.transformers.kernels import intervals
 from autopatch.patches.transformers.versions import mask_requests
 
-_SHORTEST_MEAN_SEQUENCE = 64  # below this, a call for each sequence costs more than it saves
+_MIN_MEAN_LENGTH = 64  # below this, a kernel call for each packed sequence costs more than it saves
 
 
 class Pattern(NamedTuple):
-    left: int | None
-    right: int | None
-    packing: Packing | None = None  # over the batch's tokens, row after row
-    padding: Tensor | None = None  # [batch, 1, 1, keys]; True hides a key
+    """Which keys each query sees."""
+
+    left: int | None  # how many keys before its own position; None for all
+    right: int | None  # how many after it: 0 is causal
+    packing: Packing | None = None  # the packed sequences, over the flattened [batch * seq] tokens
+    padding: Tensor | None = None  # [batch, 1, 1, kv_len]; True masks a key out
 
 
 class Mask(Deferred):
+    """A deferred mask, [batch, 1, q_len, kv_len]. The attention kernel reads its pattern, and never builds it."""
+
     pattern: Pattern
-    shared: dict[Any, Any]
+    shared: dict[Any, Any]  # caches what the kernel derives from the pattern, for all layers
 
     def derived(self, form: Tensor, operator: Any, args: Any, kwargs: dict[str, Any]) -> Mask:
         result = super().derived(form, operator, args, kwargs)
@@ -46,7 +53,7 @@ class Mask(Deferred):
 
 
 def deferred(original: Function) -> Function:
-    """Wraps ``sdpa_mask`` or ``eager_mask``."""
+    """Wraps ``sdpa_mask`` or ``eager_mask``, to return a deferred ``Mask`` where a ``Pattern`` describes it."""
     from transformers import masking_utils
 
     is_eager = original is masking_utils.eager_mask
@@ -66,8 +73,8 @@ def deferred(original: Function) -> Function:
         function = request.get("mask_function", masking_utils.causal_mask_function)
         pattern: Pattern | None = Pattern(None, 0)
         if function is not masking_utils.causal_mask_function:
-            runs = intervals.of_mask(request)
-            pattern = runs and _pattern(*runs, is_one_call=devices.is_npu(real_keys))
+            bounds = intervals.of_mask(request)
+            pattern = bounds and _pattern(*bounds, is_one_call=devices.is_npu(real_keys))
         padding = None if request.get("attention_mask") is None or real_keys.all() else ~real_keys
         if pattern is None or (pattern.packing is not None and padding is not None):
             return original(**request)
@@ -78,8 +85,8 @@ def deferred(original: Function) -> Function:
     return build
 
 
-def _with_vmap(builder: Function, request: dict[str, Any]) -> Tensor:
-    """A deferred mask is built inside an operator, where torch has turned off the ``vmap`` that a builder may use."""
+def _with_vmap(builder: Callable[..., Tensor], request: dict[str, Any]) -> Tensor:
+    """Calls a mask builder with ``vmap`` enabled: a deferred mask is built inside an operator, where it is off."""
     with ExitStack() as stack:
         for name in ("Batched", "VmapMode", "DynamicLayerFrontMode", "DynamicLayerBackMode"):
             key = getattr(torch._C.DispatchKey, f"FuncTorch{name}")
@@ -96,7 +103,7 @@ class _Needed(Exception):
 
 
 def _is_needed(request: dict[str, Any]) -> bool:
-    """The builder decides whether attention can do without a mask. It is stopped as it begins to make one."""
+    """Says whether transformers would build a mask, and not return None. Its builder is stopped as it starts on one."""
     from transformers import masking_utils
 
     def stop(*_indices: Tensor) -> Tensor:
@@ -118,7 +125,9 @@ def _can_defer(request: dict[str, Any]) -> bool:
 
 def _mask(build: Callable[[], Tensor], like: Tensor, dtype: torch.dtype, pattern: Pattern) -> Mask:
     form = shaped(*like.shape, dtype=dtype)
-    if dtype == torch.bool and pattern.packing is None and pattern.padding is None:  # stock shares one row, too
+    if (
+        dtype == torch.bool and pattern.packing is None and pattern.padding is None
+    ):  # transformers also expands it over the batch
         mask = Mask(form[:1].expand_as(form), like.device, lambda: build()[:1].contiguous().expand(form.shape))
     else:
         mask = Mask(form, like.device, lambda: build().contiguous())
@@ -127,23 +136,29 @@ def _mask(build: Callable[[], Tensor], like: Tensor, dtype: torch.dtype, pattern
 
 
 def _pattern(first: Tensor, stop: Tensor, is_one_call: bool) -> Pattern | None:
-    """Each query sees the keys from ``first`` up to ``stop``."""
-    batch, tokens = first.shape
-    own = torch.arange(tokens, device=first.device)
-    left, right = int((own - first).max()), int((stop - 1 - own).max())
+    """Returns the pattern in which each query sees the keys in [first, stop), or None if none fits or pays off.
+
+    Both tensors are [batch, seq]. ``is_one_call`` says that the device runs all packed sequences in one kernel call.
+    """
+    batch, seq_len = first.shape
+    positions = torch.arange(seq_len, device=first.device)
+    left, right = int((positions - first).max()), int((stop - 1 - positions).max())
     if min(left, right) < 0:
         return None
-    begins = (first == own) if left else (own == 0).expand(batch, -1)
+    begins = (first == positions) if left else (positions == 0).expand(batch, -1)
     if not begins[:, 0].all():
         return None
     starts = begins.flatten().nonzero()[:, 0]
-    lengths = starts.diff(append=starts.new_tensor([batch * tokens]))
-    sequence_first = (starts % tokens).repeat_interleave(lengths).view(batch, tokens)
-    sequence_stop = sequence_first + lengths.repeat_interleave(lengths).view(batch, tokens)
-    if not (first.equal(sequence_first.maximum(own - left)) and stop.equal(sequence_stop.minimum(own + right + 1))):
+    lengths = starts.diff(append=starts.new_tensor([batch * seq_len]))
+    sequence_first = (starts % seq_len).repeat_interleave(lengths).view(batch, seq_len)
+    sequence_stop = sequence_first + lengths.repeat_interleave(lengths).view(batch, seq_len)
+    if not (
+        first.equal(sequence_first.maximum(positions - left))
+        and stop.equal(sequence_stop.minimum(positions + right + 1))
+    ):
         return None
     is_packed, reach = len(starts) > batch, int(lengths.max()) - 1
-    if is_packed and not is_one_call and batch * tokens < _SHORTEST_MEAN_SEQUENCE * len(starts):
+    if is_packed and not is_one_call and batch * seq_len < _MIN_MEAN_LENGTH * len(starts):
         return None
     packing = Packing(starts.tolist(), lengths.tolist()) if is_packed else None
     return Pattern(None if left >= reach else left, None if right >= reach else right, packing)

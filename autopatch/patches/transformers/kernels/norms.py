@@ -1,4 +1,4 @@
-"""Finds RMSNorm among a model's layers."""
+"""Finds RMSNorm among a model's layers, and sends it to the kernel."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from autopatch.kernels.norm import rms_norm
 from autopatch.kernels.stock import Stock
 from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers.fusing import layers, recognition
-from autopatch.patches.transformers.fusing.tracing import Trace, Unlike
+from autopatch.patches.transformers.fusing.tracing import NotStandard, Trace
 
 RULE = "kernels-transformers.rms-norm"
 _OPERATIONS = recognition.COMMON_OPERATIONS | {"mean", "square", "rsqrt", "sqrt", "rms_norm"}
@@ -64,18 +64,21 @@ def _wrap(original: Function) -> Function:
         if plan.offset:  # in half precision, the sum would lose most of a small weight
             return rms_norm(x.float(), weight.float() + plan.offset, plan.eps).to(plan.dtype)
         if x.dtype == weight.dtype:
-            # In half precision, stock keeps a float32 copy for backward, so a layer may go on to write to its input.
-            is_kept = x.dtype != torch.float32 and torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-            return rms_norm(x.clone() if is_kept else x, weight, plan.eps).to(plan.dtype)
+            # In half precision the model's code saves a float32 copy for backward, so its caller may overwrite x.
+            needs_copy = (
+                x.dtype != torch.float32 and torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+            )
+            return rms_norm(x.clone() if needs_copy else x, weight, plan.eps).to(plan.dtype)
         return rms_norm(x.float(), weight.float(), plan.eps).to(plan.dtype)
 
     return layers.guarded(original, kernel, RULE)
 
 
 def _recognise(trace: Trace, x: Tensor, name: str, weight: Tensor) -> _Plan:
+    """Finds the eps and offset at which the trace agrees with RMSNorm on random inputs, or raises ``NotStandard``."""
     trace.require_only(_OPERATIONS)
     if others := set(trace.used_inputs) - {"x", name}:
-        raise Unlike(f"it uses {min(others)}")
+        raise NotStandard(f"it uses {min(others)}")
     inputs = recognition.random_tensors(x=(*range(2, x.dim() + 1), len(weight)), **{name: weight.shape})
     constants = [part for node in trace.nodes("add", "rms_norm") for part in (*node.args, *node.kwargs.values())]
 
@@ -88,8 +91,10 @@ def _recognise(trace: Trace, x: Tensor, name: str, weight: Tensor) -> _Plan:
             def standard(given: dict[str, Tensor], eps: float = eps, offset: int = offset) -> list[Tensor]:
                 return [F.rms_norm(given["x"], weight.shape, given[name] + offset, eps)]
 
-            # At the second size, eps makes up half of the sum.
-            if all(recognition.agree(traced, standard, {**inputs, "x": inputs["x"] * size}) for size in (3, eps**0.5)):
+            # At the second scale, eps is about half of mean(x**2) + eps, so a misplaced eps shows.
+            if all(
+                recognition.agree(traced, standard, {**inputs, "x": inputs["x"] * scale}) for scale in (3, eps**0.5)
+            ):
                 dtype = traced({"x": inputs["x"].to(x.dtype), name: inputs[name].to(weight.dtype)})[0].dtype
                 return _Plan(eps, offset, dtype)
-    raise Unlike(recognition.DIFFERS)
+    raise NotStandard(recognition.DIFFERS)

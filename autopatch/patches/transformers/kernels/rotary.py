@@ -1,4 +1,7 @@
-"""Finds the rotary embedding among the functions that a model's layers call."""
+"""Finds the rotary embedding (RoPE) among the functions that a model's layers call, and sends it to the kernel.
+
+The "tables" are the function's ``cos`` and ``sin`` arguments.
+"""
 
 from __future__ import annotations
 
@@ -19,21 +22,22 @@ from autopatch.kernels.stock import Stock
 from autopatch.patches import context
 from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers.fusing import layers, recognition
-from autopatch.patches.transformers.fusing.tracing import PLAIN, Opaque, Trace, Unlike
+from autopatch.patches.transformers.fusing.tracing import PLAIN, NotStandard, Opaque, Trace
 
 RULE = "kernels-transformers.rotary"
 _OPERATIONS = recognition.COMMON_OPERATIONS | {"cat", "concat", "stack", "chunk", "unbind", "repeat_interleave"}
 _REPLACED = Replaced("cat", "stack", "__mul__", "__add__")
 
 
-class _Form(NamedTuple):
+class _Variant(NamedTuple):
     """One of the ways in which models write the same rotation."""
 
-    heads_axis: int | None  # the dimension that the tables lack
+    heads_axis: int | None  # where the tables need a dimension for the heads; None if they have one
     pairs: str  # "halves", "neighbours", or "regrouped": neighbours in the input and halves in the output
     tables: str  # an angle for each "channel", for each "pair", or for each pair in the "first half" of the table
 
     def table(self, table: Tensor) -> Tensor:
+        """Returns ``cos`` or ``sin`` as the kernel takes it: 4-D, with an entry for each rotated channel."""
         table = table if self.heads_axis is None else table.unsqueeze(self.heads_axis)
         if self.tables == "channel":
             return table
@@ -41,19 +45,22 @@ class _Form(NamedTuple):
         return torch.stack([table, table], -1 if self.pairs == "neighbours" else -2).flatten(-2)
 
     def apply(self, rotate: Callable[..., Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if (width := cos.size(-1)) < x.size(-1):
-            turned, kept = x.split([width, x.size(-1) - width], -1)
-            return torch.cat([self.apply(rotate, turned, cos, sin), kept], -1)
+        """Rotates as many of the first channels of ``x`` as the tables have, and keeps the others."""
+        if (rotary_dim := cos.size(-1)) < x.size(-1):
+            rotated, kept = x.split([rotary_dim, x.size(-1) - rotary_dim], -1)
+            return torch.cat([self.apply(rotate, rotated, cos, sin), kept], -1)
         if self.pairs == "regrouped":
             x = rotary.regrouped(x)
         return rotate(x, cos, sin, interleaved=self.pairs == "neighbours")
 
 
 class _Plan(NamedTuple):
-    form: _Form
+    """How the kernel reproduces one rotary function."""
+
+    variant: _Variant
     precision: torch.dtype
     outputs: list[tuple[str, torch.dtype, bool]]  # each one's input, its dtype, and whether it is contiguous
-    is_sequence: bool
+    is_sequence: bool  # whether the function returns several tensors
 
 
 def in_every_model(post_init: Function) -> Function:
@@ -63,7 +70,7 @@ def in_every_model(post_init: Function) -> Function:
         if type(layer) not in seen:
             seen.add(type(layer))
             visit_class(layer)
-        # Some releases keep the function on each layer too, and pickle wants the one that its name now gives.
+        # Some releases keep the function on each layer too. pickle needs that to be the object that has its name.
         if inspect.isfunction(kept := vars(layer).get("rotary_fn")):
             current = getattr(sys.modules.get(kept.__module__), kept.__name__, None)
             if getattr(current, "__wrapped__", None) is kept:
@@ -82,6 +89,8 @@ def in_every_model(post_init: Function) -> Function:
 
 
 def _wrap_global(names: dict[str, Any], name: str) -> None:
+    """Wraps the global of this name if it is a function with ``cos`` and ``sin`` parameters."""
+
     def is_candidate(function: Any) -> bool:
         return layers.lacks(function, RULE) and {"cos", "sin"} <= inspect.signature(function).parameters.keys()
 
@@ -107,11 +116,11 @@ def _wrap(original: Function) -> Function:
         if reason := recognition.why_no_kernel(*tensors.values(), replaces=_REPLACED):
             return Stock(reason)
         if len(given) != len(args) + len(kwargs) or not {"cos", "sin"} < tensors.keys():
-            return Stock("it was not given its tables")
+            return Stock("it was not given cos, sin and an input")
 
         def recognise(trace: Trace) -> _Plan:
-            stand_ins = {name: trace.tensor(name) for name in tensors} | {name: Opaque(name) for name in unused}
-            trace.run(original, **{**given, **stand_ins})
+            proxies = {name: trace.tensor(name) for name in tensors} | {name: Opaque(name) for name in unused}
+            trace.run(original, **{**given, **proxies})
             return _recognise(trace, tensors)
 
         kinds = {name: (tensor.dim(), tensor.shape[-1:], tensor.dtype) for name, tensor in tensors.items()}
@@ -122,29 +131,30 @@ def _wrap(original: Function) -> Function:
 
 
 def _run(plan: _Plan, tensors: dict[str, Tensor]) -> Any:
-    cos, sin = (plan.form.table(tensors[name].to(plan.precision)) for name in ("cos", "sin"))
+    cos, sin = (plan.variant.table(tensors[name].to(plan.precision)) for name in ("cos", "sin"))
     for name, _, _ in plan.outputs:
         sizes = zip(cos.shape[:3], tensors[name].shape, strict=False)
         if cos.shape != sin.shape or any(size not in (1, full) for size, full in sizes):
-            return Stock("its tables do not match its input")
+            return Stock("its cos and sin do not match its input")
     rotate = partial(rotary.rotate, bound=rotary.bound_of(tensors["cos"], tensors["sin"]))
     outputs = []
     for name, dtype, is_contiguous in plan.outputs:
-        output = plan.form.apply(rotate, tensors[name].to(plan.precision), cos, sin).to(dtype)
+        output = plan.variant.apply(rotate, tensors[name].to(plan.precision), cos, sin).to(dtype)
         outputs.append(output.contiguous() if is_contiguous else output)
     return tuple(outputs) if plan.is_sequence else outputs[0]
 
 
 def _recognise(trace: Trace, tensors: dict[str, Tensor]) -> _Plan:
+    """Finds the variant that agrees with the trace on random inputs, or raises ``NotStandard``."""
     trace.require_only(_OPERATIONS, slices_channels=True)
-    turned = [name for name in tensors if name not in ("cos", "sin")]
-    if any(tensors[name].dim() != 4 for name in turned) or tensors["cos"].dim() not in (3, 4):
-        raise Unlike("its input has not 4 dimensions, or its tables not 3 or 4")
+    rotated = [name for name in tensors if name not in ("cos", "sin")]
+    if any(tensors[name].dim() != 4 for name in rotated) or tensors["cos"].dim() not in (3, 4):
+        raise NotStandard("its input is not 4-D, or its cos and sin are not 3-D or 4-D")
     # As many heads as tokens, so that either may come first.
     inputs = recognition.random_tensors(
         **{name: (2, *[5] * (tensor.dim() - 2), tensor.size(-1)) for name, tensor in tensors.items()}
     )
-    inputs.update({name: inputs[name].transpose(1, 2) for name in turned})
+    inputs.update({name: inputs[name].transpose(1, 2) for name in rotated})
     values = trace.evaluate({name: inputs[name].to(tensor.dtype) for name, tensor in tensors.items()})
     is_sequence = not isinstance(values[None], Tensor)
 
@@ -154,17 +164,17 @@ def _recognise(trace: Trace, tensors: dict[str, Tensor]) -> _Plan:
 
     axes = (1, 2) if tensors["cos"].dim() == 3 else (None,)
     for parts in product(axes, ("halves", "neighbours", "regrouped"), ("channel", "pair", "first half")):
-        form = _Form(*parts)
-        width = form.table(inputs["cos"]).size(-1)
+        variant = _Variant(*parts)
+        rotary_dim = variant.table(inputs["cos"]).size(-1)
 
-        def standard(given: dict[str, Tensor], form: _Form = form) -> list[Tensor]:
-            cos, sin = form.table(given["cos"]), form.table(given["sin"])
-            return [form.apply(rotary.by_formula, given[name], cos, sin) for name in turned]
+        def standard(given: dict[str, Tensor], variant: _Variant = variant) -> list[Tensor]:
+            cos, sin = variant.table(given["cos"]), variant.table(given["sin"])
+            return [variant.apply(rotary.by_formula, given[name], cos, sin) for name in rotated]
 
-        fits = width % 2 == 0 and all(0 < width <= inputs[name].size(-1) for name in turned)
+        fits = rotary_dim % 2 == 0 and all(0 < rotary_dim <= inputs[name].size(-1) for name in rotated)
         if fits and recognition.agree(traced, standard, inputs):
             dtypes = {value.dtype for value in values.values() if isinstance(value, Tensor)}
-            results = zip(turned, values[None] if is_sequence else [values[None]], strict=True)
+            results = zip(rotated, values[None] if is_sequence else [values[None]], strict=True)
             outputs = [(name, result.dtype, result.is_contiguous()) for name, result in results]
-            return _Plan(form, dtypes.pop() if len(dtypes) == 1 else torch.float32, outputs, is_sequence)
-    raise Unlike(recognition.DIFFERS)
+            return _Plan(variant, dtypes.pop() if len(dtypes) == 1 else torch.float32, outputs, is_sequence)
+    raise NotStandard(recognition.DIFFERS)

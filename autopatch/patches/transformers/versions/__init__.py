@@ -1,4 +1,4 @@
-"""What differs between releases of transformers. All code outside this package is written for the newest."""
+"""Handles what differs between releases of transformers. All code outside this package is written for the newest."""
 
 from __future__ import annotations
 
@@ -14,20 +14,23 @@ from autopatch.patches import context
 
 @cache
 def is_before(*release: int) -> bool:
+    """Says whether the imported transformers is older than a release, as in ``is_before(5, 1)``."""
     return Version(sys.modules["transformers"].__version__).release < release
 
 
 def sdpa_cuts_mask() -> bool:
-    """Whether ``sdpa_attention_forward`` takes a mask with more keys than there are, and drops the rest."""
+    """Says whether ``sdpa_attention_forward`` takes a mask with more columns than keys, and drops the extra ones."""
     return is_before(5)
 
 
 def sdpa_obeys_causal_flag() -> bool:
-    """Whether it passes ``is_causal=True`` on to torch even beside a mask, or for a single query."""
+    """Says whether ``sdpa_attention_forward`` passes ``is_causal=True`` on even with a mask, or for a single query."""
     return is_before(5)
 
 
 def refuse_to_split(original: Function) -> Function:
+    """Wraps ``post_init`` of a release that is too old for ``--cp``, so that building a model raises."""
+
     @wraps(original)
     def post_init(*args: Any, **kwargs: Any) -> Any:
         if "megatron.core" in sys.modules:  # it is Megatron's model that is split, and this one only lends weights

@@ -1,4 +1,4 @@
-"""The operations by which a layer makes attention weights from its scores, as long as they are the standard ones."""
+"""Records the operations by which a layer turns attention scores into weights, for as long as they are standard."""
 
 from __future__ import annotations
 
@@ -11,17 +11,19 @@ from autopatch.base.types import Function
 
 _OPERATIONS = {"truediv": "div", "iadd": "add_", "imul": "mul_", "idiv": "div_", "itruediv": "div_"}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_MASK = "mask"
+_MASK = "mask"  # in place of the arguments of the operation that adds the mask
 
 
 class Step(NamedTuple):
+    """A formula after one more operation."""
+
     formula: Formula
     mask: Tensor | None = None  # if the operation adds one
     is_in_place: bool = False
 
 
 class Formula(NamedTuple):
-    """``dropout(softmax(query @ key.T * scale + mask))``, with the layer's own order and casts in ``operations``."""
+    """Describes ``dropout(softmax(query @ key.T * scale + mask))``. ``operations`` has the layer's order and casts."""
 
     value_dtype: torch.dtype | None = None
     operations: tuple[tuple[Function, Any, dict[str, Any]], ...] = ()
@@ -31,13 +33,14 @@ class Formula(NamedTuple):
     has_softmax: bool = False
 
     def weights(self, query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
+        """Replays the operations, and returns the weights, [batch, num_heads, q_len, kv_len]."""
         result = torch.matmul(query, key.mT)
         for function, args, kwargs in self.operations:
             result = function(result, *((mask,) if args is _MASK else args), **kwargs)
         return result
 
     def then(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step | None:
-        """None if this operation on the scores leaves the standard formula."""
+        """Returns the formula with one more operation on the scores, or None if it would no longer be standard."""
         name = getattr(function, "__name__", "")
         name = name[2:-2] if name.startswith("__") else name
         name = _OPERATIONS.get(name, name)
@@ -64,7 +67,7 @@ class Formula(NamedTuple):
             return Step(self._replace(operations=operations, has_mask=True), other, is_in_place)
         if name in ("mul", "mul_", "div", "div_") and _is_positive_number(other):
             factor = float(other) if name.startswith("mul") else 1 / float(other)
-            # A mask's lowest value must stay finite and still hide its key, and any other value is a bias.
+            # After the mask, its lowest value must stay finite and still mask its key out, which limits the factor.
             if not self.has_mask or 2**-6 <= factor <= 1:
                 return Step(longer._replace(scale=self.scale * factor), None, is_in_place)
         return None

@@ -1,8 +1,8 @@
-"""Turns attention that a layer writes out by itself into a call of the attention interface's form.
+"""Turns attention that a layer computes in its own ``forward`` into a call like those of the attention interface.
 
-Older releases have many such layers. While one runs, the product of its queries and keys is deferred. If the layer then
-scales, masks, normalises and multiplies it by the values, that is one call. If it does anything else, it gets stock's
-tensor, and under ``--cp`` the probe refuses the layer.
+Older releases have many such layers. While one runs, ``query @ key.T`` is deferred. If the layer then scales, masks,
+softmaxes and multiplies it by the values, all that becomes one call. If it does anything else, it gets the real scores,
+and ``--cp`` does not split the layer.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ from autopatch.patches.transformers.fusing import layers, recognition
 from autopatch.patches.transformers.fusing.weights import Weights
 from autopatch.patches.transformers.versions.formula import Formula
 
-# From an attention function, and whether it is the model's eager one, to the function to call in its place.
+# Takes an attention function and whether it is the model's eager one, and returns the function to call in its place.
 Route = Callable[[Function, bool], Function]
-_PRODUCTS = ("matmul", "__matmul__")
+_MATMULS = ("matmul", "__matmul__")
 _ROUTES = "_autopatch_routes"
 _watching: ContextVar[bool] = ContextVar("autopatch_watching", default=False)
 
@@ -36,15 +36,19 @@ _watching: ContextVar[bool] = ContextVar("autopatch_watching", default=False)
 def by_formula(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, formula: Formula, cuts_mask: bool
 ) -> tuple[Tensor, Tensor]:
-    """The layer's own operations. ``cuts_mask`` says that it drops the mask's columns beyond its keys."""
+    """Computes attention by the layer's own operations. Returns [batch, seq, heads, head_dim] and the weights.
+
+    ``cuts_mask`` says that the layer drops the mask's columns beyond its keys.
+    """
     weights = formula.weights(query, key, mask[..., : key.size(2)] if cuts_mask else mask)
-    # The exchange between ranks sends all three in one dtype.
+    # Under --cp, the all-to-all has sent the query, key and value in one dtype.
     return torch.matmul(weights, value.to(formula.value_dtype)).transpose(1, 2), weights
 
 
 def by_sdpa(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, cuts_mask: bool, **given: Any
 ) -> tuple[Tensor, None]:
+    """Computes attention by the layer's own call of SDPA. Returns [batch, seq, heads, head_dim] and no weights."""
     mask = mask[..., : key.size(2)] if cuts_mask else mask
     keywords = {"scale": given["scaling"], "enable_gqa": given["enable_gqa"]}
     output = F.scaled_dot_product_attention(query, key, value, mask, given["dropout"], given["is_causal"], **keywords)
@@ -52,8 +56,11 @@ def by_sdpa(
 
 
 def watch(cls: type[nn.Module], rule: str, route: Route) -> None:
-    """All rules share one wrap of ``forward``, in which the first one's route is innermost."""
-    if "attention_mask" not in inspect.signature(cls.forward).parameters:  # a router has a softmax too
+    """Wraps the class's ``forward``, so that the attention which it computes goes through ``route``.
+
+    All rules share one wrapper, in which the first rule's route is innermost.
+    """
+    if "attention_mask" not in inspect.signature(cls.forward).parameters:  # an MoE router has a softmax too
         return
     if not hasattr(cls.forward, _ROUTES):
         layers.wrap_method(cls, "forward", rule, partial(_wrap, rule))
@@ -72,11 +79,11 @@ def _wrap(rule: str, original: Function) -> Function:
             return original(self, *args, **kwargs)
         token = _watching.set(True)
         try:
-            with _Watching(self, routes) as watching:
+            with _AttentionFinder(self, routes) as finder:
                 output = original(self, *args, **kwargs)
         finally:
             _watching.reset(token)
-        return watching.finished(output)
+        return finder.finished(output)
 
     wrapper = layers.looking_like(original, forward, rule)
     setattr(wrapper, _ROUTES, routes)
@@ -84,7 +91,7 @@ def _wrap(rule: str, original: Function) -> Function:
 
 
 class _Scores(Weights):
-    """The product of queries and keys, after the operations of ``formula``."""
+    """The deferred ``query @ key.T``, after the operations of ``formula``."""
 
     query: Tensor
     key: Tensor
@@ -100,17 +107,19 @@ class _Scores(Weights):
         return scores
 
 
-class _Watching(TorchFunctionMode):  # type: ignore[misc]
+class _AttentionFinder(TorchFunctionMode):
+    """Intercepts the torch calls of one ``forward`` of a layer, to find its attention."""
+
     def __init__(self, layer: nn.Module, routes: dict[str, Route]) -> None:
         super().__init__()
         self._layer, self._routes = layer, routes
-        self._cut_masks: dict[int, tuple[Tensor, Tensor, int]] = {}  # a slice, its whole and its end, by the slice's id
-        self._weights: dict[int, tuple[_Scores, Tensor | None]] = {}
-        self._all: list[_Scores] = []
+        self._cut_masks: dict[int, tuple[Tensor, Tensor, int]] = {}  # id(slice) -> (slice, whole mask, its stop)
+        self._weights: dict[int, tuple[_Scores, Tensor | None]] = {}  # id(scores) -> (scores, weights)
+        self._all_scores: list[_Scores] = []
 
     def finished(self, output: Any) -> Any:
-        """Puts the weights that the attention function gave, which may be None, in place of the layer's."""
-        if any(scores.was_read for scores in self._all):
+        """Returns the layer's output, with the attention function's weights (or None) in place of deferred scores."""
+        if any(scores.was_read for scores in self._all_scores):
             outcomes.count_layer(next(iter(self._routes)), type(self._layer).__name__, "it does more to its scores")
         if type(output) is not tuple:
             return output
@@ -120,22 +129,23 @@ class _Watching(TorchFunctionMode):  # type: ignore[misc]
         name, kwargs, result = getattr(function, "__name__", ""), kwargs or {}, None
         first: Any = args[0] if args else None
         if isinstance(first, _Scores) and not first.was_read and first.is_current():
-            is_product = name in _PRODUCTS and not kwargs
-            result = self._product(first, args[1]) if is_product else self._step(first, function, args[1:], kwargs)
-        elif name in _PRODUCTS and not kwargs and _are_heads(*args) and first.size(3) == args[1].size(2):
+            is_matmul = name in _MATMULS and not kwargs
+            result = self._times_values(first, args[1]) if is_matmul else self._step(first, function, args[1:], kwargs)
+        elif name in _MATMULS and not kwargs and _are_heads(*args) and first.size(3) == args[1].size(2):
             result = self._kept(_Scores.after(Formula(), first, args[1].mT, None))
         elif name == "scaled_dot_product_attention":
             result = self._sdpa(*args, **kwargs)
-        elif name == "__getitem__" and (end := _last_key(*args)) is not None:
+        elif name == "__getitem__" and (end := _slice_stop(*args)) is not None:
             result = function(*args)
             self._cut_masks[id(result)] = result, first, end
         return function(*args, **kwargs) if result is None else result
 
     def _kept(self, scores: _Scores) -> _Scores:
-        self._all.append(scores)
+        self._all_scores.append(scores)
         return scores
 
     def _step(self, scores: _Scores, function: Function, args: Any, kwargs: dict[str, Any]) -> _Scores | None:
+        """Defers one more operation on the scores, or returns None if it is not part of standard attention."""
         step = scores.formula.then(function, args, kwargs)
         if step is None:
             return None
@@ -145,7 +155,8 @@ class _Watching(TorchFunctionMode):  # type: ignore[misc]
         scores.__dict__.update(vars(result), _family=scores._family)
         return scores
 
-    def _product(self, scores: _Scores, value: Any) -> Tensor | None:
+    def _times_values(self, scores: _Scores, value: Any) -> Tensor | None:
+        """Computes ``scores @ value`` as one call of attention, or returns None if it is not standard attention."""
         if not scores.formula.has_softmax or not _are_heads(scores.query, value):
             return None
         if value.shape[:3] != scores.key.shape[:3]:
@@ -187,14 +198,14 @@ class _Watching(TorchFunctionMode):  # type: ignore[misc]
 
 
 def _are_heads(query: Any, other: Any) -> bool:
-    """Whether both are [batch, heads, ...], with a head of ``other`` for each of the query's, or one for all."""
+    """Says whether both are 4-D [batch, heads, ...], and ``other`` has as many heads as ``query``, or one."""
     if recognition.why_no_kernel(query, other) or not query.dim() == other.dim() == 4:
         return False
     return len(query) == len(other) and other.size(1) in (1, query.size(1))
 
 
-def _last_key(mask: Tensor, index: Any) -> int | None:
-    """The n of ``mask[:, :, :, :n]``."""
+def _slice_stop(mask: Tensor, index: Any) -> int | None:
+    """Returns n if the index is ``mask[:, :, :, :n]``, or else None."""
     if type(index) is not tuple or len(index) != 4 or any(type(part) is not slice for part in index):
         return None
     end = index[3].stop

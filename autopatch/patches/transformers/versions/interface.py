@@ -22,6 +22,7 @@ from autopatch.patches.transformers.versions.inline import Route
 
 
 def in_registry(getitem: Function, rule: str, route: Route) -> Function:
+    """Wraps ``AttentionInterface.__getitem__``, so that each function that it returns goes through ``route``."""
     _skip_if_disabled(rule)
 
     @wraps(getitem)
@@ -32,6 +33,7 @@ def in_registry(getitem: Function, rule: str, route: Route) -> Function:
 
 
 def in_every_model(post_init: Function, rule: str, route: Route) -> Function:
+    """Wraps ``post_init``, so that eager functions and attention inside a ``forward`` go through ``route``."""
     _skip_if_disabled(rule)
 
     def visit(layer: nn.Module) -> None:
@@ -51,13 +53,13 @@ def in_every_model(post_init: Function, rule: str, route: Route) -> Function:
 
 
 def _skip_if_disabled(rule: str) -> None:
-    """One name turns attention off on every release, and it is the one that reports and warnings give."""
+    """Skips this patch if the main attention rule is off, so that one name turns attention off on every release."""
     if reason := context.why_off(rule):
         context.skip(f'it is a part of "{rule}", which is {reason}')
 
 
 def _attention_forward(cls: type[nn.Module]) -> Any:
-    """None for a whole model, and for torch's own layers."""
+    """Returns the class's unwrapped ``forward``, or None for a whole model and for torch's own layers."""
     forward = inspect.unwrap(cls.forward)
     is_own = inspect.isfunction(forward) and not (forward.__module__ or "").startswith("torch.")
     return forward if is_own and not hasattr(cls, "post_init") else None

@@ -1,4 +1,7 @@
-"""The keywords of a mask builder. Before transformers 5.4 they give the queries as a tensor, ``cache_position``."""
+"""Reads a "request", the keyword arguments of one of transformers' mask builders, on any release.
+
+Before transformers 5.4 they give the queries as a tensor, ``cache_position``, and not as a length and an offset.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ def device(request: Request) -> Any:
 
 
 def starts_at_zero(request: Request) -> bool:
-    """Whether the queries and the keys are both numbered 0, 1, 2 and so on."""
+    """Says whether the positions of the queries and of the keys both run 0, 1, 2 and so on."""
     offsets = [request.get(name, 0) for name in ("q_offset", "kv_offset")]
     if any(type(offset) is not int or offset for offset in offsets):
         return False
@@ -36,7 +39,7 @@ def starts_at_zero(request: Request) -> bool:
 
 
 def for_queries(request: Request, start: int, count: int) -> Request:
-    """The request for some rows of a mask whose queries start at zero."""
+    """Returns the request for ``count`` rows from row ``start``, of a mask whose queries start at zero."""
     positions = _positions(request)
     if positions is None:
         return {**request, "q_offset": start, "q_length": count}

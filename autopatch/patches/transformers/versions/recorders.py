@@ -1,4 +1,4 @@
-"""Where transformers keeps what it records from inside layers for a model's output."""
+"""Finds where transformers keeps what it records from inside layers for a model's output, such as router logits."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from autopatch.patches.transformers import versions
 
 
 def records(layer: nn.Module) -> list[dict[str, Any]]:
-    """The dicts that a call of this layer may add to. Each maps the name of an output to a list or a tuple."""
+    """Returns the dicts that a call of this layer may add to. Each maps an output's name to a list or a tuple."""
     if not versions.is_before(5, 2):
         return [collector] if (collector := _active_collector().get()) else []
     found = {id(record): record for part in layer.modules() for record in _held_by(vars(part).get("forward"))}
@@ -25,7 +25,10 @@ def _active_collector() -> Any:
 
 
 def _held_by(forward: Any) -> Iterator[dict[str, Any]]:
-    """Before 5.2, ``check_model_inputs`` gives a recorded module a ``forward`` with the dict in its closure."""
+    """Yields the dicts in the closures of a ``forward`` and of what it wraps.
+
+    Before 5.2, ``check_model_inputs`` gives each recorded module such a ``forward``.
+    """
     while forward is not None:
         names = getattr(getattr(forward, "__code__", None), "co_freevars", ())
         if "collected_outputs" in names:
