@@ -1,4 +1,4 @@
-"""transformers' own SDPA mask builder, with broadcasting where it would call ``vmap``."""
+"""Runs transformers' own SDPA mask builder with broadcasting where it would call ``vmap``."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def without_vmap(original: Function) -> Function:
 
     @wraps(original)
     def sdpa_mask(*args: Any, **kwargs: Any) -> Any:
-        # The same code with two names bound anew: its shortcuts and padding differ from version to version.
+        # Reuse the builder's code with two globals rebound, as its shortcuts and padding differ between versions.
         names = {**stock.__globals__, expander: _broadcast, "TransformGetItemToIndex": nullcontext}
         builder = types.FunctionType(stock.__code__, names, None, stock.__defaults__, stock.__closure__)
         builder.__kwdefaults__ = stock.__kwdefaults__
@@ -35,7 +35,7 @@ def without_vmap(original: Function) -> Function:
 
 def _broadcast(mask_function: Function, bh_indices: bool = True) -> Function:
     def expanded(*ranges: Any) -> Any:
-        """Of sequences, heads, queries and keys. Before torch 2.6 the first two are None."""
+        """Builds the mask from the batch, head, query and key indices. Before torch 2.6 the first two are None."""
         shape = [len(values) for values in ranges if values is not None]
         indices = [
             None if values is None else values.reshape(-1, *[1] * (3 - axis)) for axis, values in enumerate(ranges)
@@ -49,7 +49,7 @@ def _broadcast(mask_function: Function, bh_indices: bool = True) -> Function:
 
 
 def _is_stock(function: Any) -> bool:
-    """Whether it is made only of the patterns in transformers' own module, which all broadcast."""
+    """Says whether a mask function is made only of those in ``transformers.masking_utils``, which all broadcast."""
     if getattr(function, "__module__", None) != "transformers.masking_utils":
         return False
     held = [cell.cell_contents for cell in function.__closure__ or ()]
@@ -58,7 +58,10 @@ def _is_stock(function: Any) -> bool:
 
 
 def _check(mask_function: Function, ranges: tuple[Any, ...], mask: Any) -> None:
-    """A function that was written for one position at a time may reduce over all of them. Tries a few alone."""
+    """Raises if the mask differs from what its function gives for a few single positions.
+
+    A function that was written for one position at a time may reduce over all of them when it is broadcast.
+    """
     *_, queries, keys = mask.shape
     places = [(query * (queries - 1) // 3, key * (keys - 1) // 3) for query in range(4) for key in range(4)]
     alone, together = [], []

@@ -1,4 +1,4 @@
-"""What transformers calls for ``flash_attention_2`` on an NPU, served by the attention kernel.
+"""Implements, with the attention kernel, the functions that transformers calls for ``flash_attention_2`` on an NPU.
 
 transformers reads these signatures, and silently leaves out a window or sinks that they do not name. The last query
 lines up with the last key, as in flash-attn.
@@ -29,7 +29,7 @@ def padded(
     s_aux: Tensor | None = None,
     **_unused: Any,
 ) -> Tensor:
-    """The tensors are [batch, tokens, heads, head_dim]."""
+    """Stands in for ``flash_attn_func``. The inputs and the output are [batch, seq, heads, head_dim]."""
     options = _options(q, dropout_p, softmax_scale, causal, window_size, softcap, s_aux)
     return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), options).transpose(1, 2).contiguous()
 
@@ -50,7 +50,7 @@ def packed(
     s_aux: Tensor | None = None,
     **_unused: Any,
 ) -> Tensor:
-    """The tensors are [tokens, heads, head_dim]."""
+    """Stands in for ``flash_attn_varlen_func``. The inputs and the output are [total_tokens, heads, head_dim]."""
     options = _options(q, dropout_p, softmax_scale, causal, window_size, softcap, s_aux)
     return attend_packed(q, k, v, _packing(cu_seqlens_q), _packing(cu_seqlens_k), options)
 

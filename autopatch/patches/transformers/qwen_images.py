@@ -1,7 +1,7 @@
-"""Qwen2-VL's image processor, which Qwen3-VL shares: the same patches, in fewer passes and dimensions.
+"""Speeds up Qwen2-VL's image processor, which Qwen3-VL shares: the same image patches, in fewer passes and dimensions.
 
-Stock converts a whole image to float, and then copies that three times or more. Here the bytes are put in patch order
-first, and each band of patches is converted while it is in the cache and written to its final place.
+transformers converts a whole image to float, and then copies that three times or more. Here the bytes are put in patch
+order first. Each band (a run of patches that fits the CPU's cache) is then converted and written to its final place.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 import sys
 from functools import wraps
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -21,12 +21,12 @@ from autopatch.base import outcomes
 from autopatch.base.types import Function
 
 _RULE = "compat-data.qwen-images"
-_BAND = 2**17  # numbers
+_BAND_SIZE = 2**17  # elements in one band
 _NORMALIZING = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 
 
 def by_bands(original: Function) -> Function:
-    signature, home = inspect.signature(original), sys.modules[original.__module__]
+    signature, source_module = inspect.signature(original), sys.modules[original.__module__]
 
     @wraps(original)
     def _preprocess(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +35,7 @@ def by_bands(original: Function) -> Function:
         outcomes.count_layer(_RULE, type(self).__name__, cause)
         if cause:
             return original(self, *args, **kwargs)
-        images = [_resized(self, home, image[None], options)[0] for image in options["images"]]
+        images = [_resized(self, source_module, image[None], options)[0] for image in options["images"]]
         grids = [[1, *(side // options["patch_size"] for side in image.shape[1:])] for image in images]
         data = {"pixel_values": _patches(self, images, options), "image_grid_thw": torch.tensor(grids)}
         return BatchFeature(data=data, tensor_type=options["return_tensors"])
@@ -44,6 +44,7 @@ def by_bands(original: Function) -> Function:
 
 
 def _why_stock(processor: Any, options: dict[str, Any]) -> str:
+    """Returns the reason that transformers' own code must process these images, or ""."""
     images, factor = options["images"], options["patch_size"] * options["merge_size"]
     for name in ("patchify", "rescale_and_normalize", "normalize", "rescale"):
         if hasattr(processor, name) and not getattr(processor, name).__module__.startswith("transformers."):
@@ -51,29 +52,32 @@ def _why_stock(processor: Any, options: dict[str, Any]) -> str:
     if not images or any(image.dim() != 3 for image in images):
         return "no images, or a video"
     if len({(image.dtype, image.device, image.shape[0]) for image in images}) > 1:
-        return "images of unlike dtypes, devices or channels"
+        return "images of different dtypes, devices or channel counts"
     if not options["do_resize"] and any(side % factor for image in images for side in image.shape[1:]):
         return "a size that patches do not fill"
     return ""
 
 
-def _resized(processor: Any, home: Any, batch: Tensor, options: dict[str, Any]) -> Tensor:
+def _resized(processor: Any, source_module: Any, batch: Tensor, options: dict[str, Any]) -> Tensor:
     size, factor = options["size"], options["patch_size"] * options["merge_size"]
     if not options["do_resize"]:
         return batch
-    if "resize" in vars(getattr(home, "Qwen2VLImageProcessor", object)):  # it finds the size itself
-        return processor.resize(images=batch, size=size, resample=options["resample"], factor=factor)
-    height, width = home.smart_resize(*batch.shape[-2:], factor, size["shortest_edge"], size["longest_edge"])
+    if "resize" in vars(getattr(source_module, "Qwen2VLImageProcessor", object)):  # it finds the size itself
+        return cast(Tensor, processor.resize(images=batch, size=size, resample=options["resample"], factor=factor))
+    height, width = source_module.smart_resize(*batch.shape[-2:], factor, size["shortest_edge"], size["longest_edge"])
     method = {name: options[name] for name in ("interpolation", "resample") if name in options}
-    return processor.resize(image=batch, size=SizeDict(height=height, width=width), **method)
+    return cast(Tensor, processor.resize(image=batch, size=SizeDict(height=height, width=width), **method))
 
 
 def _patches(processor: Any, images: list[Tensor], options: dict[str, Any]) -> Tensor:
+    """Returns the normalised ``pixel_values`` of all images, [patches, channels * frames * patch_size**2]."""
     patch, merge, frames = options["patch_size"], options["merge_size"], options["temporal_patch_size"]
     count, output, done = sum(image[0].numel() for image in images) // patch**2, None, 0
     for image in images:
         ordered = _in_patch_order(image, patch, merge)
-        for band in ordered.split(max(1, _BAND // ordered[0].numel()) if image.device.type == "cpu" else len(ordered)):
+        for band in ordered.split(
+            max(1, _BAND_SIZE // ordered[0].numel()) if image.device.type == "cpu" else len(ordered)
+        ):
             values = processor.rescale_and_normalize(band, *(options[name] for name in _NORMALIZING))
             if output is None:
                 output = _empty(values, (count, values.shape[1], frames, patch * patch))
@@ -84,7 +88,7 @@ def _patches(processor: Any, images: list[Tensor], options: dict[str, Any]) -> T
 
 
 def _in_patch_order(image: Tensor, patch: int, merge: int) -> Tensor:
-    """[patches, channels, 1, pixels], with the patches of each merged block together."""
+    """Reorders [channels, height, width] to [patches, channels, 1, patch**2], with each merged block's together."""
     channels, _, width = image.shape
     blocks, shape = (channels, -1, merge, patch, width // (patch * merge), merge), (-1, channels, 1, patch * patch)
     if not _suits_numpy(image, torch.uint8):
@@ -94,7 +98,10 @@ def _in_patch_order(image: Tensor, patch: int, merge: int) -> Tensor:
 
 
 def _empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """NumPy asks Linux for huge pages. With small ones, the page faults cost more than all the arithmetic."""
+    """Allocates a tensor, through NumPy where possible.
+
+    NumPy asks Linux for huge pages. With small ones, the page faults cost more than all the arithmetic.
+    """
     return torch.from_numpy(np.empty(shape, np.float32)) if _suits_numpy(like, torch.float32) else like.new_empty(shape)
 
 

@@ -1,4 +1,4 @@
-"""Whisper's features without ``torch.stft``."""
+"""Computes Whisper's log-mel features with NumPy, without ``torch.stft``."""
 
 from __future__ import annotations
 
