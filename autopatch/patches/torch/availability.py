@@ -1,4 +1,4 @@
-"""Questions about CUDA, to which the script and the libraries get different answers (see ``callers``)."""
+"""Answers queries such as ``torch.cuda.is_available()``: the script is told that it has CUDA, and libraries are not."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autopatch.base.types import Function
+from autopatch.base.types import Device, Function
 from autopatch.patches import context
 from autopatch.patches.torch import callers, properties, runtime
 from autopatch.patches.torch.cpu import sides
@@ -37,7 +37,8 @@ def device_count(original: Function) -> Function:
 
 
 def hardware(original: Function) -> Function:
-    called_by_script, ask, name = callers.script_test(), runtime.forward(original), original.__name__
+    """Wraps ``get_device_name``, ``get_device_properties`` or ``get_device_capability`` to describe the device."""
+    called_by_script, query_device, name = callers.script_test(), runtime.forward(original), original.__name__
 
     @wraps(original)
     def describe(*args: Any, **kwargs: Any) -> Any:
@@ -45,19 +46,20 @@ def hardware(original: Function) -> Function:
             return original(*args, **kwargs)
         if name == "get_device_capability":
             return _capability()
-        answer = ask(*args, **kwargs)
+        answer = query_device(*args, **kwargs)
         return properties.complete(answer, _capability()) if name == "get_device_properties" else answer
 
     return describe
 
 
 def _capability() -> tuple[int, int]:
-    """torch_npu has one only if the user gives it in a variable."""
+    """Returns the compute capability to report: 8.0, unless ``TORCH_NPU_DEVICE_CAPABILITY`` sets one on an NPU."""
     is_given = os.environ.get("TORCH_NPU_DEVICE_CAPABILITY") and context.device() == "npu"
-    return (is_given and torch.npu.get_device_capability()) or properties.CAPABILITY
+    return (is_given and torch.npu.get_device_capability()) or properties.CAPABILITY  # type: ignore[attr-defined]
 
 
-def _is_on(target: str, tensor: torch.Tensor) -> bool:
+def _is_on(target: Device, tensor: torch.Tensor) -> bool:
+    """Says whether the tensor would be on the GPU if the script ran on CUDA."""
     return bool(tensor.device.type == target) and not (target == "cpu" and sides.is_on_host(tensor))
 
 
@@ -71,6 +73,7 @@ def is_cuda(original: Function) -> Function:
 
 
 def tensor_type(original: Function) -> Function:
+    """Wraps ``Tensor.type`` to take and return names such as "torch.cuda.FloatTensor"."""
     called_by_script, target = callers.script_test(), context.device()
     prefix = tensor_type_prefix(target)
 
@@ -105,7 +108,7 @@ def is_pinned(original: Function) -> Function:
         # Megatron records the answer in a checkpoint's metadata, and torch checks it against its own.
         if not called_by_script() or callers.calling_module().startswith("megatron."):
             return False
-        return sides.of(self) in (sides.Side.PINNED, None)  # a loader's batch has no side
+        return sides.of(self) in (sides.Side.PINNED, None)  # a DataLoader's batch is unmarked
 
     return pinned
 

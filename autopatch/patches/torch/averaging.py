@@ -1,4 +1,4 @@
-"""Which gradients a data-parallel wrapper is sure to average over a group, before anything can read them."""
+"""Finds the gradients that DDP, FSDP2 or ZeRO-3 will average, so that context parallelism need not average them too."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LINEAR_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
 @dataclass
 class _Reducer:
     parameters: list[Tensor]  # those that were trainable when the model was wrapped
-    is_armed: bool = False  # it averages in the first backward after a forward pass outside no_sync
+    will_average: bool = False  # DDP averages in the first backward after a forward pass outside no_sync
 
 
 _reducers: WeakKeyDictionary[DistributedDataParallel, _Reducer] = WeakKeyDictionary()
@@ -29,6 +29,8 @@ _fsdp_ranks = WeakTensorKeyDictionary()
 
 
 def note_ddp(original: Function) -> Function:
+    """Records which parameters a ``DistributedDataParallel`` reduces."""
+
     @wraps(original)
     def _build_parameters_for_reducer(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
@@ -39,6 +41,8 @@ def note_ddp(original: Function) -> Function:
 
 
 def note_fsdp(original: Function) -> Function:
+    """Records the ranks over which FSDP2 reduces each unsharded parameter."""
+
     @wraps(original)
     def init_unsharded_param(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
@@ -54,43 +58,48 @@ def _has_hooks(leaf: Tensor) -> bool:
 
 
 class Wrappers:
-    """Those around one call of a model."""
+    """Says, for one forward pass, which gradients DDP, FSDP2 or ZeRO-3 will average over all ranks of ``group``."""
 
-    def __init__(self, group: Any) -> None:
-        self._peers = frozenset(dist.get_process_group_ranks(group))
-        self._left: set[int] = set()
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group_ranks = frozenset(dist.get_process_group_ranks(group))
+        self._left_to_ddp: set[int] = set()
         self._reducer = None
         ddp = DistributedDataParallel._get_active_ddp_module()
-        self.has_ddp = ddp is not None and self._peers <= set(dist.get_process_group_ranks(ddp.process_group))
+        self.has_ddp = ddp is not None and self._group_ranks <= set(dist.get_process_group_ranks(ddp.process_group))
         if self.has_ddp and torch.is_grad_enabled() and (reducer := _reducers.get(ddp)):
             is_linear = all(getattr(hook, "__module__", "") == _LINEAR_HOOKS for hook, _ in ddp._comm_hooks)
-            self._reducer, reducer.is_armed = reducer, is_linear and ddp.require_backward_grad_sync
+            self._reducer, reducer.will_average = reducer, is_linear and ddp.require_backward_grad_sync
 
     def reservations(self) -> list[int] | None:
-        """As backward starts: the places of the parameters that must not be left to DDP. None stands for all."""
+        """Returns the indices of the parameters whose gradients cannot wait for DDP's average, or None for all.
+
+        Call it as backward starts. A parameter with a hook cannot wait, as the hook would see a partial gradient.
+        """
         reducer = self._reducer
-        # A checkpoint is valid unless the gradients were asked for by autograd.grad or by inputs=.
-        if reducer is None or not reducer.is_armed or not torch.autograd._is_checkpoint_valid():
+        # _is_checkpoint_valid() is false under autograd.grad() and backward(inputs=...), which bypass DDP.
+        if reducer is None or not reducer.will_average or not torch.autograd._is_checkpoint_valid():
             return None
         return [index for index, parameter in enumerate(reducer.parameters) if _has_hooks(parameter)]
 
-    def start_backward(self, of_each_rank: list[list[int] | None]) -> None:
+    def start_backward(self, reservations: list[list[int] | None]) -> None:
+        """Leaves to DDP, for this backward pass, each parameter that is in no rank's ``reservations()``."""
         if (reducer := self._reducer) is None:
             return
-        self._left = set()
-        if None not in of_each_rank:
-            reserved = {index for indices in of_each_rank for index in indices or ()}
-            self._left = {id(x) for index, x in enumerate(reducer.parameters) if index not in reserved}
+        self._left_to_ddp = set()
+        if None not in reservations:
+            reserved = {index for indices in reservations for index in indices or ()}
+            self._left_to_ddp = {id(x) for index, x in enumerate(reducer.parameters) if index not in reserved}
 
         def finish() -> None:
-            self._left, reducer.is_armed = set(), False
+            self._left_to_ddp, reducer.will_average = set(), False
 
         torch.autograd.Variable._execution_engine.queue_callback(finish)
 
     def is_left(self, leaf: Tensor) -> bool:
-        if id(leaf) in self._left:
+        """Says whether this leaf's gradient can be left to a wrapper, which will average it over the group."""
+        if id(leaf) in self._left_to_ddp:
             return True
-        # A script never holds the whole parameters that FSDP2 and ZeRO-3 compute with.
+        # FSDP2 and ZeRO-3 compute with gathered parameters that a script never holds, so it cannot hook them.
         if hasattr(leaf, "ds_process_group"):
-            return self._peers <= set(dist.get_process_group_ranks(leaf.ds_process_group or dist.group.WORLD))
-        return bool(self._peers <= _fsdp_ranks.get(leaf, frozenset()))
+            return self._group_ranks <= set(dist.get_process_group_ranks(leaf.ds_process_group or dist.group.WORLD))
+        return bool(self._group_ranks <= _fsdp_ranks.get(leaf, frozenset()))

@@ -1,7 +1,7 @@
-"""Tells the script from the libraries.
+"""Tells whether a patched function was called by the user's script or by a library.
 
-A script that asks whether CUDA is there wants to know if it can train, and hears yes. A library asks
-in order to choose a CUDA-only kernel, and hears no.
+A script that asks whether CUDA is available wants to know if it can train, and is told yes. A library asks in order to
+choose a CUDA-only kernel, and is told no.
 """
 
 from __future__ import annotations
@@ -17,21 +17,21 @@ from autopatch.base import layout
 from autopatch.base.compiling import at_trace_time
 from autopatch.patches import context
 
-_OURS = layout.PACKAGE + os.sep
-# Libraries even when they run from a source checkout.
+_AUTOPATCH_DIR = layout.PACKAGE + os.sep
+# These count as libraries even when they run from a source checkout.
 _LIBRARIES = {
     "torch", "torch_npu", "torchvision", "torchaudio", "torchao", "triton", "transformers", "accelerate",
     "datasets", "diffusers", "peft", "trl", "deepspeed", "bitsandbytes", "safetensors", "transformers_modules",
 }  # fmt: skip
 # Megatron has no path for any other device: like a script, it asserts that its tensors are CUDA's.
 _WRITTEN_FOR_CUDA = {"megatron"}
-# Where torch.compile calls a function on behalf of the code that it is tracing.
+# The frames in which torch.compile calls a function on behalf of the code that it is tracing.
 _COMPILER_CALLS = ("call_function", "invoke_and_store_as_constant")
 
 
-def _outside(frame: FrameType | None) -> tuple[CodeType | None, dict[str, Any]]:
-    """The code and the globals of the nearest caller that is not ours."""
-    while frame is not None and frame.f_code.co_filename.startswith(_OURS):
+def _first_outside_caller(frame: FrameType | None) -> tuple[CodeType | None, dict[str, Any]]:
+    """Returns the code and the globals of the nearest caller outside autopatch."""
+    while frame is not None and frame.f_code.co_filename.startswith(_AUTOPATCH_DIR):
         frame = frame.f_back
     if frame is None:
         return None, {}
@@ -41,15 +41,16 @@ def _outside(frame: FrameType | None) -> tuple[CodeType | None, dict[str, Any]]:
 
 
 def traced_code(tracer: Any) -> tuple[CodeType | None, dict[str, Any]]:
-    """The same, among the frames that torch.compile is simulating."""
-    while tracer.f_code.co_filename.startswith(_OURS) and getattr(tracer, "parent", None) is not None:
+    """Returns the code and the globals of the nearest frame outside autopatch that torch.compile is tracing."""
+    while tracer.f_code.co_filename.startswith(_AUTOPATCH_DIR) and getattr(tracer, "parent", None) is not None:
         tracer = tracer.parent
     return tracer.f_code, tracer.f_globals
 
 
-@at_trace_time  # torch.compile cannot trace a look at the stack
+@at_trace_time  # torch.compile cannot trace stack inspection
 def calling_module() -> str:
-    return str(_outside(sys._getframe())[1].get("__name__"))
+    """Returns the module name of the nearest caller outside autopatch."""
+    return str(_first_outside_caller(sys._getframe())[1].get("__name__"))
 
 
 def is_torch(module: str) -> bool:
@@ -57,28 +58,30 @@ def is_torch(module: str) -> bool:
 
 
 class Audience:
-    """Who is told that the chosen device is CUDA."""
+    """The code that is told that the chosen device is CUDA: the script, Megatron and ``cuda_visible_to``'s packages."""
 
     def __init__(self) -> None:
-        self._named = _WRITTEN_FOR_CUDA | set(str(context.setting("cuda_visible_to")).replace(",", " ").split())
-        self._verdicts: dict[str, bool] = {}
+        self._listed_packages = _WRITTEN_FOR_CUDA | set(
+            str(context.setting("cuda_visible_to")).replace(",", " ").split()
+        )
+        self._by_file: dict[str, bool] = {}
 
-    def includes(self, code: CodeType | None, names: dict[str, Any]) -> bool:
+    def includes(self, code: CodeType | None, module_globals: dict[str, Any]) -> bool:
         if code is None:
             return False
-        verdict = self._verdicts.get(code.co_filename)
-        if verdict is None:
-            verdict = self._verdicts[code.co_filename] = self._judge(code.co_filename, names)
-        return verdict
+        is_script = self._by_file.get(code.co_filename)
+        if is_script is None:
+            is_script = self._by_file[code.co_filename] = self._is_script(code.co_filename, module_globals)
+        return is_script
 
-    def _judge(self, file: str, names: dict[str, Any]) -> bool:
-        module = str(names.get("__name__"))
+    def _is_script(self, file: str, module_globals: dict[str, Any]) -> bool:
+        module = str(module_globals.get("__name__"))
         main = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "")
         package = (main if module == "__main__" and main else module).partition(".")[0]
-        if package in self._named:
+        if package in self._listed_packages:
             return True
         # A package that pip is building asks in order to compile its CUDA extensions.
-        if package in _LIBRARIES or os.path.basename(str(names.get("__file__"))) == "setup.py":
+        if package in _LIBRARIES or os.path.basename(str(module_globals.get("__file__"))) == "setup.py":
             return False
         if package in ("__main__", "__mp_main__", main.partition(".")[0]):
             return True
@@ -88,11 +91,11 @@ class Audience:
 
 
 def script_test() -> Callable[[], bool]:
-    """A function that tells whether the patch that calls it was called by the script."""
+    """Returns a function that a patch calls to learn whether its own caller is the script, and not a library."""
     audience = Audience()
 
     @at_trace_time
     def called_by_script() -> bool:
-        return audience.includes(*_outside(sys._getframe(1)))
+        return audience.includes(*_first_outside_caller(sys._getframe(1)))
 
     return called_by_script

@@ -1,12 +1,12 @@
-"""Collectives on the dtypes and reductions that NCCL has and HCCL or gloo lacks.
+"""Emulates the dtypes and reductions of collectives that NCCL has and HCCL or gloo lacks.
 
-These wrap the methods of ``ProcessGroup``, through which all of ``torch.distributed``'s functions go.
+The patches wrap the methods of ``ProcessGroup``, through which all of ``torch.distributed``'s functions go.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from typing import Any, NamedTuple
 
@@ -17,48 +17,49 @@ from torch import Tensor
 from autopatch.base.types import Function
 from autopatch.patches import context
 
-_INTEGER_OF_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_REDUCED = {*_INTEGER_OF_WIDTH.values(), torch.float16, torch.bfloat16, torch.float32}
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_IN_HCCL = {*_INTEGER_OF_SIZE.values(), torch.float16, torch.bfloat16, torch.float32}
 # torch_npu reduces these as int32, but not in a reduce-scatter.
 _WIDENED = {torch.bool, torch.uint8}
-_IN_GLOO = _REDUCED - {torch.int16} | _WIDENED | {torch.float64}
+_IN_GLOO = _IN_HCCL - {torch.int16} | _WIDENED | {torch.float64}
 _GLOO_IS_RECENT = torch.__version__ >= "2.9"  # before, it has no AVG, and a reduce-scatter only sums one tensor
-_COMBINE = {
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "SUM": torch.add, "AVG": torch.add, "PREMUL_SUM": torch.add, "PRODUCT": torch.mul, "MIN": torch.minimum,
     "MAX": torch.maximum, "BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor,
 }  # fmt: skip
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    """The same memory as integers."""
+    """Returns a view of the tensor's memory as integers of the same size."""
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return real.detach().view(_INTEGER_OF_WIDTH[real.element_size()])
+    return real.detach().view(_INTEGER_OF_SIZE[real.element_size()])
 
 
 def _bytes(tensor: Tensor) -> Tensor:
     return tensor.detach()[..., None].view(torch.int8)
 
 
-def _movable(value: Any) -> Any:
+def _sendable(value: Any) -> Any:
+    """Views the tensors in an argument as integers, where the back end cannot send their dtype."""
     if isinstance(value, Tensor):
-        is_lacking = value.dtype not in _REDUCED and value.dtype not in _WIDENED
+        is_lacking = value.dtype not in _IN_HCCL and value.dtype not in _WIDENED
         if value.is_cpu:
             is_lacking = context.device() == "cpu" and value.dtype not in _IN_GLOO
             return _bytes(value) if is_lacking and type(value) is Tensor and value.is_contiguous() else value
         return _bits(value) if is_lacking and value.device.type == "npu" else value
-    if isinstance(value, dist.P2POp) and (bits := _movable(value.tensor)) is not value.tensor:
-        twin = object.__new__(dist.P2POp)
-        vars(twin).update(vars(value), tensor=bits)
-        return twin
-    return [_movable(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, dist.P2POp) and (bits := _sendable(value.tensor)) is not value.tensor:
+        copy = object.__new__(dist.P2POp)
+        vars(copy).update(vars(value), tensor=bits)
+        return copy
+    return [_sendable(item) for item in value] if isinstance(value, list) else value
 
 
 def as_integers(original: Function) -> Function:
-    """For a collective that only moves values."""
+    """Wraps a collective that only moves values, so that dtypes which the back end lacks travel as integers."""
 
     @wraps(original)
     def collective(*args: Any, **kwargs: Any) -> Any:
-        return original(*map(_movable, args), **{name: _movable(value) for name, value in kwargs.items()})
+        return original(*map(_sendable, args), **{name: _sendable(value) for name, value in kwargs.items()})
 
     return collective
 
@@ -66,17 +67,19 @@ def as_integers(original: Function) -> Function:
 class _Reduction(NamedTuple):
     name: str  # of the ReduceOp
     factor: Tensor | float | None  # what PREMUL_SUM multiplies this rank's input by
-    root: int | None
+    root: int | None  # the destination rank of a reduce
 
     @classmethod
     def of(cls, arguments: Sequence[Any]) -> _Reduction:
-        """A method takes either an options object, or the root and the ReduceOp themselves."""
+        """Parses a collective's non-tensor arguments: an options object, or the root rank and the ``ReduceOp``."""
+        op: Any  # a ReduceOp or a RedOpType
         op, root = dist.ReduceOp.SUM, None
         for value in arguments:
             op, root = getattr(value, "reduceOp", op), getattr(value, "rootRank", root)
             op = value if isinstance(value, (dist.ReduceOp, dist.ReduceOp.RedOpType)) else op
             root = value if type(value) is int else root
-        kind, factor = op.__getstate__() if isinstance(op, dist.ReduceOp) else (op, None)
+        state: Any = op.__getstate__() if isinstance(op, dist.ReduceOp) else (op, None)
+        kind, factor = state
         return cls(dist.ReduceOp.RedOpType(int(kind)).name, factor, root)
 
     def is_in_gloo(self, dtype: torch.dtype) -> bool:
@@ -91,10 +94,10 @@ class _Reduction(NamedTuple):
             return False
         if self.name == "AVG" and not dtype.is_floating_point:
             return False
-        return dtype in _REDUCED or (dtype in _WIDENED and not scatters)
+        return dtype in _IN_HCCL or (dtype in _WIDENED and not scatters)
 
-    def of_parts(self, parts: Tensor) -> Tensor:
-        """Reduces a CPU tensor of [ranks, n] to [n], in the order of the ranks."""
+    def reduce(self, parts: Tensor) -> Tensor:
+        """Reduces a CPU tensor from [world_size, n] to [n], in rank order."""
         dtype, combine = parts.dtype, _COMBINE[self.name]
         sign = 0
         if dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch has no arithmetic on these
@@ -102,7 +105,7 @@ class _Reduction(NamedTuple):
             parts = parts.to(torch.int64) ^ sign
         elif dtype.is_floating_point and dtype.itemsize < 4:
             parts = parts.float()
-        result = functools.reduce(combine, parts)
+        result: Tensor = functools.reduce(combine, parts)
         if self.name == "AVG" and (dtype.is_floating_point or dtype.is_complex):
             result = result / len(parts)
         elif self.name == "AVG":
@@ -111,47 +114,51 @@ class _Reduction(NamedTuple):
 
 
 def _integer_mean(total: Tensor, count: int, dtype: torch.dtype) -> Tensor:
-    """As in NCCL, the sum wraps around in its dtype, and the quotient is truncated."""
+    """Divides an integer sum as NCCL does: the sum wraps around in its dtype, and the quotient is truncated."""
     if dtype == torch.uint64:
         return torch.tensor([value // count for value in total.to(dtype).tolist()], dtype=dtype, device="cpu")
     return total.to(dtype).long().div(count, rounding_mode="trunc")
 
 
 def reduce_exactly(original: Function) -> Function:
-    """For all-reduce, reduce and reduce-scatter, coalesced or not."""
+    """Wraps an all-reduce, reduce or reduce-scatter to give NCCL's result, on the host if the back end cannot."""
     scatters = "scatter" in original.__name__
-    count = 2 if scatters else 1  # of the arguments that hold tensors: the outputs, and then the inputs
+    num_tensor_args = 2 if scatters else 1  # the outputs come first, then the inputs
 
     target = context.device()
 
     @wraps(original)
-    def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
-        outputs = _listed(args[0]) if len(args) >= count else []
+    def collective(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        outputs = _as_list(args[0]) if len(args) >= num_tensor_args else []
         if not outputs or outputs[0].device.type != target or outputs[0].is_sparse:
             return original(group, *args, **kwargs)
-        reduction = _Reduction.of([*args[count:], *kwargs.values()])
+        reduction = _Reduction.of([*args[num_tensor_args:], *kwargs.values()])
         keeps_input = scatters or reduction.root not in (None, group.rank())
         is_old_scatter = scatters and (original.__name__ == "reduce_scatter" or reduction.name != "SUM")
         is_in_gloo = target == "cpu" and (_GLOO_IS_RECENT or not is_old_scatter)
         if is_in_gloo and all(reduction.is_in_gloo(output.dtype) and output.is_contiguous() for output in outputs):
-            if keeps_input and not scatters:  # gloo adds up in every rank's tensor
+            if keeps_input and not scatters:  # gloo's reduce overwrites the tensor on every rank
                 args = (_cloned(args[0]), *args[1:])
             return original(group, *args, **kwargs)
         if target == "npu" and all(reduction.is_in_hccl(output.dtype, scatters) for output in outputs):
             if reduction.name == "PREMUL_SUM" or (reduction.name == "AVG" and not scatters):
                 # torch_npu scales in place, even a tensor that NCCL only reads.
-                args = (*args[: count - 1], _cloned(args[count - 1]), *args[count:]) if keeps_input else args
+                args = (
+                    (*args[: num_tensor_args - 1], _cloned(args[num_tensor_args - 1]), *args[num_tensor_args:])
+                    if keeps_input
+                    else args
+                )
             return original(group, *args, **kwargs)
-        for output, pieces in zip(outputs, _inputs(args[count - 1], group.size(), scatters), strict=True):
-            results = _on_the_host(group, pieces, reduction)
+        for output, pieces in zip(outputs, _inputs(args[num_tensor_args - 1], group.size(), scatters), strict=True):
+            results = _reduce_on_host(group, pieces, reduction)
             if scatters or not keeps_input:
                 _bits(output).copy_(_bits(results[group.rank() if scatters else 0].view(output.shape)))
-        return finished(outputs)
+        return completed_work(outputs)
 
     return collective
 
 
-def _listed(tensors: Any) -> list[Any]:
+def _as_list(tensors: Any) -> list[Any]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
@@ -159,29 +166,29 @@ def _cloned(tensors: Any) -> Any:
     return tensors.clone() if isinstance(tensors, Tensor) else [_cloned(item) for item in tensors]
 
 
-def _inputs(given: Any, ranks: int, scatters: bool) -> Iterator[list[Tensor]]:
-    """For each output, the pieces of this rank's input: one for each rank in a reduce-scatter, or else one."""
-    for tensors in _listed(given):
+def _inputs(given: Any, world_size: int, scatters: bool) -> Iterator[list[Tensor]]:
+    """Yields this rank's input for each output, as a list: one piece for each rank in a reduce-scatter, else one."""
+    for tensors in _as_list(given):
         if not isinstance(tensors, Tensor):
             yield list(tensors)
         else:
-            yield list(tensors.reshape(ranks, -1)) if scatters else [tensors]
+            yield list(tensors.reshape(world_size, -1)) if scatters else [tensors]
 
 
-def _on_the_host(group: Any, pieces: list[Tensor], reduction: _Reduction) -> Sequence[Tensor]:
-    """Gathers every rank's bits and reduces them on the CPU, which costs two host syncs and loses nothing."""
+def _reduce_on_host(group: dist.ProcessGroup, pieces: list[Tensor], reduction: _Reduction) -> Sequence[Tensor]:
+    """All-gathers the pieces as integers and reduces them on the CPU. It is exact, and costs two host syncs."""
     if reduction.factor is not None:
         pieces = [piece * reduction.factor for piece in pieces]
-    own = torch.cat([_bits(piece).reshape(-1) for piece in pieces])
-    gathered = own.new_empty(group.size() * len(own))
-    if len(own):
-        group._allgather_base(gathered, own).wait()
+    local = torch.cat([_bits(piece).reshape(-1) for piece in pieces])
+    gathered = local.new_empty(group.size() * len(local))
+    if len(local):
+        group._allgather_base(gathered, local).wait()
     parts = gathered.cpu().view(pieces[0].dtype).view(group.size(), sum(piece.numel() for piece in pieces))
-    return list(reduction.of_parts(parts).split([piece.numel() for piece in pieces]))
+    return list(reduction.reduce(parts).split([piece.numel() for piece in pieces]))
 
 
-def finished(outputs: list[Tensor]) -> Any:
-    """The handle for ``async_op``. The work is done already, so the result is right even if nobody waits."""
-    future = torch.futures.Future()
+def completed_work(outputs: list[Tensor]) -> dist.Work:
+    """Returns the ``async_op`` handle of a collective that has already finished."""
+    future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(outputs)
-    return torch._C._distributed_c10d._create_work_from_future(future)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined, no-any-return]

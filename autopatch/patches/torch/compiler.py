@@ -1,4 +1,4 @@
-"""torch.compile: its model of ``torch.cuda`` must follow the patches, and an NPU may have no compiler for it."""
+"""Keeps torch.compile's view of ``torch.cuda`` in line with the patches, and runs eagerly if an NPU has no compiler."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from autopatch.patches.torch import callers
 
 
 def is_cuda(original: Function) -> Function:
+    """Makes ``x.is_cuda`` in compiled code give the answer that it gives in eager mode."""
     audience, target = callers.Audience(), context.device()
 
     @wraps(original)
@@ -51,7 +52,8 @@ def eager_without_triton(original: Function) -> Function:
 
 
 def _lacks_compiler(backend: Any, options: dict[str, Any]) -> bool:
-    """Inductor generates Triton for an NPU, unless torch_npu is told to use another of its code generators."""
+    """Says whether this back end needs triton-ascend, and that package is not installed."""
+    # Inductor generates Triton for an NPU, unless torch_npu is told to use another code generator.
     generator = options.get("npu_backend") or os.environ.get("TORCHINDUCTOR_NPU_BACKEND") or "default"
     needs_triton = backend in (None, "inductor") and generator == "default"
     return needs_triton and not any(metadata.distributions(name="triton-ascend"))
@@ -63,10 +65,13 @@ def _warn_eager() -> None:
 
 
 def without_device_context(handlers: dict[type, type]) -> dict[type, type]:
+    """Drops Dynamo's handler of ``torch.cuda.device``, which would call the CUDA driver."""
     return {cls: handler for cls, handler in handlers.items() if "CUDA" not in handler.__name__}
 
 
 def without_events(original: Function) -> Function:
+    """Keeps Dynamo from putting ``torch.cuda.Event`` in its graph."""
+
     @wraps(original)
     def classes() -> Any:
         return original() - {torch.cuda.Event}

@@ -1,4 +1,4 @@
-"""Groups under ``--cp``, and code that takes each rank for a replica."""
+"""Creates the groups for ``--cp``, and corrects code that takes every rank for a data-parallel replica."""
 
 from __future__ import annotations
 
@@ -14,8 +14,13 @@ from autopatch.base.types import Function
 from autopatch.patches import context, cp_group
 from autopatch.patches.torch import callers
 
-_PASSES_IT_ON = ("autopatch.", "torch.distributed.nn.", "torch.autograd.function", "torch.distributed.c10d_logger")
-_KNOWS_BETTER = ("accelerate", "transformers", "deepspeed", "megatron", "torch_npu")
+_FORWARDING_MODULES = (
+    "autopatch.",
+    "torch.distributed.nn.",
+    "torch.autograd.function",
+    "torch.distributed.c10d_logger",
+)
+_TRUSTED_LIBRARIES = ("accelerate", "transformers", "deepspeed", "megatron", "torch_npu")
 
 
 def make_groups(original: Function) -> Function:
@@ -29,6 +34,7 @@ def make_groups(original: Function) -> Function:
 
 
 def same_samples_for_peers(original: Function) -> Function:
+    """Makes ``DistributedSampler`` give the same samples to all ranks of a context-parallel group."""
     signature = inspect.signature(original)
 
     @wraps(original)
@@ -42,6 +48,8 @@ def same_samples_for_peers(original: Function) -> Function:
 
 
 def deepspeed_batch_of_groups(original: Function) -> Function:
+    """Makes DeepSpeed count each context-parallel group as one replica when it works out batch sizes."""
+
     @wraps(original)
     def _configure_train_batch_size(self: Any) -> Any:
         ranks = self.world_size
@@ -56,15 +64,16 @@ def deepspeed_batch_of_groups(original: Function) -> Function:
 
 
 def warn_of_repeats(original: Function) -> Function:
+    """Warns when the script all-gathers a matrix, such as embeddings, from ranks that hold the same batch."""
     signature = inspect.signature(original)
 
     @wraps(original)
     def all_gather(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             given = signature.bind(*args, **kwargs).arguments
-            own, group = list(given.values())[1], given.get("group") or dist.group.WORLD
-            is_matrix = isinstance(own, torch.Tensor) and own.is_floating_point() and own.dim() >= 2
-            if is_matrix and group is not None and (place := _scripts_line()) and _holds_peers(group):
+            tensor, group = list(given.values())[1], given.get("group") or dist.group.WORLD
+            is_matrix = isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.dim() >= 2
+            if is_matrix and group is not None and (place := _script_location()) and _has_ranks_sharing_a_batch(group):
                 context.warn(
                     f"under --cp, the {original.__name__} at {place} gets each batch {context.cp_size()} times, once "
                     f"from every rank that shares it. For in-batch negatives, keep the parts [::{context.cp_size()}]."
@@ -74,16 +83,16 @@ def warn_of_repeats(original: Function) -> Function:
     return all_gather
 
 
-def _holds_peers(group: Any) -> bool:
+def _has_ranks_sharing_a_batch(group: dist.ProcessGroup) -> bool:
     ranks = dist.get_process_group_ranks(group)
     return len({rank // context.cp_size() for rank in ranks}) < len(ranks)
 
 
-def _scripts_line() -> str:
-    """Empty if the call is of a library that knows of groups, or that gathers weights."""
+def _script_location() -> str:
+    """Returns the caller's "file:line", or "" for a library that handles the groups itself or gathers weights."""
     frame = sys._getframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_PASSES_IT_ON):
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_FORWARDING_MODULES):
         frame = frame.f_back
     module = str(frame.f_globals.get("__name__"))
-    is_library = callers.is_torch(module) or module.partition(".")[0] in _KNOWS_BETTER
+    is_library = callers.is_torch(module) or module.partition(".")[0] in _TRUSTED_LIBRARIES
     return "" if is_library else f"{frame.f_code.co_filename}:{frame.f_lineno}"

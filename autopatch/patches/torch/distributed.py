@@ -1,4 +1,4 @@
-"""Process groups, meshes and DDP that were asked for with NCCL and CUDA devices."""
+"""Maps NCCL and CUDA devices in process groups and DDP, and works round gloo's limits."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from autopatch.patches import context
 from autopatch.patches.arguments import editing
 from autopatch.patches.torch.names import map_backend, map_keeping_type
 
-_HANDOVER_SECONDS = 0.05
-_MOST_SECONDS = 5.0
+_SLEEP_SECONDS = 0.05
+_TIMEOUT_SECONDS = 5.0
 
 
 def process_group(original: Function) -> Function:
@@ -23,7 +23,7 @@ def process_group(original: Function) -> Function:
     return editing(
         original,
         backend=partial(map_backend, target=target),
-        # It only makes NCCL start early. A job that is bound to an NPU could make no gloo group, as Megatron does.
+        # device_id only makes NCCL start early. A job bound to an NPU could create no gloo group, which Megatron needs.
         device_id=lambda _device: None,
         pg_options=lambda options: None if "NCCL" in type(options).__qualname__ else options,
     )
@@ -32,16 +32,18 @@ def process_group(original: Function) -> Function:
 def device_ids(original: Function) -> Function:
     target = context.device()
 
-    def one(device: Any) -> Any:
+    def map_one(device: Any) -> Any:
         return None if target == "cpu" else map_keeping_type(device, target)
 
-    def many(devices: Any) -> Any:
-        return None if target == "cpu" or devices is None else list(map(one, devices))
+    def map_all(devices: Any) -> Any:
+        return None if target == "cpu" or devices is None else list(map(map_one, devices))
 
-    return editing(original, device_ids=many, output_device=one)
+    return editing(original, device_ids=map_all, output_device=map_one)
 
 
 def gather_uneven(original: Function) -> Function:
+    """Lets ``all_gather`` take tensors whose shapes differ between ranks, as NCCL does."""
+
     @wraps(original)
     def all_gather(tensor_list: Any, tensor: Any, group: Any = None, async_op: bool = False, **kwargs: Any) -> Any:
         import torch.distributed as dist
@@ -78,15 +80,15 @@ def let_gloo_finish_at_exit(original: Function) -> Function:
 
 
 def _wait_for_gloo_workers() -> None:
-    """A gloo worker needs the GIL to drop the last collective's tensors.
+    """Sleeps until gloo's worker threads are idle, or the timeout passes.
 
-    If the main thread joins it, or finalises Python, before it has had the GIL, the process hangs or
-    aborts. Sleeping hands the GIL over; on a busy machine the worker may need longer to be scheduled.
+    A worker needs the GIL to free the last collective's tensors. If the main thread joins it, or finalises Python,
+    before then, the process hangs or aborts. Sleeping releases the GIL; on a busy machine one sleep may not be enough.
     """
-    deadline = time.monotonic() + _MOST_SECONDS
-    time.sleep(_HANDOVER_SECONDS)
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    time.sleep(_SLEEP_SECONDS)
     while _a_worker_is_runnable() and time.monotonic() < deadline:
-        time.sleep(_HANDOVER_SECONDS)
+        time.sleep(_SLEEP_SECONDS)
 
 
 def _a_worker_is_runnable() -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 _BACKENDS = {"cpu": "gloo", "npu": "hccl", "cuda": "nccl"}
-WAS_CUDA = "".join(["c", "pu"])  # equal to "cpu", but another object, so that it can be told from the host's name
+WAS_CUDA = "".join(["c", "pu"])  # equal to "cpu" but another object, so `is` tells a mapped "cuda" from a real "cpu"
 
 
 def map_device(device: Any, target: str) -> Any:
-    """A device argument in any spelling; a bare index counts. Anything else comes back as it is."""
+    """Maps a CUDA device (a string, a ``torch.device`` or a bare index) to a string, and leaves anything else."""
     kind = type(device)
     if kind is torch.device:
         return _same_index(device.index, target) if device.type == "cuda" else device
@@ -33,7 +33,7 @@ def _same_index(index: int | str | None, target: str) -> str:
 
 
 def map_keeping_type(device: Any, target: str) -> Any:
-    """For code that needs a ``torch.device`` or an index to stay one."""
+    """Maps a device like ``map_device``, but a ``torch.device`` stays one, and so does an index except on the CPU."""
     mapped = map_device(device, target)
     if mapped is device or isinstance(device, str):
         return mapped
@@ -41,7 +41,7 @@ def map_keeping_type(device: Any, target: str) -> Any:
 
 
 def map_backend(backend: Any, target: str) -> Any:
-    """Takes "nccl", or a list by device such as "cpu:gloo,cuda:nccl"."""
+    """Maps "nccl" to the target's back end, also in a list by device such as "cpu:gloo,cuda:nccl"."""
     if not isinstance(backend, str):
         return backend
     if ":" not in backend:

@@ -1,4 +1,4 @@
-"""What a script may ask about NCCL by name."""
+"""Answers a script that refers to NCCL by name: its class, its version and ``get_backend() == "nccl"``."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class ProcessGroupNCCL(metaclass=_Backend):
     """Stands for the back end that "nccl" is mapped to."""
 
     class Options:
-        """These tune NCCL's kernels and streams, so they are accepted and not used."""
+        """Accepts NCCL's options and ignores them, as they only tune its kernels and streams."""
 
         def __init__(self, is_high_priority_stream: bool = False) -> None:
             self.is_high_priority_stream = is_high_priority_stream
@@ -54,7 +54,7 @@ def version(original: Function) -> Function:
 
 
 class _AlsoNccl(str):
-    """Reads "hccl", and equals "nccl" too."""
+    """The string "hccl", which also compares equal to "nccl"."""
 
     __hash__ = str.__hash__
 

@@ -17,32 +17,33 @@ from autopatch.patches.torch.cpu.sides import Side
 from autopatch.patches.torch.names import map_device, map_keeping_type, map_tensor_type
 
 # torch itself builds CUDA devices as keys and for comparisons, and those must stay what they are.
-# These of its modules build them from what the user gave.
-_ACT_FOR_THE_USER = (
+# Only these of its modules build them from the user's arguments.
+_PASS_ON_USER_DEVICE = (
     "torch.utils._device", "torch.storage", "torch.serialization", "torch._weights_only_unpickler",
     "torch.jit._serialization", "torch.distributed.fsdp._init_utils", "torch._dynamo.variables.torch",
 )  # fmt: skip
 
 
 def device_constructor(original: Function) -> Function:
+    """Wraps ``torch.device.__new__`` so that ``torch.device("cuda")`` is the chosen device."""
     target, called_by_script = context.device(), callers.script_test()
 
     def mapped(cls: type, name: Any, index: int | None) -> Any:
         device = original(cls, map_device(name, target))
-        return sides.remembered(device, Side.DEVICE, index) if target == "cpu" else device
+        return sides.mark_device(device, Side.DEVICE, index) if target == "cpu" else device
 
     def construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
         if len(given) == 1 and isinstance(given[0], Integral):
             return mapped(cls, given[0], int(given[0]))
         device = original(cls, *args, **kwargs)  # torch parses the arguments, and refuses bad ones
-        if device.type == target == "cpu" and len(given) == 1 and (side := sides.named_by(given[0])):
+        if device.type == target == "cpu" and len(given) == 1 and (side := sides.of_device(given[0])):
             is_known = side is Side.DEVICE or called_by_script()
-            return sides.remembered(device, side, sides.index_of(given[0])) if is_known else device
+            return sides.mark_device(device, side, sides.index_of(given[0])) if is_known else device
         if device.type != "cuda":
             return device
         module = callers.calling_module()
-        if callers.is_torch(module) and module not in _ACT_FOR_THE_USER:
+        if callers.is_torch(module) and module not in _PASS_ON_USER_DEVICE:
             return device
         return mapped(cls, device, device.index)
 
@@ -64,7 +65,7 @@ def factory(original: Function) -> Function:
 
 
 def device_first(original: Function) -> Function:
-    """For ``x.to(device, ...)`` and ``Generator(device)``: the device follows ``self`` or ``cls``."""
+    """Maps the device that is the first argument after ``self`` or ``cls``, as in ``x.to(device)``."""
     target = context.device()
 
     @wraps(original)
@@ -87,6 +88,7 @@ def module_to(original: Function) -> Function:
 
 
 def constructor(original: Function) -> Function:
+    """Wraps the ``__new__`` of a class that takes a device first, such as ``torch.Generator`` or ``torch.Stream``."""
     construct, target = device_first(original), context.device()
 
     def __new__(cls: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,6 +103,7 @@ def constructor(original: Function) -> Function:
 
 
 def named_device(original: Function) -> Function:
+    """Maps the arguments named ``device``, ``device_type`` and ``pin_memory_device``."""
     edit = partial(map_keeping_type, target=context.device())
     return editing(original, device=edit, device_type=edit, pin_memory_device=edit)
 
@@ -130,11 +133,11 @@ def default_tensor_type(original: Function) -> Function:
 def pin_memory(self: torch.Tensor, device: Any = None) -> torch.Tensor:
     if torch.compiler.is_compiling():
         return self.clone()
-    return self if sides.of(self) is Side.PINNED else sides.put(self.clone(), Side.PINNED)
+    return self if sides.of(self) is Side.PINNED else sides.mark(self.clone(), Side.PINNED)
 
 
 def pinned_for_the_npu(original: Function) -> Function:
-    """There is one accelerator to pin for, so the name of a CUDA device is left out."""
+    """Wraps ``pin_memory`` or ``is_pinned`` to drop a CUDA device argument: memory is pinned for the NPU anyway."""
 
     @wraps(original)
     def pin(self: Any, device: Any = None) -> Any:
@@ -148,6 +151,8 @@ def unpinned_loader(original: Function) -> Function:
 
 
 def not_capturable(original: Function) -> Function:
+    """Turns off an optimizer's ``capturable``, which is for CUDA graphs and which the CPU refuses."""
+
     @wraps(original)
     def update(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Profilers that were asked to watch CUDA."""
+"""Maps the profiling of CUDA to the chosen device, and makes the calls that signal Nsight do nothing."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def with_cuda_by_default(original: Function) -> Function:
 
 
 def timed_by_events(original: Function) -> Function:
-    """torch then times each operator with two of the NPU's events, which works on every torch_npu."""
+    """Makes the profiler time each operator with a pair of NPU events, which works on every torch_npu."""
 
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -27,14 +27,14 @@ def timed_by_events(original: Function) -> Function:
             return original(self, *args, **kwargs)  # type: ignore[no-any-return]
         original(self, *args, **{**kwargs, "use_device": "npu", "use_cpu": True})
         if self.enabled:
-            self.profiler_kind = torch.autograd.ProfilerState.KINETO_PRIVATEUSE1_FALLBACK
+            self.profiler_kind = torch.autograd.ProfilerState.KINETO_PRIVATEUSE1_FALLBACK  # type: ignore[attr-defined]
             self.kineto_activities = {torch.profiler.ProfilerActivity.CPU}
 
     return __init__
 
 
 class _CudaRuntime:
-    """Its profiler calls only signal Nsight, and they succeed when none is attached."""
+    """Stands in for ``torch.cuda.cudart()``. Starting and stopping the profiler succeed, and other calls raise."""
 
     def cudaProfilerStart(self) -> int:
         return 0

@@ -14,15 +14,15 @@ _LIMITS = {
     "shared_memory_per_block_optin": 163 * 1024, "shared_memory_per_multiprocessor": 164 * 1024,
 }  # fmt: skip
 # These are 0 unless the device gives a value.
-_FACTS = (
+_ZERO_BY_DEFAULT = (
     "multi_processor_count", "L2_cache_size", "is_integrated", "is_multi_gpu_board", "clock_rate", "memory_clock_rate",
     "memory_bus_width", "pci_bus_id", "pci_device_id", "pci_domain_id",
 )  # fmt: skip
 
 
-def complete(own: Any, capability: tuple[int, int]) -> SimpleNamespace:
-    """The device's own fields, and a value for each of CUDA's that it lacks or leaves as None."""
-    given = {name: value for name in dir(own) if name[0] != "_" and (value := getattr(own, name)) is not None}
-    names = {"gcnArchName": own.name, "uuid": "00000000-0000-0000-0000-000000000000"}
+def complete(native: Any, capability: tuple[int, int]) -> SimpleNamespace:
+    """Returns the device's native properties, with a default for each of CUDA's fields that is absent or None."""
+    given = {name: value for name in dir(native) if name[0] != "_" and (value := getattr(native, name)) is not None}
+    names = {"gcnArchName": native.name, "uuid": "00000000-0000-0000-0000-000000000000"}
     version = dict(zip(("major", "minor"), capability, strict=True))
-    return SimpleNamespace(**{**dict.fromkeys(_FACTS, 0), **_LIMITS, **names, **given, **version})
+    return SimpleNamespace(**{**dict.fromkeys(_ZERO_BY_DEFAULT, 0), **_LIMITS, **names, **given, **version})

@@ -10,38 +10,44 @@ from typing import Any, NoReturn
 import torch
 
 from autopatch.base.errors import AutopatchError
-from autopatch.base.types import Function
+from autopatch.base.types import Device, Function
 from autopatch.patches import context
 from autopatch.patches.torch.cpu import cpu_runtime
 from autopatch.patches.torch.names import map_keeping_type
 
 
 def backend() -> Any:
+    """Returns the module that implements ``torch.cuda``'s functions on the chosen device."""
     if context.device() == "cuda":
         raise AutopatchError("the device pack cannot be enabled where the device is CUDA itself.")
-    return torch.npu if context.device() == "npu" else cpu_runtime
+    return torch.npu if context.device() == "npu" else cpu_runtime  # type: ignore[attr-defined]
 
 
-def unmappable(what: str, rule: str, target: str) -> AutopatchError:
+def unmappable(what: str, rule: str, target: Device) -> AutopatchError:
+    """Returns the error for a CUDA feature that the chosen device has no equivalent of."""
     return AutopatchError(
         f'autopatch: {what} needs a real CUDA device, and cannot be mapped to {target} (rule "{rule}").'
     )
 
 
-def translated(
+def translate_arguments(
     cuda: Function, counterpart: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Turns a call of CUDA's function into one of its counterpart. Parameters match by name, or else by position."""
-    theirs, ours = inspect.signature(cuda).parameters, inspect.signature(counterpart).parameters
-    if any(one.kind is one.VAR_POSITIONAL for one in (*theirs.values(), *ours.values())):
+    """Converts the arguments of a CUDA function to its counterpart's. Parameters match by name, or else by position."""
+    cuda_params, target_params = inspect.signature(cuda).parameters, inspect.signature(counterpart).parameters
+    if any(param.kind is param.VAR_POSITIONAL for param in (*cuda_params.values(), *target_params.values())):
         return args, kwargs
-    renamed = {their: our for their, our in zip(theirs, ours, strict=False) if their not in ours and our not in theirs}
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in ours.values())
+    renamed = {
+        old: new
+        for old, new in zip(cuda_params, target_params, strict=False)
+        if old not in target_params and new not in cuda_params
+    }
+    takes_any = any(param.kind is param.VAR_KEYWORD for param in target_params.values())
     given = {}
-    for name, value in {**dict(zip(theirs, args, strict=False)), **kwargs}.items():
-        if renamed.get(name, name) in ours or name not in theirs or takes_any:
+    for name, value in {**dict(zip(cuda_params, args, strict=False)), **kwargs}.items():
+        if renamed.get(name, name) in target_params or name not in cuda_params or takes_any:
             given[renamed.get(name, name)] = value
-        elif value != theirs[name].default:
+        elif value != cuda_params[name].default:
             raise unmappable(f"The argument {name} of {cuda.__qualname__}", "device-torch.runtime", context.device())
     return (), given
 
@@ -51,22 +57,23 @@ def cuda_arguments(original: Function) -> Function:
     name = original.__qualname__.partition(".")[0].replace("NPU", "CUDA")
     cls = context.original(f"torch.cuda.{name}")
     cuda = cls.__new__ if "__new__" in vars(cls) else cls.__init__
-    flags = [type(one.default) is bool for one in inspect.signature(original).parameters.values()]
+    flags = [type(param.default) is bool for param in inspect.signature(original).parameters.values()]
 
     @wraps(original)
     def construct(*args: Any, **kwargs: Any) -> Any:
-        # A positional flag that is a bool stands where torch_npu has it.
+        # If each positional flag is a bool, the arguments are already in torch_npu's order.
         is_native = len(args) <= len(flags) and all(
             type(x) is bool for x, flag in zip(args, flags, strict=False) if flag
         )
         if is_native and not kwargs:
             return original(*args)
-        return original(**translated(cuda, original, args, kwargs)[1])
+        return original(**translate_arguments(cuda, original, args, kwargs)[1])
 
     return construct
 
 
 def forward(original: Function) -> Function:
+    """Replaces a function of ``torch.cuda`` by the chosen device's function of the same name."""
     target, name = context.device(), original.__name__
     counterpart = getattr(backend(), name, None) or getattr(getattr(backend(), "memory", None), name, None)
 
@@ -79,7 +86,7 @@ def forward(original: Function) -> Function:
         if counterpart is None:
             raise unmappable(f"torch.cuda.{name}", "device-torch.runtime", target)
         if kwargs:  # the device's own function may have other names for them
-            args, kwargs = translated(original, counterpart, args, kwargs)
+            args, kwargs = translate_arguments(original, counterpart, args, kwargs)
         return counterpart(*[edit(value) for value in args], **{key: edit(value) for key, value in kwargs.items()})
 
     return call
@@ -91,7 +98,7 @@ def counterpart_class(original: type) -> Any:
 
 
 class _Generators(Sequence[Any]):
-    """Read late: torch_npu fills its tuple only when the device starts."""
+    """Stands in for ``torch.cuda.default_generators``. It is lazy, as torch_npu fills its tuple when the NPU starts."""
 
     def __init__(self, device_module: Any) -> None:
         self._module = device_module
@@ -112,7 +119,7 @@ def generators(_original: object) -> Sequence[Any]:
 
 
 def marker(original: Function) -> Function:
-    """NVTX ranges become the NPU profiler's marks, or nothing."""
+    """Maps an NVTX function to the NPU profiler's (mstx), or to a no-op if there is none."""
     counterpart = getattr(getattr(backend(), "mstx", None), original.__name__, None)
 
     @wraps(original)
@@ -123,6 +130,7 @@ def marker(original: Function) -> Function:
 
 
 def graphs(original: Any) -> Any:
+    """Maps a class or function of CUDA graphs to the NPU's, or to one that raises if there is none."""
     name, target = original.__name__, context.device()
     counterpart = getattr(backend(), name.replace("CUDA", "NPU"), None)
     if counterpart is not None:

@@ -27,7 +27,7 @@ def restore_location(original: Function) -> Function:
 
 
 def saved_on_cuda(original: Function) -> Function:
-    """A dict or a function that names "cuda:0" must also meet what was saved on "npu:0"."""
+    """Lets a ``map_location`` dict or function that expects "cuda:0" also match what was saved on "npu:0"."""
     audience = callers.Audience()
 
     def edit(map_location: Any) -> Any:
@@ -44,7 +44,7 @@ def saved_on_cuda(original: Function) -> Function:
 
 
 def move(original: Function) -> Function:
-    """For the function behind ``storage.cuda()`` and ``storage.to()``."""
+    """Maps the device in the function behind ``storage.cuda()`` and ``storage.to()``."""
     target = context.device()
 
     @wraps(original)
@@ -66,6 +66,8 @@ def constructor(original: Function) -> Function:
 
 
 def pickled_as_torch_does(original: Function) -> Function:
+    """Pickles a plain NPU tensor in torch's own format, since that of older torch_npu ignores ``map_location``."""
+
     @wraps(original)
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         import torch_npu

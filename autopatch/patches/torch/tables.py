@@ -1,4 +1,4 @@
-"""torch knows its own functions by identity in several tables. These keep them true once patched."""
+"""Updates the tables in which torch looks up its own functions by identity, so that they hold the patched ones."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ def _needs_its_patch(function: Any) -> list[Any]:
 
 
 def introduce_patches(torch: ModuleType) -> None:
+    """Registers the patched functions with TorchScript, ``__torch_function__``, lazy modules and default devices."""
     builtins = torch.jit._builtins
     functions = type(torch._C._VariableFunctions)
     for module in (torch, torch.fft, torch.nn.functional):
@@ -41,6 +42,8 @@ def introduce_patches(torch: ModuleType) -> None:
 
 
 def refuse_wrapped_source(original: Function) -> Function:
+    """Makes ``torch.jit.script`` raise for a wrapped function, whose source it would compile without the wrap."""
+
     @wraps(original)
     def parse(fn: Any, *args: Any, **kwargs: Any) -> Any:
         for rule in _needs_its_patch(fn):

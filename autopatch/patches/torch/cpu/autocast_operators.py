@@ -1,4 +1,4 @@
-"""CUDA's autocast has rules for more operators than the CPU's. These kernels give the CPU the rest."""
+"""Registers CPU autocast kernels for the operators that only CUDA's autocast casts."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from autopatch.base.compiling import at_trace_time
 from autopatch.patches import context
 
-# All others that CUDA alone has a rule for run in float32.
+# The operators that are in neither set run in float32.
 _IN_HALF = {
     "addmv", "addr", "mv", "einsum", "chain_matmul", "linalg_multi_dot", "convolution", "_convolution",
     "gru_cell", "lstm_cell", "rnn_relu_cell", "rnn_tanh_cell",
@@ -38,7 +38,8 @@ _state = SimpleNamespace(is_on=False)
 
 @at_trace_time
 def follow_cuda() -> None:
-    """From now on: a checkpoint enters autocast again under the CPU's name, and must get the same dtypes."""
+    """Makes CPU autocast cast the same operators as CUDA's, from now on."""
+    # It stays on: activation checkpointing re-enters autocast as "cpu", and must get the same dtypes.
     if not _state.is_on:
         _library()
         context.assign(_state, "is_on", True)

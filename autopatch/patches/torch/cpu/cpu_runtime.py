@@ -1,4 +1,4 @@
-"""What each name in ``torch.cuda`` means on a CPU, where all work is done by the time a call returns."""
+"""Implements ``torch.cuda``'s functions and classes on a CPU, where all work is done by the time a call returns."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def is_current_stream_capturing() -> bool:
     return False
 
 
-# Random numbers: the CPU's generator is the device's (see ``generators``).
+# Random numbers: torch's default generator serves as the device's.
 
 
 def manual_seed(seed: int) -> None:
@@ -148,7 +148,7 @@ class Event:
     wait = synchronize = _nothing
 
 
-class Stream(torch.Stream):  # type: ignore[misc]
+class Stream(torch.Stream):
     cuda_stream = 0
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -160,7 +160,7 @@ class Stream(torch.Stream):  # type: ignore[misc]
     def __enter__(self) -> Stream:
         return self
 
-    def record_event(self, event: Event | None = None) -> Event:
+    def record_event(self, event: Event | None = None) -> Event:  # type: ignore[override]
         event = event or Event()
         event.record(self)
         return event
@@ -171,11 +171,11 @@ class Stream(torch.Stream):  # type: ignore[misc]
     __exit__ = wait_event = wait_stream = synchronize = _nothing
 
 
-_the_stream = Stream()
+_only_stream = Stream()
 
 
 def current_stream(device: Any = None) -> Stream:
-    return _the_stream
+    return _only_stream
 
 
 default_stream = current_stream
@@ -195,7 +195,7 @@ def stream(stream: Any) -> StreamContext:
 # Memory: the resident set of the whole process, as torch keeps no count of CPU tensors.
 
 
-def _kernel_figure(file: str, label: str) -> int | None:
+def _read_proc_bytes(file: str, label: str) -> int | None:
     with suppress(OSError), open(file) as lines:
         return next((int(line.split()[1]) * 1024 for line in lines if line.startswith(label)), None)
     return None
@@ -203,12 +203,12 @@ def _kernel_figure(file: str, label: str) -> int | None:
 
 def max_memory_allocated(device: Any = None) -> int:
     unit = 1 if sys.platform == "darwin" else 1024
-    peak = _kernel_figure("/proc/self/status", "VmHWM:")
+    peak = _read_proc_bytes("/proc/self/status", "VmHWM:")
     return peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def memory_allocated(device: Any = None) -> int:
-    return _kernel_figure("/proc/self/status", "VmRSS:") or max_memory_allocated()
+    return _read_proc_bytes("/proc/self/status", "VmRSS:") or max_memory_allocated()
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:
@@ -223,7 +223,7 @@ reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return _kernel_figure("/proc/meminfo", "MemAvailable:") or total - memory_allocated(), total
+    return _read_proc_bytes("/proc/meminfo", "MemAvailable:") or total - memory_allocated(), total
 
 
 def memory_stats(device: Any = None) -> dict[str, int]:

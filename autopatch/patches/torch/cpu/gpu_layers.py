@@ -1,4 +1,4 @@
-"""Layers and back ends of torch that need a GPU."""
+"""Lets ``SyncBatchNorm``, and attention that is limited to GPU back ends, run on a CPU."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ def no_check_of_batch_norms(self: Any, module: Any) -> None:
 
 
 def sync_batch_norm(original: Function) -> Function:
+    """Computes ``SyncBatchNorm`` in training from plain operators and differentiable all-reduces."""
     from autopatch.parallel.split import Collective
 
     @wraps(original)
@@ -33,22 +34,22 @@ def sync_batch_norm(original: Function) -> Function:
             return original(self, input)
         self._check_input_dim(input)
 
-        def total(part: Tensor) -> Tensor:
+        def all_reduce(part: Tensor) -> Tensor:
             add = partial(_sum_over_ranks, group=self.process_group)
-            return Collective.apply(add, add, part)[0]
+            return Collective.apply(add, add, part)[0]  # type: ignore[no-any-return, no-untyped-call]
 
         x = input.to(torch.promote_types(input.dtype, torch.float32))
         dims, shape = [0, *range(2, x.dim())], (-1, *[1] * (x.dim() - 2))
-        count = total(x.new_tensor(x.numel() // x.size(1), dtype=torch.float64)).item()
-        mean = total(x.sum(dims)) / count
+        count = all_reduce(x.new_tensor(x.numel() // x.size(1), dtype=torch.float64)).item()
+        mean = all_reduce(x.sum(dims)) / count
         centred = x - mean.view(shape)
-        variance = total(centred.square().sum(dims)) / count
+        variance = all_reduce(centred.square().sum(dims)) / count
         if self.track_running_stats:
             with torch.no_grad():
                 self.num_batches_tracked += 1
-                weight = 1 / self.num_batches_tracked.item() if self.momentum is None else self.momentum
-                self.running_mean.lerp_(mean.to(self.running_mean.dtype), weight)
-                self.running_var.lerp_((variance * count / (count - 1)).to(self.running_var.dtype), weight)
+                momentum = 1 / self.num_batches_tracked.item() if self.momentum is None else self.momentum
+                self.running_mean.lerp_(mean.to(self.running_mean.dtype), momentum)
+                self.running_var.lerp_((variance * count / (count - 1)).to(self.running_var.dtype), momentum)
         output = centred * (variance + self.eps).rsqrt().view(shape)
         output = output if self.weight is None else output * self.weight.view(shape)
         return (output if self.bias is None else output + self.bias.view(shape)).to(input.dtype)
@@ -56,7 +57,7 @@ def sync_batch_norm(original: Function) -> Function:
     return forward
 
 
-def _sum_over_ranks(part: Tensor, group: Any) -> tuple[Tensor]:
+def _sum_over_ranks(part: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor]:
     total = part.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return (total,)

@@ -1,4 +1,4 @@
-"""Keeps a run on the CPU away from the card, although torch_npu has loaded and has patched torch."""
+"""Keeps a run on the CPU from starting an NPU, although torch_npu is loaded and has patched torch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def refuse_start() -> NoReturn:
 
 
 def stock_helpers(torch_npu: ModuleType) -> None:
-    """Takes back those of torch_npu's changes to torch that ask the card, whatever device the tensors are on."""
+    """Undoes torch_npu's changes to optimizers, DataLoader and checkpointing, which query the NPU for CPU tensors."""
     import torch
 
     optimizer = sys.modules["torch.optim.optimizer"]

@@ -1,6 +1,6 @@
-"""On a CPU, whether a tensor would be on the host or on the GPU.
+"""Tracks, in a run on the CPU, each tensor's side: whether on CUDA it would be on the host or on the device.
 
-The side is noted on the storage, so views share it. An operator's result has none, as to follow each would be slow.
+The side is marked on the storage, so views share it. Operators' results are unmarked, as marking them would be slow.
 """
 
 from __future__ import annotations
@@ -19,51 +19,55 @@ class Side(Enum):
     DEVICE = "device"
     HOST = "host"
     PINNED = "pinned"
-    UNMOVED = "unmoved"  # a library made it without a device. It may skip a move, as both sides look equal to it.
+    UNMOVED = "unmoved"  # made by a library with no device. The library may skip a move, as both sides look equal.
 
 
 ON_HOST = (Side.HOST, Side.PINNED)
-_WRITTEN_CPU = "cpu"  # Python keeps one object for all literals of this text, and x.device.type is another
+_CPU_LITERAL = "cpu"  # all "cpu" literals are this one interned object, and x.device.type is not
 _devices: dict[tuple[Side, int | None], torch.device] = {}
-_meanings: dict[int, tuple[Side, int | None]] = {}  # by id, as a torch.device takes no attribute
+_side_and_index: dict[int, tuple[Side, int | None]] = {}  # by id, as a torch.device takes no attribute
 script = SimpleNamespace(has_used_cuda=False, has_cuda_as_default=False)
 
 
-def remembered(device: torch.device, side: Side, index: int | None = None) -> torch.device:
-    """An equal device, whose side and index can be asked for later."""
+def mark_device(device: torch.device, side: Side, index: int | None = None) -> torch.device:
+    """Returns a device equal to ``device``, from which ``of_device`` and ``index_of`` recover the side and index."""
     device = _devices.setdefault((side, index), device)
-    _meanings[id(device)] = side, index
+    _side_and_index[id(device)] = side, index
     script.has_used_cuda |= side is Side.DEVICE
     return device
 
 
-def named_by(device: Any) -> Side | None:
-    """None for a device that may be either, such as ``x.device``."""
-    if id(device) in _meanings:
-        return _meanings[id(device)][0]
+def of_device(device: Any) -> Side | None:
+    """Returns the side that a device argument names, or None if it may be either, as ``x.device`` may."""
+    if id(device) in _side_and_index:
+        return _side_and_index[id(device)][0]
     if map_device(device, "cpu") is WAS_CUDA:
         return Side.DEVICE
-    return Side.HOST if device is _WRITTEN_CPU else None
+    return Side.HOST if device is _CPU_LITERAL else None
 
 
 def index_of(device: Any) -> int | None:
-    if id(device) in _meanings:
-        return _meanings[id(device)][1]
+    """Returns the CUDA index that a device argument names, or None if it names none."""
+    if id(device) in _side_and_index:
+        return _side_and_index[id(device)][1]
     index = device.partition(":")[2] if isinstance(device, str) else getattr(device, "index", device)
     return int(index) if str(index).isdecimal() else None
 
 
 def is_plain(tensor: Any) -> bool:
+    """Says whether this is an ordinary CPU tensor or parameter, whose storage can be marked."""
     return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and torch._C._has_storage(tensor)
 
 
 def of(tensor: Any) -> Side | None:
+    """Returns the tensor's side, or None if it is unmarked."""
     return getattr(tensor.untyped_storage(), "_autopatch_side", None) if is_plain(tensor) else None
 
 
-def put(tensor: Tensor, side: Side | None) -> Tensor:
+def mark(tensor: Tensor, side: Side | None) -> Tensor:
+    """Marks the tensor's storage with a side, and returns the tensor."""
     if is_plain(tensor):
-        tensor.untyped_storage()._autopatch_side = side
+        tensor.untyped_storage()._autopatch_side = side  # type: ignore[attr-defined]
         script.has_used_cuda |= side is Side.DEVICE
     return tensor
 
@@ -72,28 +76,35 @@ def is_on_host(tensor: Any) -> bool:
     return not torch.compiler.is_compiling() and of(tensor) in ON_HOST
 
 
-def moved(source: Tensor, result: Tensor, side: Side | None, by_script: bool) -> Tensor:
-    """Makes the result of a transfer from the CPU to the CPU a copy, where CUDA's would be one."""
+def finish_transfer(source: Tensor, result: Tensor, side: Side | None, by_script: bool) -> Tensor:
+    """Returns the result of moving ``source`` to ``side``, as a copy wherever CUDA would have made one.
+
+    ``result`` is what torch returned for the CPU-to-CPU move. ``side`` is None if the destination may be either.
+    """
     if result is not source or not is_plain(source):
-        return result if result is source or side is None else put(result, side)
-    now = of(source)
+        return result if result is source or side is None else mark(result, side)
+    source_side = of(source)
     if side is Side.HOST:
-        is_copy = now not in ON_HOST
-    elif side is Side.DEVICE:  # what needs a gradient is a weight or an activation, and is there already
-        is_copy = now is not Side.DEVICE and (now is not None or not source.requires_grad)
-    else:  # integers are token ids and labels, which a tokenizer has made
-        is_copy = by_script and (now in ON_HOST or (now is not Side.DEVICE and not source.is_floating_point()))
-        if not is_copy and now not in (None, Side.DEVICE):
-            put(source, None)
-    return put(source.clone(), side) if is_copy else source
+        is_copy = source_side not in ON_HOST
+    elif side is Side.DEVICE:  # an unmarked tensor that needs a gradient is taken to be on the device
+        is_copy = source_side is not Side.DEVICE and (source_side is not None or not source.requires_grad)
+    else:  # an unmarked integer tensor is taken for token ids or labels, made on the host
+        is_copy = by_script and (
+            source_side in ON_HOST or (source_side is not Side.DEVICE and not source.is_floating_point())
+        )
+        if not is_copy and source_side not in (None, Side.DEVICE):
+            mark(source, None)
+    return mark(source.clone(), side) if is_copy else source
 
 
 def move_weights(module: nn.Module, side: Side) -> None:
+    """Replaces the module's parameters and buffers by copies marked with ``side``, unless they are there already."""
+
     def move(tensor: Tensor) -> Tensor:
         if not is_plain(tensor) or of(tensor) is side:
             return tensor
         # A part of a larger buffer belongs to a wrapper, such as DeepSpeed, which trains the buffer.
         is_part = tensor.untyped_storage().nbytes() > tensor.nbytes
-        return tensor if is_part else put(tensor.clone(), side)
+        return tensor if is_part else mark(tensor.clone(), side)
 
     module._apply(move)

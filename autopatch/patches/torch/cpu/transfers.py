@@ -1,4 +1,4 @@
-"""Transfers between host and device, where both are the CPU. Each makes the copy that it makes with a GPU."""
+"""Makes transfers between host and device copy on a CPU, as they do with a GPU, and marks where new tensors are."""
 
 from __future__ import annotations
 
@@ -14,46 +14,54 @@ from autopatch.patches.torch.cpu import generators, sides
 from autopatch.patches.torch.cpu.sides import Side
 from autopatch.patches.torch.names import map_device
 
-_DRAWS = ("rand", "randn", "randint", "randperm", "normal")
-_FOLLOW_AN_ARGUMENT = ("as_tensor", "asarray", "from_dlpack", "new", "normal", "nested_tensor", "as_nested_tensor")
+_RANDOM_FACTORIES = ("rand", "randn", "randint", "randperm", "normal")
+_INHERIT_DEVICE = ("as_tensor", "asarray", "from_dlpack", "new", "normal", "nested_tensor", "as_nested_tensor")
 _is_compiling = torch.compiler.is_compiling
 
 
 def factory(create: Function) -> Function:
-    """``create`` maps the device."""
+    """Wraps a tensor factory to mark its result as host or device, and to draw from that side's random stream.
+
+    ``create`` is the factory with its ``device`` argument already mapped.
+    """
     name, called_by_script = create.__name__, callers.script_test()
-    follows = name in _FOLLOW_AN_ARGUMENT or name.endswith("_like") or name.startswith(("new_", "sparse_"))
+    inherits_device = name in _INHERIT_DEVICE or name.endswith("_like") or name.startswith(("new_", "sparse_"))
 
     def side_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Side | None:
         if kwargs.get("pin_memory"):
             return Side.PINNED
         if (device := kwargs.get("device")) is not None:
-            side = sides.named_by(device)
-        elif follows and args and isinstance(args[0], Tensor):
+            side = sides.of_device(device)
+        elif inherits_device and args and isinstance(args[0], Tensor):
             return sides.of(args[0]) if name.endswith("_like") and sides.of(args[0]) is not Side.PINNED else None
         elif sides.script.has_cuda_as_default or torch._C._len_torch_function_stack() or "out" in kwargs:
-            return None  # a mode may give it a device, and then calls us again
+            return None  # a function mode may add a device, and then calls this factory again
         else:
             side = Side.HOST
         if side is Side.HOST and not called_by_script():
-            return Side.UNMOVED if generators.streams.are_apart else None
+            return Side.UNMOVED if generators.streams.are_separate else None
         return side
 
     @wraps(create)
-    def made(*args: Any, **kwargs: Any) -> Any:
+    def create_and_mark(*args: Any, **kwargs: Any) -> Any:
         if _is_compiling() or (side := side_of(args, kwargs)) is None:
             return create(*args, **kwargs)
-        if side is not Side.DEVICE and generators.streams.are_apart and name.removesuffix("_like") in _DRAWS:
+        if (
+            side is not Side.DEVICE
+            and generators.streams.are_separate
+            and name.removesuffix("_like") in _RANDOM_FACTORIES
+        ):
             with generators.on_the_host():
-                return sides.put(create(*args, **kwargs), side)
+                return sides.mark(create(*args, **kwargs), side)
         result = create(*args, **kwargs)
         if name in ("as_tensor", "asarray", "from_dlpack") and args and not isinstance(args[0], list | tuple):
             if isinstance(args[0], Tensor):
-                return sides.moved(args[0], result, side, True)
-            result = result.clone() if side is Side.DEVICE and result is not args[0] else result  # NumPy's memory
-        return sides.put(result, side)
+                return sides.finish_transfer(args[0], result, side, True)
+            # On the device it must not share NumPy's memory.
+            result = result.clone() if side is Side.DEVICE and result is not args[0] else result
+        return sides.mark(result, side)
 
-    return made
+    return create_and_mark
 
 
 def _device_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -73,9 +81,9 @@ def tensor_to(original: Function) -> Function:
             result = original(self, map_device(device, "cpu"), *args[1:], **kwargs)
         if _is_compiling():
             return result
-        side = sides.named_by(device)
+        side = sides.of_device(device)
         by_script = side is not Side.DEVICE and called_by_script()
-        return sides.moved(self, result, side if by_script or side is Side.DEVICE else None, by_script)
+        return sides.finish_transfer(self, result, side if by_script or side is Side.DEVICE else None, by_script)
 
     return to
 
@@ -86,13 +94,17 @@ def tensor_cpu(original: Function) -> Function:
     @wraps(original)
     def cpu(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
-        return result if _is_compiling() or not called_by_script() else sides.moved(self, result, Side.HOST, True)
+        return (
+            result
+            if _is_compiling() or not called_by_script()
+            else sides.finish_transfer(self, result, Side.HOST, True)
+        )
 
     return cpu
 
 
 def to_either_side(original: Function) -> Function:
-    """``type_as`` moves a tensor to the device of another."""
+    """Wraps ``type_as`` to copy a host tensor, since the other tensor may be on the device."""
 
     @wraps(original)
     def convert(self: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -103,13 +115,13 @@ def to_either_side(original: Function) -> Function:
 
 
 def module_to(move: Function) -> Function:
-    """For ``to``, ``cuda`` and ``cpu``."""
+    """Wraps ``Module.to``, ``cuda`` or ``cpu`` to copy the weights when they move between host and device."""
     called_by_script = callers.script_test()
 
     @wraps(move)
     def to(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        side = {"cuda": Side.DEVICE, "cpu": Side.HOST}.get(move.__name__) or sides.named_by(_device_in(args, kwargs))
-        # cuda() itself would copy a part of a wrapper's buffer.
+        side = {"cuda": Side.DEVICE, "cpu": Side.HOST}.get(move.__name__) or sides.of_device(_device_in(args, kwargs))
+        # cuda() itself would also copy parameters that are views of a flat buffer, such as DeepSpeed's.
         result = self.to("cuda") if move.__name__ == "cuda" else move(self, *args, **kwargs)
         if side is Side.DEVICE or (side is Side.HOST and called_by_script()):
             sides.move_weights(self, side)

@@ -7,47 +7,48 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
+from autopatch.base.types import Function
 from autopatch.patches import context
 
 _CUDA, _ASCEND = "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"
-# The value that we gave to Ascend's variable. A child process can tell by this that the user did not set it.
-_OURS = "_AUTOPATCH_CARDS"
+# Holds the value that autopatch gave to Ascend's variable, so that a child process can tell it from the user's.
+_LAST_SET = "_AUTOPATCH_CARDS"
 
 
 def follow_cuda_variable(_module: ModuleType) -> None:
-    """Runs before torch_npu asks for a card. A script may still set the variable after that, as it may for CUDA."""
-    _choose(os.environ.get(_CUDA))
+    """Copies ``CUDA_VISIBLE_DEVICES`` to Ascend's variable, now and whenever the script changes it."""
+    _set_visible_npus(os.environ.get(_CUDA))
     for name in ("putenv", "unsetenv"):  # os.environ calls these
-        context.assign(os, name, _noticing(getattr(os, name)))
+        context.assign(os, name, _watching(getattr(os, name)))
 
 
-def _noticing(change: Any) -> Any:
+def _watching(change: Function) -> Function:
     @wraps(change)
     def change_and_choose(name: Any, *value: Any) -> None:
         change(name, *value)
         if os.fsdecode(name) == _CUDA:
-            _choose(os.fsdecode(value[0]) if value else None)
+            _set_visible_npus(os.fsdecode(value[0]) if value else None)
 
     return change_and_choose
 
 
-def _choose(listed: str | None) -> None:
-    if _ASCEND in os.environ and os.environ[_ASCEND] != os.environ.get(_OURS):
+def _set_visible_npus(listed: str | None) -> None:
+    if _ASCEND in os.environ and os.environ[_ASCEND] != os.environ.get(_LAST_SET):
         return
     if listed is None:
-        for name in (_ASCEND, _OURS):
+        for name in (_ASCEND, _LAST_SET):
             os.environ.pop(name, None)
         return
-    cards = _cards(listed)
+    cards = _parse_indices(listed)
     if cards != sorted(cards):
         context.warn(
             f'Ascend numbers cards in ascending order, so with {_CUDA}={listed}, "cuda:0" is card {min(cards)}.'
         )
-    os.environ[_ASCEND] = os.environ[_OURS] = ",".join(map(str, sorted(cards)))
+    os.environ[_ASCEND] = os.environ[_LAST_SET] = ",".join(map(str, sorted(cards)))
 
 
-def _cards(listed: str) -> list[int]:
-    """As for CUDA, the list ends at the first entry that is no card, such as -1."""
+def _parse_indices(listed: str) -> list[int]:
+    """Parses a list of device indices. As in CUDA, it ends at the first invalid or repeated entry, such as -1."""
     cards: list[int] = []
     for entry in map(str.strip, listed.split(",")):
         if entry.startswith(("GPU-", "MIG-")):

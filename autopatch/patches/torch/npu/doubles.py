@@ -11,8 +11,8 @@ from torch import Tensor
 from autopatch.base.types import Function
 from autopatch.patches.torch import callers
 
-# These cast to float64 where float32 will do, as in order to print a tensor.
-_CONTENT_WITH_FLOAT32 = ("torch._tensor_str", "torch_npu.")
+# These modules cast to float64 where float32 will do, to print a tensor for example.
+_FLOAT32_SUFFICES = ("torch._tensor_str", "torch_npu.")
 
 
 def _asks_only_for_float64(arguments: tuple[Any, ...]) -> bool:
@@ -22,13 +22,13 @@ def _asks_only_for_float64(arguments: tuple[Any, ...]) -> bool:
 
 
 def keep_float64(original: Function) -> Function:
-    """For ``double``, ``to``, ``type`` and ``type_as``."""
+    """Wraps ``double``, ``to``, ``type`` or ``type_as`` so that a cast to float64 on an NPU gives float64."""
     always = original.__name__ == "double"
 
     @wraps(original)
     def cast(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         is_wanted = (always or _asks_only_for_float64((*args, *kwargs.values()))) and self.device.type == "npu"
-        if is_wanted and not callers.calling_module().startswith(_CONTENT_WITH_FLOAT32):
+        if is_wanted and not callers.calling_module().startswith(_FLOAT32_SUFFICES):
             self = self.to(self.device, torch.float64)
         return original(self, *args, **kwargs)
 

@@ -18,7 +18,7 @@ from autopatch.base.types import Function
 
 
 def fused_or_foreach(original: Function) -> Function:
-    """Wraps ``_fused_adam``, ``_fused_sgd`` or ``_fused_adagrad``, whose foreach twin takes the same arguments."""
+    """Wraps ``_fused_adam``, ``_fused_sgd`` or ``_fused_adagrad``, whose foreach version takes the same arguments."""
     foreach = getattr(sys.modules[original.__module__], original.__name__.replace("_fused", "_multi_tensor"))
     signature = inspect.signature(original)
 
@@ -35,7 +35,7 @@ def fused_or_foreach(original: Function) -> Function:
         given.update(grad_scale=None, found_inf=None)
         if given.get("decoupled_weight_decay") and not isinstance(given["lr"], Tensor):
             return original(**given)
-        if "capturable" in given:  # the step counts are on the device, and only this form never reads them back
+        if "capturable" in given:  # the step counts are on the device, and only this path avoids a host sync
             given["capturable"] = True
         return foreach(**given)
 
