@@ -1,4 +1,4 @@
-"""What Megatron compiles as it starts."""
+"""Skips or repairs what Megatron compiles as it starts: JIT fusions, dataset helpers and Triton kernels."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ NO = False
 
 
 def uncompiled(*args: Function, **_options: Any) -> Function:
-    """A decorator, with or without options."""
+    """Stands in for a JIT decorator, used with or without options, and returns the function unchanged."""
     return args[0] if args else uncompiled
 
 
@@ -32,7 +32,7 @@ def only_with_a_makefile(original: Function) -> Function:
         folder = os.path.dirname(str(sys.modules[original.__module__].__file__))
         if not os.path.exists(os.path.join(folder, "Makefile")):
             return
-        # The Makefile asks python3-config for the file's ending, and a virtual environment has none of its own.
+        # The Makefile asks python3-config for the extension suffix, and a virtual environment has none of its own.
         flags = os.environ.get("MAKEFLAGS", "")
         os.environ["MAKEFLAGS"] = f"{flags} LIBEXT={sysconfig.get_config_var('EXT_SUFFIX')}"
         try:
@@ -48,6 +48,7 @@ def only_with_transformer_engine(original: Function) -> Function:
 
 
 def without_triton(package: ModuleType) -> None:
+    """Supplies a stub for ``batch_invariant_kernels``, which imports triton, if triton is not installed."""
     name = f"{package.__name__}.batch_invariant_kernels"
     if name in sys.modules or importlib.util.find_spec("triton"):
         context.skip("triton is installed")

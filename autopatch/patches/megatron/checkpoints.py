@@ -1,4 +1,4 @@
-"""Distributed checkpoints, whose files are written by forked processes."""
+"""Stages distributed checkpoints in pageable memory, as the forked writers cannot read an NPU's pinned memory."""
 
 from __future__ import annotations
 

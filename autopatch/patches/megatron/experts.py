@@ -1,4 +1,4 @@
-"""Mixture-of-experts layers."""
+"""Patches for mixture-of-experts layers: grouped GEMM without its CUDA extension, and the experts' linear layers."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ def supply_grouped_gemm(module: ModuleType) -> None:
 
 
 def in_any_dtype(original: Function) -> Function:
+    """Lets ``GroupedMLP`` run in any dtype where our grouped GEMM replaces the extension, which needs bf16."""
     is_ours = not extensions.works("grouped_gemm")
 
     @wraps(original)
@@ -40,12 +41,14 @@ def in_any_dtype(original: Function) -> Function:
 
 
 def with_bias(original: Function) -> Function:
+    """Fixes the bias of an expert's ``RowParallelLinear``: its gradient's reduction, and its in-place addition."""
+
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if self.is_expert and self.bias is not None:
             self.bias.sequence_parallel = False
-            if self.tp_group.size() == 1 < self.config.tensor_model_parallel_size:  # it is no duplicate of rank 0's
+            if self.tp_group.size() == 1 < self.config.tensor_model_parallel_size:  # it does not duplicate rank 0's
                 self.bias.tensor_model_parallel, self.bias.partition_dim, self.bias.partition_stride = True, 0, 1
             self.register_forward_hook(_writable_output)
 
@@ -58,6 +61,8 @@ def _writable_output(_linear: Any, _inputs: Any, outputs: tuple[Tensor, Any]) ->
 
 
 def stock_linears(original: Function) -> Function:
+    """Gives the experts' linear layers Megatron's unpatched forward, if ``stock_expert_linears`` is set."""
+
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)

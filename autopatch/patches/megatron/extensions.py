@@ -1,4 +1,4 @@
-"""Which of Megatron's CUDA extensions can run here."""
+"""Finds which of Megatron's CUDA extensions can run here, and hides the others from it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from autopatch.patches import context
 
 TE = "transformer_engine"
 # What must import for Megatron to get any use from a package.
-_PROOF = {
+_REQUIRED_MODULES = {
     TE: ("transformer_engine.pytorch",),
     "apex": ("apex", "amp_C", "fused_layer_norm_cuda"),
     "grouped_gemm": ("grouped_gemm",),
@@ -30,15 +30,16 @@ def _why_unusable(*modules: str) -> str:
 
 
 def works(name: str) -> bool:
-    return not _why_unusable(*_PROOF.get(name, (name,)))
+    """Says whether the extension can be used: the device is not the CPU, and its modules import."""
+    return not _why_unusable(*_REQUIRED_MODULES.get(name, (name,)))
 
 
 def hide_unusable(_megatron: ModuleType) -> None:
-    """Megatron asks in dozens of places, each time by importing."""
+    """Makes the import of each installed but unusable extension fail, which is how Megatron tests for them."""
     hidden = False
-    for package, proof in _PROOF.items():
+    for package, modules in _REQUIRED_MODULES.items():
         installed = sys.modules[package] if package in sys.modules else importlib.util.find_spec(package)
-        if installed and (reason := _why_unusable(*proof)):
+        if installed and (reason := _why_unusable(*modules)):
             context.note(f"{package} is hidden from Megatron: {reason}")
             for name in {package, *(name for name in list(sys.modules) if name.startswith(f"{package}."))}:
                 context.assign_entry(sys.modules, name, None)

@@ -1,4 +1,4 @@
-"""Transformer Engine's layers save their FP8 scales as ``_extra_state``. Ours load a state with or without it."""
+"""Lets our layers load checkpoints with or without ``_extra_state``, where Transformer Engine keeps FP8 scales."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 
-class IgnoresExtraState(nn.Module):  # type: ignore[misc]
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+class IgnoresExtraState(nn.Module):
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         for name in [name for name in state if name.startswith(f"{prefix}_extra_state")]:
             del state[name]
         if isinstance(self, WithEmptyExtraState):
@@ -17,7 +17,7 @@ class IgnoresExtraState(nn.Module):  # type: ignore[misc]
 
 
 class WithEmptyExtraState(IgnoresExtraState):
-    """Also saves the entry, as Megatron's own linear layers do."""
+    """Also saves an empty ``_extra_state``, as Megatron's own linear layers do."""
 
     def get_extra_state(self) -> None:
         return None

@@ -1,4 +1,4 @@
-"""Gradients of multi-latent attention under tensor parallelism."""
+"""Corrects the gradients of multi-latent attention under tensor parallelism."""
 
 from __future__ import annotations
 
@@ -14,35 +14,39 @@ from autopatch.patches.megatron import process_groups
 
 
 def sum_shared_key_gradient(original: Function) -> Function:
+    """Sums the gradient of the rotary key, which all heads share, over the tensor-parallel group."""
+
     @wraps(original)
     def get_query_key_value_tensors(self: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = original(self, *args, **kwargs)
         key, group = tensors[1], process_groups.of(self).tp
         if key.requires_grad and group.size() > 1 and not _is_summed_already(self):
-            key.register_hook(partial(_summed, width=self.config.qk_pos_emb_head_dim, group=group))
+            key.register_hook(partial(_summed, rotary_dim=self.config.qk_pos_emb_head_dim, group=group))
         return tensors
 
     return get_query_key_value_tensors
 
 
 def _is_summed_already(layer: Any) -> bool:
-    """In this one layout the shared key is gathered along the sequence, whose backward does the sum."""
+    """Says whether the shared key is gathered along the sequence, in which case that gather's backward does the sum."""
     config = layer.config
-    whole = config.kv_lora_rank + config.qk_pos_emb_head_dim
-    return bool(config.sequence_parallel and len(layer.linear_kv_down_proj.weight) == whole)
+    full_size = config.kv_lora_rank + config.qk_pos_emb_head_dim
+    return bool(config.sequence_parallel and len(layer.linear_kv_down_proj.weight) == full_size)
 
 
-def _summed(gradient: Tensor, width: int, group: dist.ProcessGroup) -> Tensor:
-    """Every head ends in the same rotary key, so one head can carry the gradient of all ranks' heads."""
-    total = gradient[..., -width:].sum(-2).contiguous()
+def _summed(gradient: Tensor, rotary_dim: int, group: dist.ProcessGroup) -> Tensor:
+    """Sums the rotary part of a key gradient, [..., num_heads, head_dim], over all ranks' heads into the first."""
+    total = gradient[..., -rotary_dim:].sum(-2).contiguous()
     dist.all_reduce(total, group=group)
     gradient = gradient.clone(memory_format=torch.contiguous_format)
-    gradient[..., -width:] = 0
-    gradient[..., 0, -width:] = total
+    gradient[..., -rotary_dim:] = 0
+    gradient[..., 0, -rotary_dim:] = total
     return gradient
 
 
 def keep_query_norm_gradient(original: Function) -> Function:
+    """Marks ``q_layernorm``'s gradients to be averaged over the tensor-parallel group, as each rank has them whole."""
+
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
@@ -54,7 +58,7 @@ def keep_query_norm_gradient(original: Function) -> Function:
 
 
 def average_marked_norms(original: Function) -> Function:
-    """0.12 does not read the mark above, and sums those gradients."""
+    """Averages the ``q_layernorm`` gradients marked ``average_gradients_across_tp_domain``, which 0.12 sums."""
 
     @wraps(original)
     def _allreduce_layernorm_grads(model: Any, config: Any, *args: Any, **kwargs: Any) -> Any:

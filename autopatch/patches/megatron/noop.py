@@ -16,7 +16,7 @@ from autopatch.patches.megatron import process_groups, settings
 _RULE = "megatron-memory.noop-layers"
 
 
-class NoopLayer(nn.Module):  # type: ignore[misc]
+class NoopLayer(nn.Module):
     is_noop = True
     is_moe_layer = False
 
@@ -32,7 +32,7 @@ class NoopLayer(nn.Module):  # type: ignore[misc]
 
 
 class LastNoopLayer(NoopLayer):
-    """Ends a stage that has no real layer. The schedule frees a stage's output, which must not be its input."""
+    """Ends a stage that has no real layer. It copies its input, since the schedule frees a stage's output."""
 
     def forward(self, hidden_states: Tensor, *_args: Any, context: Any = None, **_kwargs: Any) -> tuple[Tensor, Any]:
         return hidden_states.clone(), context
@@ -40,10 +40,10 @@ class LastNoopLayer(NoopLayer):
     def sharded_state_dict(self, prefix: str = "", *_args: Any, **_kwargs: Any) -> dict[str, Any]:
         from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
 
-        # Never saved. Loading leaves out a dictionary with nothing in it, where the script expects this stage's.
+        # This is never saved. Without it, loading would drop the stage's empty dictionary, which the script expects.
         return {f"{prefix}placeholder": LocalNonpersistentObject(None)}
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         state.pop(f"{prefix}placeholder", None)
         super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
@@ -65,6 +65,8 @@ def _indices(config: Any) -> list[int]:
 
 
 def build_in_place(original: Function) -> Function:
+    """Makes a block build a ``NoopLayer`` at each index in the ``noop_layers`` setting."""
+
     @wraps(original)
     def _build_layers(self: Any, *args: Any, **kwargs: Any) -> None:
         if not (noops := _indices(self.config)):
@@ -92,7 +94,7 @@ def build_in_place(original: Function) -> Function:
 
 
 def renumber_slices(original: Function) -> Function:
-    """Where all layers are alike, each is a slice of one stacked tensor, which may have no gap."""
+    """Numbers layers without the no-op ones, where a checkpoint stacks all layers in one tensor, with no gaps."""
 
     @wraps(original)
     def sharded_state_dict(self: Any, prefix: str = "", sharded_offsets: Any = (), *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +106,7 @@ def renumber_slices(original: Function) -> Function:
 
 
 def renumber_keys(original: Function) -> Function:
-    """Otherwise a layer's number is part of its keys."""
+    """Numbers layers without the no-op ones, where a checkpoint has the layer's number in its keys."""
 
     @wraps(original)
     def sharded_state_dict(self: Any, prefix: str = "", *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Checkpoints of the distributed optimizer over torch's Adam, which counts steps for each parameter."""
+"""Fixes checkpoints of the distributed optimizer over torch's Adam, which keeps a step count for each parameter."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ def _is_over_torch_adam(optimizer: Any) -> bool:
 
 
 def before_the_first_step(original: Function) -> Function:
+    """Creates Adam's state if ``state_dict`` is called before the first step, as it is to load a checkpoint."""
+
     @wraps(original)
     def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_over_torch_adam(self) and not self.optimizer.state:
@@ -28,6 +30,8 @@ def before_the_first_step(original: Function) -> Function:
 
 
 def separate_step_counts(original: Function) -> Function:
+    """Gives each parameter its own step tensor after loading. Adam would advance a shared one once per parameter."""
+
     @wraps(original)
     def load_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
@@ -45,6 +49,8 @@ def reshardable_by_default(original: Function) -> Function:
 
 
 def read_without_step(original: Function) -> Function:
+    """Leaves the step count out of a parameter's optimizer state, as Megatron cannot shard a scalar."""
+
     @wraps(original)
     def get(self: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = original(self, *args, **kwargs)
@@ -56,6 +62,8 @@ def read_without_step(original: Function) -> Function:
 
 
 def write_without_step(original: Function) -> Function:
+    """Keeps a parameter's current step count when its moments are loaded."""
+
     @wraps(original)
     def set_(self: Any, model_param: Any, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if _is_over_torch_adam(self):

@@ -1,4 +1,4 @@
-"""Tensor and pipeline parallelism."""
+"""Fixes Megatron's faults under tensor, expert and pipeline parallelism."""
 
 from __future__ import annotations
 
@@ -22,23 +22,28 @@ def reduce_contiguous(original: Function) -> Function:
 
 
 def mark_offsets_as_split(original: Function) -> Function:
+    """Marks a learned ``softmax_offset`` as tensor-parallel, so that every rank's counts in the gradient norm."""
+
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if isinstance(offsets := getattr(self, "softmax_offset", None), nn.Parameter):
-            offsets.tensor_model_parallel, offsets.partition_dim, offsets.partition_stride = True, 0, 1
+            parameter: Any = offsets  # Megatron's marks are not in torch's types
+            parameter.tensor_model_parallel, parameter.partition_dim, parameter.partition_stride = True, 0, 1
 
     return __init__
 
 
 def reduce_experts_in_their_own_group(original: Function) -> Function:
+    """Reduces experts' gradients over the expert groups, if the experts have a tensor-parallel size of their own."""
+
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if self.config.expert_tensor_parallel_size != self.config.tensor_model_parallel_size:
             for parameter in self.experts.parameters():
                 parameter.allreduce = False
-            for linear in self.experts.modules():  # 0.12 would let whole experts talk to the tensor-parallel ranks
+            for linear in self.experts.modules():  # in 0.12, unsplit experts would use the tensor-parallel group
                 if hasattr(linear, "explicit_expert_comm"):
                     linear.explicit_expert_comm = True
 
@@ -63,12 +68,17 @@ def refuse_experts_without_sequence_parallelism(original: Function) -> Function:
 
 
 def _sends_backward_first(function: Function) -> bool:
-    """Newer releases have the right order, which a swap would undo. The order of its variables tells."""
+    """Says whether a function sends to the previous stage before the next, judging by the order of its variables.
+
+    Newer releases send in the right order, which a swap would undo.
+    """
     sends = [name for name in inspect.unwrap(function).__code__.co_varnames if name in ("send_prev_op", "send_next_op")]
     return sends == ["send_prev_op", "send_next_op"]
 
 
 def batch_in_receiving_order(original: Function) -> Function:
+    """Swaps the two sends if the previous and next stage are one rank, which would take gradients for activations."""
+
     @wraps(original)
     def _batched_p2p_ops(**kwargs: Any) -> Any:
         if kwargs["prev_pipeline_rank"] == kwargs["next_pipeline_rank"]:
@@ -82,6 +92,8 @@ def batch_in_receiving_order(original: Function) -> Function:
 
 
 def shapes_in_receiving_order(original: Function) -> Function:
+    """Swaps the two shapes that ``P2PCommunicator`` sends, if the previous and the next stage are one rank."""
+
     @wraps(original)
     def _communicate_shapes(self: Any, tensor_send_next: Any, tensor_send_prev: Any, *args: Any, **kwargs: Any) -> Any:
         if self.prev_rank == self.next_rank and not self.config.use_ring_exchange_p2p:
@@ -92,6 +104,8 @@ def shapes_in_receiving_order(original: Function) -> Function:
 
 
 def global_shapes_in_receiving_order(original: Function) -> Function:
+    """Swaps the two shapes that are sent between two stages, in releases that have no ``P2PCommunicator``."""
+
     @wraps(original)
     def _communicate_shapes(tensor_send_next: Any, tensor_send_prev: Any, *args: Any, **kwargs: Any) -> Any:
         config = kwargs["config"] if "config" in kwargs else args[2]
@@ -103,6 +117,8 @@ def global_shapes_in_receiving_order(original: Function) -> Function:
 
 
 def loss_of_own_vocabulary(original: Function) -> Function:
+    """Cuts gathered logits back to this rank's part of the vocabulary, which the tensor-parallel loss expects."""
+
     @wraps(original)
     def compute_language_model_loss(self: Any, labels: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
         from megatron.core import parallel_state

@@ -1,4 +1,4 @@
-"""A layer's process groups. Older releases of Megatron have only the global ones."""
+"""Finds a layer's process groups. Older releases of Megatron have only the global ones."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _GETTERS = {
 
 
 class Global:
+    """Gives ``parallel_state``'s global groups the attribute names of a ``pg_collection``: ``tp``, ``pp`` and so on."""
+
     def __getattr__(self, name: str) -> Any:
         from megatron.core import parallel_state
 
@@ -25,4 +27,5 @@ class Global:
 
 
 def of(layer: Any) -> Any:
+    """Returns the layer's ``pg_collection``, or the global groups if it has none."""
     return getattr(layer, "pg_collection", None) or Global()

@@ -1,4 +1,4 @@
-"""Norm recompute, on Megatron's own ``CheckpointWithoutOutput``."""
+"""Recomputes norms' outputs in backward to save memory, with Megatron's own ``CheckpointWithoutOutput``."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _chosen(block: Any) -> list[Any]:
     if type(count) is not int or count < -1:
         raise context.refusal(_RULE, f"recompute_norm_num_layers must be a count, or -1 for all, not {count!r}.")
     layers = list(block.layers)
-    if config.recompute_granularity == "full":  # those layers keep nothing as it is
+    if config.recompute_granularity == "full":  # fully recomputed layers save no activations anyway
         layers = layers[config.recompute_num_layers :] if config.recompute_method == "block" else []
     layers = [layer for layer in layers if not getattr(layer, "is_noop", False)]
     return layers if count == -1 else layers[:count]
@@ -63,6 +63,8 @@ def fp8_only_with_transformer_engine(original: Function) -> Function:
 
 
 def after_frozen_layers(original: Function) -> Function:
+    """Makes a checkpoint's first tensor input require a gradient if none does, or the norm's weights would get none."""
+
     @wraps(original)
     def checkpoint(self: Any, run_function: Function, *args: Any, **kwargs: Any) -> Any:
         tensors = [argument for argument in args if isinstance(argument, torch.Tensor)]

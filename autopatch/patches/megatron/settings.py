@@ -1,4 +1,4 @@
-"""Where a Megatron setting comes from: ``--set``, else the model's config, else ``megatron.training``'s arguments."""
+"""Reads autopatch's settings for Megatron."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ NAMES = ("recompute_norm", "recompute_norm_num_layers", "noop_layers", "stock_ex
 
 
 def value(name: str, config: Any) -> Any:
+    """Returns a setting from ``--set``, else the config, else ``megatron.training``'s arguments, else its default."""
     arguments = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
     sources = (context.chosen_setting(name), getattr(config, name, None), getattr(arguments, name, None))
     return next((found for found in sources if found is not None), context.setting(name))
 
 
 def switch(name: str, config: Any, rule: str) -> bool:
+    """Returns a setting that must be a bool, and raises in the name of ``rule`` if it is not."""
     found = value(name, config)
     if found not in (True, False):  # the text "false" would count as true
         raise context.refusal(rule, f"{name} must be True or False, not {found!r}.")
@@ -26,6 +28,8 @@ def switch(name: str, config: Any, rule: str) -> bool:
 
 
 def as_keywords(original: Function) -> Function:
+    """Lets a config's constructor take these settings as keywords."""
+
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         fields = self.__dataclass_fields__

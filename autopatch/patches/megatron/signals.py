@@ -1,4 +1,4 @@
-"""The ranks of Megatron-LM's programs tell each other of a signal to exit."""
+"""Lets Megatron-LM's exit-signal handler pick a device for its all-gather when the back end is HCCL."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ def with_hccl(original: Function) -> Function:
     def get_device(local_rank: int | None = None) -> Any:
         if "hccl" not in dist.get_backend():  # it may be one of several, as in "cpu:gloo,npu:hccl"
             return original(local_rank)
-        return torch.device("npu", torch.npu.current_device() if local_rank is None else local_rank)
+        index = torch.npu.current_device() if local_rank is None else local_rank  # type: ignore[attr-defined]
+        return torch.device("npu", index)
 
     return get_device

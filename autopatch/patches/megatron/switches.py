@@ -1,4 +1,4 @@
-"""Config switches that need a CUDA extension: those for speed are turned off, and the others refused."""
+"""Handles config switches whose CUDA extension is missing: those for speed are turned off, and the others raise."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _fall_back(config: Any) -> None:
             _turn_off(config, switch, extension)
     if getattr(config, "use_ring_exchange_p2p", False) and not hasattr(torch.distributed, "ring_exchange"):
         _turn_off(config, "use_ring_exchange_p2p", "a torch with ring_exchange")
-    # Not to the "native" fusion, which rounds every gradient to bf16.
+    # It does not fall back to the "native" fusion, which rounds every gradient to bf16.
     fuses_loss = getattr(config, "cross_entropy_loss_fusion", False)
     if (
         fuses_loss
@@ -56,7 +56,7 @@ def _turn_off(config: Any, switch: str, needs: str) -> None:
 
 
 def _obstacle(config: Any) -> tuple[str, str] | None:
-    """A setting that cannot work here, and why."""
+    """Returns the name of a setting that cannot work here and the reason, or None."""
     for switch in _NEED_TRANSFORMER_ENGINE:
         if getattr(config, switch, None) and not extensions.works(extensions.TE):
             return switch, "needs Transformer Engine, which cannot run here"
@@ -70,7 +70,7 @@ def _obstacle(config: Any) -> tuple[str, str] | None:
     return None
 
 
-def _settle(config: Any) -> None:
+def _adjust_or_refuse(config: Any) -> None:
     _fall_back(config)
     if obstacle := _obstacle(config):
         switch, cause = obstacle
@@ -81,7 +81,7 @@ def _settle(config: Any) -> None:
 def before_validation(original: Function) -> Function:
     @wraps(original)
     def __post_init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        _settle(self)
+        _adjust_or_refuse(self)
         original(self, *args, **kwargs)
 
     return __post_init__
@@ -91,6 +91,6 @@ def before_building(original: Function) -> Function:
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        _settle(self.config)
+        _adjust_or_refuse(self.config)
 
     return __init__

@@ -31,29 +31,30 @@ class _GroupedLinear(WithEmptyExtraState):
         self.num_gemms, self.use_bias, self.skip_bias_add = num_gemms, bias, skip_bias_add
         self._groups = pg_collection or process_groups.Global()
         for index in range(num_gemms):
-            # Megatron's own layer knows how to size, draw and mark one expert's parameters.
+            # Megatron's own layer knows how to size, initialise and mark one expert's parameters.
             build = with_known_keywords(self.single_layer, tp_group=self._groups.expt_tp)
             single = build(input_size, output_size, bias=bias, skip_bias_add=True, **kwargs)
             for name, parameter in single.named_parameters():
                 self.register_parameter(f"{name}{index}", parameter)
 
-    def _each(self, name: str) -> list[Tensor]:
+    def _per_expert(self, name: str) -> list[Tensor]:
         return [getattr(self, f"{name}{index}") for index in range(self.num_gemms)]
 
     def forward(self, x: Tensor, m_splits: list[int]) -> tuple[Tensor, list[Tensor] | None]:
-        output = grouped_matmul(x, [weight.t() for weight in self._each("weight")], m_splits)
+        """Maps [tokens, input_size], sorted by expert with ``m_splits`` tokens each, to [tokens, output_size]."""
+        output = grouped_matmul(x, [weight.t() for weight in self._per_expert("weight")], m_splits)
         if not self.use_bias:
             return output, None
         if self.skip_bias_add:
-            return output, self._each("bias")
-        parts = zip(output.split(m_splits), self._each("bias"), strict=True)
+            return output, self._per_expert("bias")
+        parts = zip(output.split(m_splits), self._per_expert("bias"), strict=True)
         return torch.cat([part + bias for part, bias in parts]), None
 
     def backward_dw(self) -> None:
         pass
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
-        """The experts are slices of one tensor, as they are for sequential experts."""
+        """Describes the experts as slices of one stacked tensor, as ``SequentialMLP``'s checkpoints do."""
         groups, metadata, sharded = self._groups, metadata or {}, {}
         describe = with_known_keywords(
             make_sharded_tensors_for_checkpoint, tp_group=groups.expt_tp, dp_cp_group=groups.expt_dp

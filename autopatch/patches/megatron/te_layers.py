@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -43,7 +43,7 @@ class TELayerNormColumnParallelLinear(layers.ColumnParallelLinear):  # type: ign
         super().__init__(input_size, output_size, config=config, **kwargs)
         norm = norms.build(config, input_size, config.layernorm_epsilon, **_placement(config))
         self.eps, self.zero_centered_gamma = norm.eps, norm.zero_centered_gamma
-        # An optimizer's saved state goes by the order of the parameters, and there the norm comes first.
+        # An optimizer's saved state follows the order of the parameters, and Transformer Engine has the norm first.
         own = {"layer_norm_weight": norm.weight, "layer_norm_bias": getattr(norm, "bias", None)}
         self._parameters: dict[str, Any] = {**own, **self._parameters}
 
@@ -60,7 +60,7 @@ class TELayerNormColumnParallelLinear(layers.ColumnParallelLinear):  # type: ign
 
 
 class TELinear(WithEmptyExtraState):
-    """A linear layer of which every tensor-parallel rank has the whole."""
+    """A linear layer that is replicated on every tensor-parallel rank."""
 
     def __init__(
         self, input_size: int, output_size: int, *, parallel_mode: str | None, config: Any, init_method: Any,
@@ -83,8 +83,8 @@ class TELinear(WithEmptyExtraState):
             with tracker.fork(stream) if forks else nullcontext():  # the stream that is the same on every rank
                 init_method(self.weight)
         for parameter in self.parameters():
-            parameter.allreduce = not (is_expert and config.expert_model_parallel_size > 1)
-            parameter.sequence_parallel = config.sequence_parallel and not is_expert
+            parameter.allreduce = not (is_expert and config.expert_model_parallel_size > 1)  # type: ignore[attr-defined]
+            parameter.sequence_parallel = config.sequence_parallel and not is_expert  # type: ignore[attr-defined]
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.skip_bias_add:
@@ -101,26 +101,32 @@ class TELinear(WithEmptyExtraState):
 
 class TEDotProductAttention(IgnoresExtraState, DotProductAttention):  # type: ignore[misc]
     causality_always_holds = True
+    if TYPE_CHECKING:
+        attn_mask_type: Any  # Megatron's AttnMaskType
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
         mask = self.real_mask(attention_mask, len(query), len(key))
-        return super().forward(query, key, value, mask, *args, **kwargs)
+        return super().forward(query, key, value, mask, *args, **kwargs)  # type: ignore[no-any-return]
 
-    def real_mask(self, mask: Any, queries: int, keys: int) -> Tensor | None:
+    def real_mask(self, mask: Any, q_len: int, kv_len: int) -> Tensor | None:
+        """Returns the mask to apply, or None if it is a placeholder that Transformer Engine would ignore."""
         if isinstance(mask, (tuple, list)):  # cross-attention: the padding of queries, then of keys
             mask = mask[-1]
         is_unread = self.attn_mask_type.name in ("causal", "no_mask")
-        return None if is_unread and _is_placeholder(mask, queries, keys) else mask
+        return None if is_unread and _is_placeholder(mask, q_len, kv_len) else mask
 
 
-def _is_placeholder(mask: Tensor | None, queries: int, keys: int) -> bool:
-    """Transformer Engine never reads the mask for these types, so scripts pass anything, often ones or ``tril``."""
+def _is_placeholder(mask: Tensor | None, q_len: int, kv_len: int) -> bool:
+    """Says whether a mask cannot be meant: it has the wrong dtype or shape, or hides every token from itself.
+
+    Transformer Engine never reads the mask of a causal or no_mask layer, so scripts pass anything, often ones or
+    ``tril``.
+    """
     if mask is None or mask.dtype != torch.bool or mask.dim() != 4:
         return True
-    if mask.size(2) not in (1, queries) or mask.size(3) != keys:
+    if mask.size(2) not in (1, q_len) or mask.size(3) != kv_len:
         return True
-    # No real mask hides every token from itself.
-    diagonal = mask.expand(-1, -1, queries, -1).diagonal(keys - queries, 2, 3)
+    diagonal = mask.expand(-1, -1, q_len, -1).diagonal(kv_len - q_len, 2, 3)
     return readings.once(diagonal, "is all hidden", lambda: bool(diagonal.all()))

@@ -36,13 +36,14 @@ def supply_provider(module: ModuleType) -> None:
 
 
 def as_if_installed(module: ModuleType) -> None:
-    """For a module that asks about Transformer Engine only in order to choose among its layers."""
+    """Supplies our layers and reports Transformer Engine as installed, in a module that asks only to choose layers."""
     supply_layers(module)
     context.assign(module, "HAVE_TE", True)
     context.assign(module, "is_te_min_version", lambda *args, **kwargs: True)
 
 
 def norms_that_take_a_config(original: Function) -> Function:
+    """Gives ``CLIPViTModel`` our ``TENorm`` in place of torch's LayerNorm, which it would build with a config."""
     from autopatch.patches.megatron.te_layers import TENorm
 
     def buildable(norm: Any) -> Any:
@@ -52,6 +53,8 @@ def norms_that_take_a_config(original: Function) -> Function:
 
 
 def te_is_there(original: Function) -> Function:
+    """Makes Megatron's ``require`` pass for Transformer Engine, whose layers we supply."""
+
     @wraps(original)
     def require(requirement: str, *args: Any, **kwargs: Any) -> Any:
         return None if requirement == extensions.TE else original(requirement, *args, **kwargs)
@@ -60,6 +63,7 @@ def te_is_there(original: Function) -> Function:
 
 
 def nothing_is_quantized(module: ModuleType) -> None:
+    """Defines ``QuantizedTensor`` as an empty class where Megatron left it as None, so that ``isinstance`` works."""
     if vars(module).get("QuantizedTensor", object) is None:
         context.assign(module, "QuantizedTensor", type("QuantizedTensor", (), {}))
 

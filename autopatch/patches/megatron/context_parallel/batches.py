@@ -1,8 +1,6 @@
-"""Checks that the ranks that split a block's input were given the same one."""
+"""Checks that all ranks of a context-parallel group give a block the same input."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,8 +12,8 @@ from autopatch.patches import context
 _PROJECTIONS = 4
 
 
-def check_same(states: Tensor, group: Any, tower: str) -> None:
-    if _differ(states, group):
+def check_same(hidden_states: Tensor, group: dist.ProcessGroup, tower: str) -> None:
+    if _differ(hidden_states, group):
         raise context.refusal(
             "context-parallel-megatron.blocks",
             f"ranks {dist.get_process_group_ranks(group)} share each sequence, and their inputs to {tower} differ. "
@@ -24,20 +22,22 @@ def check_same(states: Tensor, group: Any, tower: str) -> None:
         )
 
 
-def _differ(states: Tensor, group: Any) -> bool:
-    """The same answer on every rank. Each computed its own copy, so rounding is allowed for."""
-    with torch.no_grad(), torch.autocast(states.device.type, enabled=False):
-        own = _fingerprint(states)[None]
-        everyone = Split(group, (1,) * group.size()).gathered(own, 0).cpu()
-    gaps, norm = (everyone - everyone[0]).abs().amax(0), everyone[:, 2].max()
-    return bool(gaps[:2].any() or (gaps[2:] > norm * max(1e-4, torch.finfo(states.dtype).eps)).any())
+def _differ(hidden_states: Tensor, group: dist.ProcessGroup) -> bool:
+    """Says whether the ranks' inputs differ by more than rounding. It is a collective, and all ranks get one answer."""
+    with torch.no_grad(), torch.autocast(hidden_states.device.type, enabled=False):
+        local = _fingerprint(hidden_states)[None]
+        fingerprints = Split(group, (1,) * group.size()).gathered(local, 0).cpu()
+    differences, norm = (fingerprints - fingerprints[0]).abs().amax(0), fingerprints[:, 2].max()
+    return bool(
+        differences[:2].any() or (differences[2:] > norm * max(1e-4, torch.finfo(hidden_states.dtype).eps)).any()
+    )
 
 
-def _fingerprint(states: Tensor) -> Tensor:
-    """Length, batch size, norm, and sums with weights that differ for every token and feature."""
-    rows = states.flatten(0, 1).float()
+def _fingerprint(hidden_states: Tensor) -> Tensor:
+    """Summarises [seq, batch, hidden] as a vector: seq, batch, the norm, and a few position-weighted sums."""
+    rows = hidden_states.flatten(0, 1).float()
     sums = (rows @ _weights(rows.size(1), rows) * _weights(len(rows), rows)).sum(0)
-    return torch.cat([rows.new_tensor(states.shape[:2]), torch.linalg.vector_norm(rows)[None], sums])
+    return torch.cat([rows.new_tensor(hidden_states.shape[:2]), torch.linalg.vector_norm(rows)[None], sums])
 
 
 def _weights(count: int, like: Tensor) -> Tensor:

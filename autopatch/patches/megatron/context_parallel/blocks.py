@@ -1,4 +1,7 @@
-"""Under ``--cp``, a ``TransformerBlock`` takes a whole sequence, works on this rank's part, and returns the whole."""
+"""Under ``--cp``, makes a ``TransformerBlock`` split its input sequence across ranks and gather its output.
+
+A block's ``Tower`` holds its name in the model and its context-parallel size.
+"""
 
 from __future__ import annotations
 
@@ -30,54 +33,55 @@ def split_sequences(original: Function) -> Function:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         tower = towers.of(self)
         if not tower.has_run:
-            _settle(self, tower)
+            _prepare_once(self, tower)
         if (group := _group(self, tower)) is None:
             return original(self, *args, **kwargs)
         if torch.is_grad_enabled():
             gradients.average_unreduced(self, group)
         given = {**dict(zip(positional, args, strict=False)), **kwargs}
-        if why_whole := _why_whole(self, given, group):
-            outcomes.count_layer(_RULE, tower.name, why_whole)
+        if reason := _why_not_split(self, given, group):
+            outcomes.count_layer(_RULE, tower.name, reason)
             return original(self, **given)
-        part = _shard(self, tower, given, group)
+        local = _make_shard(self, tower, given, group)
         with (
-            part.region.part() as close,
-            _own_tokens(self, given, part) as arguments,
-            shard.working_on(part),
-            streams.of_rank(group.rank()),
+            local.region.part() as close,
+            _local_arguments(self, given, local) as arguments,
+            shard.working_on(local),
+            streams.rank_local_rng(group.rank()),
         ):
             output = close(original(self, **arguments))
-        return part.split.gather(output, 0)
+        return local.split.gather(output, 0)
 
     return forward
 
 
-def _group(block: Any, tower: towers.Tower) -> Any:
-    """None where the splitting is the script's business."""
-    if block.config.context_parallel_size > 1 or tower.peers is None:
+def _group(block: Any, tower: towers.Tower) -> dist.ProcessGroup | None:
+    """Returns the group to split this block's input over, or None if the script handles context parallelism itself."""
+    if block.config.context_parallel_size > 1 or tower.cp_groups is None:
         return None
-    return tower.peers.by_size[tower.size] if tower.peers.are_hidden or tower.setting else None
+    return tower.cp_groups.by_size[tower.size] if tower.cp_groups.are_hidden or tower.setting else None
 
 
-def _settle(block: Any, tower: towers.Tower) -> None:
+def _prepare_once(block: Any, tower: towers.Tower) -> None:
+    """Validates the block's context-parallel size and patches its layers, before its first forward pass."""
     if process_groups.of(block).pp.size() == 1:
         towers.check_settings()
-    asked = block.config.context_parallel_size
-    if asked not in (1, tower.size):
+    config_size = block.config.context_parallel_size
+    if config_size not in (1, tower.size):
         option = f"--cp is {tower.size}" if tower.setting is None else f"cp.{tower.setting} is {tower.size}"
         raise context.refusal(
-            _RULE, f"{option}, and the config of {tower.name} has context_parallel_size={asked}. Make them equal."
+            _RULE, f"{option}, and the config of {tower.name} has context_parallel_size={config_size}. Make them equal."
         )
-    if asked == 1 and tower.peers is None:
+    if config_size == 1 and tower.cp_groups is None:
         raise context.refusal(_RULE, f"--cp needs initialize_model_parallel to be called before {tower.name} is built.")
     if (group := _group(block, tower)) is not None and group.size() > 1:
-        _check(block, tower, group)
+        _check_supported(block, tower, group)
         shard.prepare(block)
-    context.note(f"{tower.name} has each sequence on {asked if group is None else group.size()} rank(s)")
+    context.note(f"{tower.name} has each sequence on {config_size if group is None else group.size()} rank(s)")
     tower.has_run = True
 
 
-def _check(block: Any, tower: towers.Tower, group: Any) -> None:
+def _check_supported(block: Any, tower: towers.Tower, group: dist.ProcessGroup) -> None:
     own_groups = (process_groups.of(block).tp, process_groups.of(block).pp)
     others = {rank for own in own_groups for rank in dist.get_process_group_ranks(own)} - {dist.get_rank()}
     cause = next(support.obstacles(block), None)
@@ -94,21 +98,23 @@ def _check(block: Any, tower: towers.Tower, group: Any) -> None:
 
 
 def _input(block: Any, given: dict[str, Any]) -> Tensor:
+    """Returns the block's input, [seq, batch, hidden]. On a later pipeline stage that is ``block.input_tensor``."""
     if block.pre_process and not torch.is_tensor(given["hidden_states"]):
         given["hidden_states"] = given["hidden_states"].unwrap()
-    return given["hidden_states"] if block.pre_process else block.input_tensor
+    return given["hidden_states"] if block.pre_process else block.input_tensor  # type: ignore[no-any-return]
 
 
-def _why_whole(block: Any, given: dict[str, Any], group: Any) -> str:
+def _why_not_split(block: Any, given: dict[str, Any], group: dist.ProcessGroup) -> str:
+    """Says why this call must run unsplit, or returns "". It raises if the ranks' inputs differ."""
     if group.size() == 1:
         return "its size is 1"
     if given.get("inference_context") is not None or given.get("inference_params") is not None:
         return "a key cache"
-    batches.check_same(states := _input(block, given), group, towers.of(block).name)
-    return "fewer tokens than ranks" if len(states) < group.size() else ""
+    batches.check_same(hidden_states := _input(block, given), group, towers.of(block).name)
+    return "fewer tokens than ranks" if len(hidden_states) < group.size() else ""
 
 
-def _shard(block: Any, tower: towers.Tower, given: dict[str, Any], group: Any) -> shard.Shard:
+def _make_shard(block: Any, tower: towers.Tower, given: dict[str, Any], group: dist.ProcessGroup) -> shard.Shard:
     config, groups, split = block.config, process_groups.of(block), Split.even(group, len(_input(block, given)))
     gathers_tokens = config.num_moe_experts and config.moe_token_dispatcher_type == "allgather"
     if gathers_tokens and split.total % group.size() and groups.tp_ep.size() > groups.tp.size():
@@ -122,20 +128,21 @@ def _shard(block: Any, tower: towers.Tower, given: dict[str, Any], group: Any) -
 
 
 @contextmanager
-def _own_tokens(block: Any, given: dict[str, Any], part: shard.Shard) -> Iterator[dict[str, Any]]:
-    """The mask and the bias stay whole for attention, and the padding mask for the router."""
-    group, arguments, received = part.split.group, dict(given), block.input_tensor
+def _local_arguments(block: Any, given: dict[str, Any], local: shard.Shard) -> Iterator[dict[str, Any]]:
+    """Yields the block's arguments for this rank's tokens."""
+    # The mask and the bias stay whole for attention, and so does the padding mask for the router.
+    group, arguments, received = local.split.group, dict(given), block.input_tensor
     for name in ("context", "attention_bias", "rotary_pos_emb"):
         arguments[name] = gradients.shared(given.get(name), group)
-    arguments["rotary_pos_emb"] = part.rotary_rows(arguments["rotary_pos_emb"])
+    arguments["rotary_pos_emb"] = local.rotary_table(arguments["rotary_pos_emb"])
     if isinstance(mask := given.get("context_mask"), Tensor) and mask.dim() > 1 and mask.size(-2) > 1:
-        arguments["context_mask"] = part.layout.own(mask, -2)
-    arguments["packed_seq_params"] = part.packed_for_rotary()
-    states = entering(part.split.scatter(_input(block, given), 0))
+        arguments["context_mask"] = local.layout.local_part(mask, -2)
+    arguments["packed_seq_params"] = local.packed_for_rotary()
+    hidden_states = entering(local.split.scatter(_input(block, given), 0))
     if block.pre_process:
-        arguments["hidden_states"] = states
+        arguments["hidden_states"] = hidden_states
     else:
-        block.input_tensor = states
+        block.input_tensor = hidden_states
     try:
         yield arguments
     finally:

@@ -1,4 +1,4 @@
-"""Inside a block each rank has the gradient of its own tokens. The mean over the ranks is the sequence's."""
+"""Averages gradients over the context-parallel group, since inside a block each rank has only its own tokens'."""
 
 from __future__ import annotations
 
@@ -18,32 +18,38 @@ from autopatch.patches.torch.averaging import Wrappers
 
 _RULE = "context-parallel-megatron.gradients"
 _LEAVES_OUT = "leaves out the ranks that share a sequence."
-_WITH_PEERS = "get_data_parallel_group(with_context_parallel=True)"
+_DP_CP_GROUP = "get_data_parallel_group(with_context_parallel=True)"
 
 
-def _mean(gradient: Tensor, group: Any) -> Tensor:
+def _mean(gradient: Tensor, group: dist.ProcessGroup) -> Tensor:
     return summed(gradient, group) / group.size()
 
 
-def shared(tensor: Any, group: Any) -> Any:
-    """For something from outside the block that every rank reads, such as a learned bias."""
+def shared(tensor: Any, group: dist.ProcessGroup) -> Any:
+    """Returns an input that every rank reads whole, such as a learned bias, with its gradient averaged in backward."""
     if isinstance(tensor, tuple):
         return tuple(shared(item, group) for item in tensor)
     if not getattr(tensor, "requires_grad", False):
         return tensor
-    return entering(Collective.apply(lambda whole: (whole.view_as(whole),), lambda x: (_mean(x, group),), tensor)[0])
+    outputs = Collective.apply(  # type: ignore[no-untyped-call]
+        lambda whole: (whole.view_as(whole),), lambda x: (_mean(x, group),), tensor
+    )
+    return entering(outputs[0])
 
 
-def region_of(block: Any, group: Any) -> Region:
-    """For whatever else the block reads. Its own parameters have hooks, which also see a fused layer's backward."""
-    own, wrappers = set(map(id, block.parameters())), Wrappers(group)
+def region_of(block: Any, group: dist.ProcessGroup) -> Region:
+    """Returns a ``Region`` that averages the gradients of the outside tensors that the block reads.
+
+    The block's own parameters are left to ``average_unreduced``, whose hooks also see a fused layer's backward.
+    """
+    block_parameters, wrappers = set(map(id, block.parameters())), Wrappers(group)
 
     def is_left(leaf: Tensor) -> bool:
-        # A checkpoint is valid unless the gradients were asked for by autograd.grad or by inputs=.
+        # _is_checkpoint_valid() is false under autograd.grad() and backward(inputs=...), which bypass DDP.
         if hasattr(leaf, "main_grad") and not torch.autograd._is_checkpoint_valid():
             _must_be_replicated(getattr(leaf, "allreduce", True))
             return False
-        return id(leaf) in own or wrappers.is_left(leaf)
+        return id(leaf) in block_parameters or wrappers.is_left(leaf)
 
     return Region(group, is_left)
 
@@ -53,8 +59,8 @@ def _must_be_replicated(is_replicated: bool) -> None:
         raise context.refusal(_RULE, "with --cp, a parallel expert's gradient is whole only once DDP has reduced it.")
 
 
-def average_unreduced(block: Any, group: Any) -> None:
-    """Megatron's DDP takes that mean along with the data-parallel one. A script without it knows of no peers."""
+def average_unreduced(block: Any, group: dist.ProcessGroup) -> None:
+    """Hooks the block's parameters to average their gradients over the group, unless DDP or FSDP does that."""
     for parameter in block.parameters():
         if not parameter.requires_grad or hasattr(parameter, "_is_averaged"):
             continue
@@ -62,17 +68,18 @@ def average_unreduced(block: Any, group: Any) -> None:
         mesh = None if is_reduced else getattr(parameter, "device_mesh", None)
         if mesh is not None:  # FSDP reduces over it, and calls no hook
             if not set(dist.get_process_group_ranks(group)) <= set(mesh.mesh.flatten().tolist()):
-                raise context.refusal(_RULE, f"FSDP's mesh {_LEAVES_OUT} Build it from {_WITH_PEERS}.")
+                raise context.refusal(_RULE, f"FSDP's mesh {_LEAVES_OUT} Build it from {_DP_CP_GROUP}.")
         elif not (is_reduced or is_replicated):
             raise context.refusal(
                 _RULE, "with --cp, expert parallelism needs Megatron's DistributedDataParallel around the model."
             )
         elif group.size() > 1:
-            _average_first(parameter, group, is_reduced)
+            _register_averaging_hook(parameter, group, is_reduced)
         parameter._is_averaged = True
 
 
-def _average_first(parameter: Tensor, group: Any, is_reduced: bool) -> None:
+def _register_averaging_hook(parameter: Tensor, group: dist.ProcessGroup, is_reduced: bool) -> None:
+    """Averages the gradient before any other hook sees it. If DDP reduces it and there is no other hook, it is left."""
     is_replicated = getattr(parameter, "allreduce", True)
 
     def average(gradient: Tensor | None) -> Tensor | None:
@@ -83,51 +90,60 @@ def _average_first(parameter: Tensor, group: Any, is_reduced: bool) -> None:
         return _mean(gradient, group)
 
     parameter.register_hook(average)
-    hooks = parameter._backward_hooks
+    hooks: dict[int, Any] = parameter._backward_hooks  # type: ignore[assignment]  # not None once a hook is there
     for key in list(hooks)[:-1]:  # torch calls them in the order of insertion, which move_to_end does not change
         hooks[key] = hooks.pop(key)
 
 
 def reduce_over_peers(original: Function) -> Function:
+    """Makes Megatron's DDP raise if its group leaves out ranks of the context-parallel group."""
+
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        peers, group = groups.peers(), getattr(self, "dp_cp_group", None)  # in 0.12 a script cannot choose it
-        if peers and peers.are_hidden and group and not peers.ranks <= set(dist.get_process_group_ranks(group)):
+        cp_groups, group = groups.current(), getattr(self, "dp_cp_group", None)  # in 0.12 a script cannot choose it
+        if (
+            cp_groups
+            and cp_groups.are_hidden
+            and group
+            and not cp_groups.ranks <= set(dist.get_process_group_ranks(group))
+        ):
             raise context.refusal(
-                _RULE, f"DistributedDataParallel's group {_LEAVES_OUT} Set pg_collection.dp_cp to {_WITH_PEERS}."
+                _RULE, f"DistributedDataParallel's group {_LEAVES_OUT} Set pg_collection.dp_cp to {_DP_CP_GROUP}."
             )
 
     return __init__
 
 
 def refuse_unreduced_steps(original: Function) -> Function:
+    """Makes ``optimizer.step`` raise if a backward pass has run and DDP has not reduced its gradients."""
+
     @wraps(original)
     def get_megatron_optimizer(config: Any, model_chunks: Any, *args: Any, **kwargs: Any) -> Any:
         from megatron.core.distributed import DistributedDataParallel
 
-        optimizer, peers = original(config, model_chunks, *args, **kwargs), groups.peers()
-        if peers and peers.are_hidden:
+        optimizer, cp_groups = original(config, model_chunks, *args, **kwargs), groups.current()
+        if cp_groups and cp_groups.are_hidden:
             unreduced: set[int] = set()
-            for number, chunk in enumerate(model_chunks):
+            for chunk_index, chunk in enumerate(model_chunks):
                 if isinstance(chunk, DistributedDataParallel):
-                    _track(chunk, number, unreduced)
+                    _track_unreduced(chunk, chunk_index, unreduced)
             optimizer.step = partial(_step, optimizer.step, unreduced)
         return optimizer
 
     return get_megatron_optimizer
 
 
-def _track(chunk: Any, number: int, unreduced: set[int]) -> None:
+def _track_unreduced(chunk: Any, chunk_index: int, unreduced: set[int]) -> None:
     finish = chunk.finish_grad_sync
 
     def finish_grad_sync(*args: Any, **kwargs: Any) -> Any:
-        unreduced.discard(number)
+        unreduced.discard(chunk_index)
         return finish(*args, **kwargs)
 
     chunk.finish_grad_sync = finish_grad_sync
     for parameter in chunk.params_with_grad:
-        parameter.register_hook(lambda _gradient: unreduced.add(number))
+        parameter.register_hook(lambda _gradient: unreduced.add(chunk_index))
 
 
 def _step(step: Function, unreduced: set[int], *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Process groups under ``--cp``. The ranks that share a batch are called peers."""
+"""Creates Megatron's context-parallel groups for ``--cp``, and hides them from a script that asked for none."""
 
 from __future__ import annotations
 
@@ -17,24 +17,27 @@ _RULE = "context-parallel-megatron.groups"
 
 
 @dataclass(frozen=True)
-class Peers:
-    ranks: frozenset[int]
-    by_size: dict[int, Any]  # this rank's group for each size that a tower may have
+class ContextParallelGroups:
+    """This rank's context-parallel groups, from one call of ``initialize_model_parallel``."""
+
+    ranks: frozenset[int]  # the global ranks that share this rank's batch
+    by_size: dict[int, dist.ProcessGroup]  # a group for each context-parallel size that a block may use
     are_hidden: bool  # from the script, which asked for no context parallelism
-    data_parallel: Any  # tells this set of Megatron's groups from a later one
+    data_parallel: dist.ProcessGroup  # identifies the call that created these groups
 
 
-_latest: Peers | None = None
+_latest: ContextParallelGroups | None = None
 
 
-def peers() -> Peers | None:
-    """None if the script makes its groups by itself."""
+def current() -> ContextParallelGroups | None:
+    """Returns the groups of the current ``initialize_model_parallel``, or None if the script creates its own."""
     from megatron.core import parallel_state
 
     return _latest if _latest and _latest.data_parallel is parallel_state._DATA_PARALLEL_GROUP else None
 
 
 def with_peers(original: Function) -> Function:
+    """Runs ``initialize_model_parallel`` with ``context_parallel_size`` set to ``--cp``."""
     size, signature = context.cp_size(), inspect.signature(original)
     tower_sizes = sorted({1, *context.tower_sizes().values()} - {size})
 
@@ -58,9 +61,9 @@ def with_peers(original: Function) -> Function:
         )
         by_size = {part: _subgroup(part, ranks[1] - ranks[0], timeout) for part in tower_sizes}
         by_size[size] = state.get_context_parallel_group()
-        _latest = Peers(frozenset(ranks), by_size, are_hidden, state.get_data_parallel_group())
+        _latest = ContextParallelGroups(frozenset(ranks), by_size, are_hidden, state.get_data_parallel_group())
         if are_hidden:
-            # The groups that reduce gradients and shard the optimizer and checkpoints keep the peers.
+            # The groups that reduce gradients and shard the optimizer and checkpoints still span these ranks.
             state._CONTEXT_PARALLEL_GROUP, state._CONTEXT_PARALLEL_GLOBAL_RANKS = by_size[1], [dist.get_rank()]
             state._TENSOR_AND_CONTEXT_PARALLEL_GROUP = state._TENSOR_MODEL_PARALLEL_GROUP
             state._TENSOR_AND_DATA_PARALLEL_GROUP_WITH_CP = state._TENSOR_AND_DATA_PARALLEL_GROUP
@@ -88,17 +91,21 @@ def _check_world(world: int, tensor: int, pipeline: int) -> None:
         )
 
 
-def _subgroup(size: int, stride: int, timeout: timedelta) -> Any:
-    """Every rank must make every group."""
+def _subgroup(size: int, stride: int, timeout: timedelta) -> dist.ProcessGroup:
+    """Creates every group of ``size`` ranks, ``stride`` apart, and returns this rank's. All ranks must call it."""
     from megatron.core import parallel_state
 
-    firsts = (rank for rank in range(dist.get_world_size()) if rank // stride % size == 0)
-    members = [list(range(first, first + size * stride, stride)) for first in firsts]
-    made = [parallel_state.create_group(ranks, timeout=timeout, group_desc="TOWER_GROUP") for ranks in members]
+    first_ranks = (rank for rank in range(dist.get_world_size()) if rank // stride % size == 0)
+    members = [list(range(first, first + size * stride, stride)) for first in first_ranks]
+    made: list[dist.ProcessGroup] = [
+        parallel_state.create_group(ranks, timeout=timeout, group_desc="TOWER_GROUP") for ranks in members
+    ]
     return next(group for group, ranks in zip(made, members, strict=True) if dist.get_rank() in ranks)
 
 
 def count_peers_once(original: Function) -> Function:
+    """Makes ``validate_args`` count each context-parallel group as one rank when it derives the data-parallel size."""
+
     @wraps(original)
     def validate_args(args: Any, *rest: Any, **kwargs: Any) -> Any:
         if args.context_parallel_size > 1:

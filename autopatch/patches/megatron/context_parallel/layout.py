@@ -1,72 +1,81 @@
-"""Which positions of a sequence each rank holds when it comes to attention."""
+"""Describes which positions of a sequence each rank holds, and reorders tensors between rank and sequence order."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from autopatch.parallel.split import Split
 
+if TYPE_CHECKING:
+    import torch.distributed as dist
 
-def zigzag_runs(edges: Sequence[int], ranks: int, rank: int) -> list[range]:
-    """Megatron's order: of each sequence, one early and one late chunk out of ``2 * ranks``."""
-    runs = []
-    for start, stop in pairwise(edges):
-        chunk, rest = divmod(stop - start, 2 * ranks)
+
+def zigzag_ranges(cu_seqlens: Sequence[int], cp_size: int, rank: int) -> list[range]:
+    """Returns a rank's positions in Megatron's order: an early and a late one of each sequence's 2 * cp_size chunks."""
+    ranges = []
+    for start, stop in pairwise(cu_seqlens):
+        chunk, rest = divmod(stop - start, 2 * cp_size)
         if rest:
             raise ValueError(
-                f"a sequence has {stop - start} tokens, and context_parallel_size={ranks} needs it padded to a "
-                f"multiple of {2 * ranks}"
+                f"a sequence has {stop - start} tokens, and context_parallel_size={cp_size} needs it padded to a "
+                f"multiple of {2 * cp_size}"
             )
-        runs += [range(start + n * chunk, start + (n + 1) * chunk) for n in (rank, 2 * ranks - 1 - rank)]
-    return runs
+        ranges += [range(start + n * chunk, start + (n + 1) * chunk) for n in (rank, 2 * cp_size - 1 - rank)]
+    return ranges
 
 
 @dataclass(frozen=True)
 class Layout:
-    group: Any
-    held: Sequence[Sequence[range]]  # for each rank, its runs of positions
+    """The positions that each rank of a context-parallel group holds. Rank order is all ranks' tokens, concatenated."""
+
+    group: dist.ProcessGroup
+    positions: Sequence[Sequence[range]]  # for each rank, its ranges of positions
 
     @classmethod
-    def zigzag(cls, group: Any, edges: Sequence[int]) -> Layout:
-        return cls(group, [zigzag_runs(edges, group.size(), rank) for rank in range(group.size())])
+    def zigzag(cls, group: dist.ProcessGroup, cu_seqlens: Sequence[int]) -> Layout:
+        return cls(group, [zigzag_ranges(cu_seqlens, group.size(), rank) for rank in range(group.size())])
 
     @classmethod
     def repeated(cls, split: Split, times: int) -> Layout:
-        """Sequence parallelism cuts a sequence into ``times`` parts, and ``split`` cuts each of those."""
-        firsts = [part * split.total for part in range(times)]
+        """Returns the layout where sequence parallelism makes ``times`` parts, and ``split`` cuts each of them."""
+        offsets = [part * split.total for part in range(times)]
         shards = pairwise(accumulate(split.sizes, initial=0))
-        return cls(split.group, [[range(first + start, first + stop) for first in firsts] for start, stop in shards])
+        return cls(
+            split.group, [[range(offset + start, offset + stop) for offset in offsets] for start, stop in shards]
+        )
 
     @property
     def split(self) -> Split:
-        return Split(self.group, tuple(sum(map(len, runs)) for runs in self.held))
+        return Split(self.group, tuple(sum(map(len, ranges)) for ranges in self.positions))
 
-    def own(self, whole: Tensor, dim: int = 0) -> Tensor:
-        return torch.cat([whole.narrow(dim, run.start, len(run)) for run in self.held[self.group.rank()]], dim)
+    def local_part(self, whole: Tensor, dim: int = 0) -> Tensor:
+        """Selects this rank's positions from a tensor that has the whole sequence along ``dim``."""
+        return torch.cat([whole.narrow(dim, span.start, len(span)) for span in self.positions[self.group.rank()]], dim)
 
-    def in_order(self, rank_after_rank: Tensor, dim: int = 0) -> Tensor:
-        return _rearranged(rank_after_rank, dim, self._runs(), sorted(self._runs(), key=lambda run: run.start))
+    def to_sequence_order(self, in_rank_order: Tensor, dim: int = 0) -> Tensor:
+        return _rearranged(in_rank_order, dim, self._ranges(), sorted(self._ranges(), key=lambda span: span.start))
 
-    def rank_after_rank(self, in_order: Tensor) -> Tensor:
-        return _rearranged(in_order, 0, sorted(self._runs(), key=lambda run: run.start), self._runs())
+    def to_rank_order(self, in_sequence_order: Tensor) -> Tensor:
+        return _rearranged(in_sequence_order, 0, sorted(self._ranges(), key=lambda span: span.start), self._ranges())
 
-    def whole(self, own: Tensor, dim: int) -> Tensor:
-        if own.dtype == torch.bool:  # not every back end sends it
-            return self.whole(own.to(torch.uint8), dim).bool()
-        return self.in_order(self.split.gather(own, dim), dim)
+    def gather(self, local: Tensor, dim: int) -> Tensor:
+        """All-gathers the ranks' parts along ``dim``, in sequence order."""
+        if local.dtype == torch.bool:  # not every back end sends it
+            return self.gather(local.to(torch.uint8), dim).bool()
+        return self.to_sequence_order(self.split.gather(local, dim), dim)
 
-    def _runs(self) -> list[range]:
-        return [run for runs in self.held for run in runs if run]
+    def _ranges(self) -> list[range]:
+        return [span for ranges in self.positions for span in ranges if span]
 
 
-def _rearranged(tensor: Tensor, dim: int, now: list[range], wanted: list[range]) -> Tensor:
-    if now == wanted:
+def _rearranged(tensor: Tensor, dim: int, current: list[range], wanted: list[range]) -> Tensor:
+    if current == wanted:
         return tensor
-    pieces = dict(zip(now, tensor.split([len(run) for run in now], dim), strict=True))
-    return torch.cat([pieces[run] for run in wanted], dim)
+    pieces = dict(zip(current, tensor.split([len(span) for span in current], dim), strict=True))
+    return torch.cat([pieces[span] for span in wanted], dim)

@@ -1,4 +1,4 @@
-"""The shard that a block is working on, and the parts of a layer that must know of it."""
+"""Tells attention, rotary embeddings and MoE routers which part of the sequence their block is running on."""
 
 from __future__ import annotations
 
@@ -25,36 +25,43 @@ from autopatch.patches.megatron.kernels.attention import AttentionCall
 
 @dataclass(frozen=True)
 class Shard:
-    tower: str
+    """This rank's part of the sequence, in one forward pass of a block."""
+
+    tower: str  # the block's name, for messages
     split: Split  # of the block's input, which sequence parallelism may have cut already
-    layout: Layout  # of what attention sees
+    layout: Layout  # of the tokens that attention sees
     packed: Any  # the script's packed_seq_params
-    region: Region
+    region: Region  # averages the gradients of the outside tensors that the block reads
 
     @property
     def is_packed(self) -> bool:
         return self.packed is not None and self.packed.qkv_format == "thd"
 
     def packed_for_rotary(self) -> Any:
-        """One sequence of this rank's tokens, so that Megatron reads ``rotary_rows`` from first to last."""
+        """Returns ``packed_seq_params`` with this rank's tokens as one sequence, so rotary reads its table in order."""
         if not self.is_packed:
             return self.packed
-        edges = self.packed.cu_seqlens_q.new_tensor([0, len(self.layout.split.own)])
-        return replace(self.packed, **{f"cu_seqlens_{kind}": edges for kind in ("q", "kv", "q_padded", "kv_padded")})
+        cu_seqlens = self.packed.cu_seqlens_q.new_tensor([0, len(self.layout.split.own)])
+        return replace(
+            self.packed, **{f"cu_seqlens_{kind}": cu_seqlens for kind in ("q", "kv", "q_padded", "kv_padded")}
+        )
 
-    def rotary_rows(self, table: Any) -> Any:
-        """A row for each of this rank's tokens. In a tuple are the tables of queries and keys, or one and a scale."""
+    def rotary_table(self, table: Any) -> Any:
+        """Selects the rotary table's row for each of this rank's tokens.
+
+        A tuple holds the tables of queries and keys, or one table and a scale.
+        """
         if isinstance(table, tuple):
-            return tuple(map(self.rotary_rows, table))
+            return tuple(map(self.rotary_table, table))
         if not torch.is_tensor(table):
             return table
         total = self.layout.split.total
-        if not self.is_packed or len(table) == total:  # Megatron's own test for a row for each packed token
-            return self.layout.own(table)
+        if not self.is_packed or len(table) == total:  # Megatron's own test for a table with a row per packed token
+            return self.layout.local_part(table)
         padded = self.packed.cu_seqlens_q_padded
-        edges = (self.packed.cu_seqlens_q if padded is None else padded).to(table.device, torch.long)
-        places = self.layout.own(torch.arange(total, device=table.device))
-        return table[places - edges[torch.searchsorted(edges, places, right=True) - 1]]
+        cu_seqlens = (self.packed.cu_seqlens_q if padded is None else padded).to(table.device, torch.long)
+        positions = self.layout.local_part(torch.arange(total, device=table.device))
+        return table[positions - cu_seqlens[torch.searchsorted(cu_seqlens, positions, right=True) - 1]]
 
 
 _current: ContextVar[Shard | None] = ContextVar("shard", default=None)
@@ -70,12 +77,14 @@ def working_on(shard: Shard | None) -> Iterator[None]:
 
 
 def also_in_recompute(original: Function) -> Function:
+    """Wraps Megatron's ``checkpoint`` so that recomputation in backward sees the shard that the forward pass saw."""
+
     @wraps(original)
     def checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
         if (shard := _current.get()) is None:
             return original(working_on(None)(function), *args, **kwargs)
 
-        def run(*inputs: Any) -> Any:  # in backward, these are leaves that stand for shards
+        def run(*inputs: Any) -> Any:  # in backward, the inputs are detached leaves that hold this rank's tokens
             with working_on(shard), shard.region.part(list(filter(torch.is_tensor, tree_leaves(inputs)))) as close:
                 return tree_map_only(Tensor, close, function(*inputs))
 
@@ -85,7 +94,7 @@ def also_in_recompute(original: Function) -> Function:
 
 
 def prepare(block: Any) -> None:
-    """On the layers themselves, so that those of other towers stay as they are."""
+    """Patches the block's attention, rotary and router instances. Their classes, and so other blocks, are untouched."""
     from megatron.core.transformer.attention import Attention
     from megatron.core.transformer.moe.router import Router
 
@@ -117,11 +126,12 @@ def _rotary(module: Any, length: int, *args: Any, **kwargs: Any) -> Any:
     if (shard := _current.get()) is None:
         return type(module).forward(module, length, *args, **kwargs)
     length = shard.layout.split.total if shard.packed is None else length
-    return shard.rotary_rows(type(module).forward(module, length, *args, **kwargs))
+    return shard.rotary_table(type(module).forward(module, length, *args, **kwargs))
 
 
 def _route(router: Any, logits: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Balancing losses, capacity and Sinkhorn weigh all tokens together, and the logits are few enough to gather."""
+    """Routes the whole sequence, and returns the probabilities and routing map of this rank's tokens."""
+    # Load-balancing losses, capacity and Sinkhorn depend on all tokens, and the logits are cheap to gather.
     if (shard := _current.get()) is None:
         return type(router).routing(router, logits, *args, **kwargs)
     own, batch = shard.split.own, logits.size(1)

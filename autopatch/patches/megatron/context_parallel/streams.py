@@ -1,4 +1,4 @@
-"""Random streams of a rank's own. Ranks that share a sequence have the same ones, and would repeat a dropout mask."""
+"""Gives each context-parallel rank its own RNG state. The ranks are seeded alike, and would repeat a dropout mask."""
 
 from __future__ import annotations
 
@@ -11,21 +11,24 @@ from torch import Tensor
 
 
 @contextmanager
-def of_rank(rank: int) -> Iterator[None]:
-    """Afterwards the shared streams are still in step, though shards of unequal length drew unequal amounts."""
+def rank_local_rng(rank: int) -> Iterator[None]:
+    """Runs the block on RNG states derived from the shared ones and the rank.
+
+    Afterwards all ranks have the same states again, even if shards of unequal length drew unequal amounts.
+    """
     shared = _states()
-    own = {name: _branched(state, rank) for name, state in shared.items()}
-    _set_states(own)
+    local = {name: _branched(state, rank) for name, state in shared.items()}
+    _set_states(local)
     try:
         yield
     finally:
-        # A stream that nothing drew from stays where it was: the script may take its data from it.
-        used = [name for name, state in _states().items() if name in own and not torch.equal(state, own[name])]
+        # A state that nothing drew from is not advanced: the script may sample its data from it.
+        used = [name for name, state in _states().items() if name in local and not torch.equal(state, local[name])]
         _set_states({**shared, **{name: _advanced(shared[name]) for name in used}})
 
 
 def _states() -> dict[str | None, Tensor]:
-    """None names the device's current stream."""
+    """Returns the states of Megatron's RNG tracker by name, and the device's current state under None."""
     from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
     tracked = {name: state for name, state in get_cuda_rng_tracker().get_states().items() if torch.is_tensor(state)}

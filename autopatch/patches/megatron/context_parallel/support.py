@@ -1,4 +1,4 @@
-"""Whether everything in a block either treats each token by itself, or is attention that we can split."""
+"""Finds what prevents splitting a block's sequence: each layer must be token-wise, or attention that we can split."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _NOT_COMPUTING = ("__init__", "extra_repr", "reset_parameters", "state_dict", "s
 
 
 def foreign_code(kind: type) -> str | None:
-    """A method of this class about which we know nothing."""
+    """Returns the name of a method that the class gets from unknown code, which may mix tokens, or None."""
     for base in kind.__mro__:
         if base.__module__ in sys.stdlib_module_names:
             continue
@@ -34,6 +34,7 @@ def foreign_code(kind: type) -> str | None:
 
 
 def obstacles(block: Any) -> Iterator[str]:
+    """Yields each reason why the block's sequence cannot be split."""
     from megatron.core.transformer.attention import Attention
     from megatron.core.transformer.dot_product_attention import DotProductAttention
 
@@ -46,11 +47,11 @@ def obstacles(block: Any) -> Iterator[str]:
     if config.multi_latent_attention and config.apply_rope_fusion:
         yield "apply_rope_fusion is set for latent attention"
     for name, module in block.named_modules():
-        # Megatron's sequence parallelism already takes it that a norm sees each token alone.
+        # Megatron's sequence parallelism already assumes that a norm is token-wise.
         if not name or any(part.endswith("layernorm") for part in name.split(".")):
             continue
-        if own_code := foreign_code(type(module)):
-            yield f"{name} runs {own_code}, which may mix tokens"
+        if method := foreign_code(type(module)):
+            yield f"{name} runs {method}, which may mix tokens"
         elif "forward" in vars(module):
             yield f"{name} has had its forward replaced"
         elif isinstance(module, Attention):
@@ -66,9 +67,11 @@ def _depends_on_position(core: Any) -> bool:
 
 
 def hooked_parts(block: Any) -> Iterator[str]:
-    """Those on which the script has a hook."""
+    """Yields the names of the block's submodules on which the script has a forward hook."""
     for name, module in block.named_modules():
         hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        homes = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
-        if name and any(not home.startswith(("megatron.", "torch.", "autopatch.")) for home in homes):
+        hook_modules = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
+        if name and any(
+            not hook_module.startswith(("megatron.", "torch.", "autopatch.")) for hook_module in hook_modules
+        ):
             yield name

@@ -1,4 +1,7 @@
-"""Each ``TransformerBlock`` is a tower. Its size follows from the names under which the model keeps it."""
+"""Matches each tower (a ``TransformerBlock``, such as a vision encoder's) with its ``--set cp.NAME=N`` setting.
+
+NAME is an attribute under which the model keeps the block, the class of a module above it, or an alias such as "vit".
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from autopatch.patches import context
 from autopatch.patches.megatron.context_parallel import groups
 
 _RULE = "context-parallel-megatron.towers"
-_USUAL_NAMES = {
+_ALIASES = {
     "vit": (
         "vision_model", "visual", "vision_tower", "image_encoder", "vision_encoder", "CLIPViTModel", "RADIOViTModel",
         "VisionModalitySubmodules",
@@ -31,15 +34,17 @@ class _Holder(NamedTuple):
     """A module that has the block somewhere below one of its attributes."""
 
     attribute: str
-    kind: str
-    is_megatrons: bool  # as the "decoder" that GPT and ViT both have
+    kind: str  # the module's class name
+    is_megatrons: bool  # Megatron chose the attribute, like the "decoder" that GPT and ViT both have
 
 
 @dataclass(eq=False)
 class Tower:
-    peers: groups.Peers | None
+    """The name and the context-parallel size of one ``TransformerBlock``."""
+
+    cp_groups: groups.ContextParallelGroups | None
     holders: list[_Holder] = field(default_factory=list)  # innermost first
-    setting: str | None = None
+    setting: str | None = None  # the NAME of the cp.NAME that applies; with None, --cp does
     has_run: bool = False
 
     @property
@@ -53,19 +58,19 @@ class Tower:
 
     @property
     def short_name(self) -> str:
-        """What to write after ``cp.``."""
+        """Returns the NAME to suggest for ``cp.NAME``."""
         return next((holder.attribute for holder in self._named() if holder.attribute.isidentifier()), self.name)
 
     def settings(self) -> Iterator[str]:
-        """Those that mean this tower, the most specific first."""
+        """Yields the NAME of each given ``cp.NAME`` that matches this tower, the most specific first."""
         given, named = context.tower_sizes(), self._named()
         names = [name for holder in self.holders for name in (holder.attribute * (holder in named), holder.kind)]
         for name in [*names, "TransformerBlock"]:
-            usual = (short for short, others in _USUAL_NAMES.items() if name in others)
-            yield from (setting for setting in (name, *usual) if setting in given)
+            aliases = (short for short, others in _ALIASES.items() if name in others)
+            yield from (setting for setting in (name, *aliases) if setting in given)
 
     def _named(self) -> list[_Holder]:
-        """The script's own names, if it gives any: its ``decoder`` must not mean the ViT's as well."""
+        """Returns the holders that the script named, or else all, so that its ``decoder`` does not match the ViT's."""
         return [holder for holder in self.holders if not holder.is_megatrons] or self.holders
 
 
@@ -73,16 +78,17 @@ _towers: WeakSet[Tower] = WeakSet()
 
 
 def of(block: Any) -> Tower:
+    """Returns the block's ``Tower``, which is created on first use."""
     tower: Tower | None = vars(block).get("_autopatch_tower")
     if tower is None:
-        block._autopatch_tower = tower = Tower(groups.peers())
+        block._autopatch_tower = tower = Tower(groups.current())
         tower.setting = next(tower.settings(), None)
         _towers.add(tower)
     return tower
 
 
 def learn_names(module: ModuleType) -> None:
-    """A tower gets its name only after it is built, when the model assigns it to an attribute."""
+    """Hooks module registration to name the towers: a block gets its name when the model assigns it to an attribute."""
 
     def on_assignment(owner: Any, attribute: str, child: Any) -> None:
         if child is None or attribute == _WRAPPED:
@@ -94,10 +100,12 @@ def learn_names(module: ModuleType) -> None:
                 tower.holders.append(_Holder(attribute, type(owner).__name__, is_megatrons))
                 tower.setting = next(tower.settings(), None)
 
-    context.assign_entry(torch.nn.modules.module._global_module_registration_hooks, _RULE, on_assignment)
+    # torch's own keys are integers, so this one cannot collide with them.
+    hooks: dict[Any, Any] = torch.nn.modules.module._global_module_registration_hooks
+    context.assign_entry(hooks, _RULE, on_assignment)
 
 
-def _found() -> list[tuple[str, list[str]]]:
+def _local_towers() -> list[tuple[str, list[str]]]:
     return [(tower.name, list(tower.settings())) for tower in _towers]
 
 
@@ -109,22 +117,26 @@ def _check(found: list[tuple[str, list[str]]]) -> None:
 
 
 def check_settings() -> None:
-    _check(_found())
+    """Raises if a ``cp.NAME`` matches none of this rank's towers."""
+    _check(_local_towers())
 
 
 def check_on_all_stages(original: Function) -> Function:
-    """A stage holds only some of the towers, and the start of a schedule is where all stages meet."""
+    """Makes the first pipeline schedule raise if a ``cp.NAME`` matches no tower on any stage.
+
+    A stage holds only some of the towers, and the start of a schedule is a point that all stages reach.
+    """
     is_due = bool(context.tower_sizes())
 
     @wraps(original)
     def forward_backward(*args: Any, **kwargs: Any) -> Any:
         nonlocal is_due
-        if is_due and groups.peers() is not None:
+        if is_due and groups.current() is not None:
             from megatron.core import parallel_state
 
             group = parallel_state.get_pipeline_model_parallel_group()
-            stages = [_found()] * group.size()
-            dist.all_gather_object(stages, _found(), group=group)
+            stages = [_local_towers()] * group.size()
+            dist.all_gather_object(stages, _local_towers(), group=group)
             _check([tower for stage in stages for tower in stage])
             is_due = False
         return original(*args, **kwargs)

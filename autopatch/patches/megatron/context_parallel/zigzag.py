@@ -1,4 +1,4 @@
-"""The script's own ``context_parallel_size``: it hands each rank its tokens, in Megatron's order."""
+"""Supports ``context_parallel_size`` without Transformer Engine. The script splits each batch, in zigzag order."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import copy
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial, wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,14 +16,18 @@ from autopatch.base.types import Function
 from autopatch.patches import context
 from autopatch.patches.megatron import extensions, process_groups
 from autopatch.patches.megatron.context_parallel import attention, streams, support
-from autopatch.patches.megatron.context_parallel.layout import Layout, zigzag_runs
+from autopatch.patches.megatron.context_parallel.layout import Layout, zigzag_ranges
 from autopatch.patches.megatron.kernels import readings
 from autopatch.patches.megatron.kernels.attention import AttentionCall
+
+if TYPE_CHECKING:
+    import torch.distributed as dist
 
 _RULE = "megatron-parallel.context-parallel-size"
 
 
 def exchange_heads(original: Function) -> Function:
+    """Lets ``DotProductAttention`` take ``context_parallel_size`` above 1, by an all-to-all around its forward."""
     is_counted = context.cp_size() > 1
 
     @wraps(original)
@@ -37,20 +41,23 @@ def exchange_heads(original: Function) -> Function:
         if cause := _obstacle(self):
             raise context.refusal(_RULE, f"context_parallel_size={config.context_parallel_size}, and {cause}.")
         if self.cp_group.size() > 1:
-            # On the layer itself, so that no rule and no subclass sees a shard as if it were the sequence.
+            # Set on the instance, so that no other patch or subclass takes a shard for the whole sequence.
             self.forward = partial(_forward, self, is_counted)
         return None
 
     return __init__
 
 
-def _group(module: Any) -> Any:
+def _group(module: Any) -> dist.ProcessGroup:
     from megatron.core import parallel_state
 
-    return getattr(process_groups.of(module), "cp", None) or parallel_state.get_context_parallel_group()
+    of_layer = getattr(process_groups.of(module), "cp", None)
+    group: dist.ProcessGroup = of_layer or parallel_state.get_context_parallel_group()
+    return group
 
 
 def _obstacle(module: Any) -> str | None:
+    """Says why this layer cannot run with its ``context_parallel_size``, or returns None."""
     from megatron.core import parallel_state
 
     config, size = module.config, module.cp_group.size()
@@ -66,20 +73,20 @@ def _obstacle(module: Any) -> str | None:
             "multi-token prediction would divide each rank's loss by its own count of tokens. "
             "Set calculate_per_token_loss=True, or use --cp instead"
         )
-    if own_code := support.foreign_code(type(module)):
-        return f"{own_code} is not Megatron's, and would see only a part of each sequence"
+    if method := support.foreign_code(type(module)):
+        return f"{method} is not Megatron's, and would see only a part of each sequence"
     return None
 
 
 def _forward(module: Any, is_counted: bool, *args: Any, **kwargs: Any) -> Tensor:
     call = AttentionCall(module, *args, **kwargs)
-    drops = module.training and module.attention_dropout.p
+    has_dropout = module.training and module.attention_dropout.p
     try:
         layout = _layout(call)
         if call.packed_seq_params is None:
-            mask, bias = _whole(_mask(call, layout), layout), _whole(call.attention_bias, layout)
+            mask, bias = _gather_mask(_mask(call, layout), layout), _gather_mask(call.attention_bias, layout)
             call = replace(call, attention_mask=mask, attention_bias=bias)
-        with streams.of_rank(module.cp_group.rank()) if drops else nullcontext():
+        with streams.rank_local_rng(module.cp_group.rank()) if has_dropout else nullcontext():
             output = attention.attend(call, layout)
     except ValueError as error:
         raise context.refusal(_RULE, f"in layer {module.layer_number}, {error}.") from None
@@ -97,45 +104,50 @@ def _layout(call: AttentionCall) -> Layout:
         raise ValueError("packed_seq_params has a context-parallel group of its own, which needs Transformer Engine")
     if packed is None or packed.qkv_format != "thd" or packed.cu_seqlens_q is None:
         return Layout.zigzag(group, [0, total])
-    edges = _edges(packed)
-    if (edges[0], edges[-1]) != (0, total):
+    cu_seqlens = _cu_seqlens(packed)
+    if (cu_seqlens[0], cu_seqlens[-1]) != (0, total):
         raise ValueError(
-            f"the packed sequences run from {edges[0]} to {edges[-1]}, and the {group.size()} ranks hold {total} "
-            "tokens. cu_seqlens must count the tokens of all ranks"
+            f"the packed sequences run from {cu_seqlens[0]} to {cu_seqlens[-1]}, and the {group.size()} ranks "
+            f"hold {total} tokens. cu_seqlens must count the tokens of all ranks"
         )
-    return Layout.zigzag(group, edges)
+    return Layout.zigzag(group, cu_seqlens)
 
 
-def _edges(packed: Any) -> list[int]:
+def _cu_seqlens(packed: Any) -> list[int]:
     padded = packed.cu_seqlens_q_padded
     return list(readings.on_host(packed.cu_seqlens_q if padded is None else padded).tolist())
 
 
 def _mask(call: AttentionCall, layout: Layout) -> Any:
-    mask, own = call.attention_mask, len(call.query)
-    if torch.is_tensor(mask) and mask.shape[-2:] == (own, own):  # type: ignore[union-attr]
+    mask, local_len = call.attention_mask, len(call.query)
+    if torch.is_tensor(mask) and mask.shape[-2:] == (local_len, local_len):
         mask = attention.real_mask(call, layout.split.total, layout.split.total)
     return mask[-1] if isinstance(mask, (tuple, list)) else mask
 
 
-def _whole(scores: Tensor | None, layout: Layout) -> Tensor | None:
-    """Megatron cuts a mask's rows and leaves its columns. A padding mask is cut like the tokens, or not at all."""
+def _gather_mask(scores: Tensor | None, layout: Layout) -> Tensor | None:
+    """Returns a mask or bias for the whole sequence, all-gathering the dimension that was split, if any.
+
+    Megatron splits a mask's rows and keeps its columns whole. A padding mask is split like the tokens, or not at all.
+    """
     if scores is None or scores.dim() < 2:
         return scores
-    own, (rows, columns) = layout.split.sizes[0], scores.shape[-2:]
-    if rows == own and columns == own:
+    local_len, (rows, columns) = layout.split.sizes[0], scores.shape[-2:]
+    if rows == local_len and columns == local_len:
         raise ValueError(
             f"the attention mask or bias is {tuple(scores.shape)}, which covers only this rank's keys. "
             f"It needs a column for each of the {layout.split.total} tokens"
         )
-    if own not in (rows, columns):
+    if local_len not in (rows, columns):
         return scores
-    gather = partial(layout.whole, scores, scores.dim() - (2 if rows == own else 1))
-    # A bias may need a gradient in one pass and none in the next, so only a mask is kept.
-    return readings.once(scores, (layout.group, own), gather) if scores.dtype == torch.bool else gather()
+    gather = partial(layout.gather, scores, scores.dim() - (2 if rows == local_len else 1))
+    # A bias may need a gradient in one pass and none in the next, so only a boolean mask is cached.
+    return readings.once(scores, (layout.group, local_len), gather) if scores.dtype == torch.bool else gather()
 
 
 def refuse_a_cache(original: Function) -> Function:
+    """Makes a context-parallel layer raise if it is given a KV cache, which would hold only this rank's tokens."""
+
     @wraps(original)
     def adjust(self: Any, inference_context: Any, *args: Any, **kwargs: Any) -> Any:
         if inference_context is not None and getattr(vars(self.core_attention).get("forward"), "func", 0) is _forward:
@@ -150,6 +162,8 @@ def refuse_a_cache(original: Function) -> Function:
 
 
 def weigh_router_losses(original: Function) -> Function:
+    """Undoes the division of the MoE auxiliary losses by ``context_parallel_size`` under a per-token loss."""
+
     @wraps(original)
     def forward_step_calc_loss(
         model: Any, output_tensor: Any, loss_func: Any, config: Any, *args: Any, **kwargs: Any
@@ -167,6 +181,7 @@ def weigh_router_losses(original: Function) -> Function:
 
 
 def cut_packed_batch(original: Function) -> Function:
+    """Selects this rank's tokens of a packed (THD) batch without Transformer Engine."""
     if extensions.works(extensions.TE):
         return original
 
@@ -182,14 +197,14 @@ def cut_packed_batch(original: Function) -> Function:
         if size <= 1:
             return batch, packed
         try:
-            runs = zigzag_runs(
-                _edges(packed), size, parallel_state.get_context_parallel_rank() if cp_rank is None else cp_rank
+            ranges = zigzag_ranges(
+                _cu_seqlens(packed), size, parallel_state.get_context_parallel_rank() if cp_rank is None else cp_rank
             )
         except ValueError as error:
             raise context.refusal("megatron-parallel.context-parallel-packing", f"{error}.") from None
         for name, data in batch.items():
             if data is not None and name not in ("attention_mask", "cu_seqlens", "cu_seqlens_padded", "max_seqlen"):
-                batch[name] = torch.cat([data.narrow(1, run.start, len(run)) for run in runs], 1)
+                batch[name] = torch.cat([data.narrow(1, span.start, len(span)) for span in ranges], 1)
         return batch, packed
 
     return get_thd_batch_on_this_cp_rank

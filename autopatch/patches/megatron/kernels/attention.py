@@ -25,7 +25,11 @@ _DATA_PARALLEL = "megatron.core.distributed.distributed_data_parallel"
 
 @dataclass
 class AttentionCall:
-    """Its fields are the arguments of ``forward``. Tensors are [tokens, batch, heads, width]."""
+    """One call of ``DotProductAttention.forward``, with ``module`` as its ``self``.
+
+    Query, key and value are [seq, batch, num_heads, head_dim], or [tokens, num_heads, head_dim] if packed. Key and
+    value may have fewer heads. ``attention_mask`` is True where a query may not attend.
+    """
 
     module: Any
     query: Tensor
@@ -43,8 +47,8 @@ class AttentionCall:
 
     @property
     def is_causal(self) -> bool:
-        """Whether causality must be added to the mask."""
-        # On top of a cache the argument says no_mask, even for a chunk of several tokens.
+        """Says whether causal masking must be applied on top of ``attention_mask``."""
+        # With a KV cache the argument says no_mask, even for a chunk of several tokens.
         types = (self.module.attn_mask_type, self.attn_mask_type)
         if not any(kind is not None and kind.name in _CAUSAL_TYPES for kind in types):
             return False
@@ -56,39 +60,43 @@ class AttentionCall:
 
     @property
     def causality_always_holds(self) -> bool:
-        """In Transformer Engine's layer it does. In the stock one, a square mask or a window takes its place."""
+        """Says whether a causal layer stays causal when it is given a full mask or a window.
+
+        Transformer Engine's layer does. In Megatron's own, the mask or the window replaces causal masking.
+        """
         return bool(getattr(self.module, "causality_always_holds", False))
 
     @property
-    def band(self) -> tuple[int, int]:
-        """How many keys a query sees on each side; -1 is all."""
+    def kernel_window(self) -> tuple[int, int]:
+        """Returns how many keys a query sees to its left and right, causal masking included. -1 means all."""
         left, right = self.window or (-1, -1)
         return left, 0 if self.is_causal and (right == -1 or self.causality_always_holds) else right
 
     @property
     def sinks(self) -> Tensor | None:
+        """Returns the attention sinks, one logit for each head, or None."""
         return getattr(self.module, "softmax_offset", None)
 
     def is_beyond_stock(self) -> bool:
-        """Whether Megatron's own forward would raise, or would overlook part of what is asked."""
+        """Says whether Megatron's own forward would raise on this call, or would ignore part of it."""
         if self.attention_bias is not None or self.packed_seq_params is not None:
             return True
         if self.window is not None:
-            return self.attention_mask is not None or min(self.window) < 0 or self.band != tuple(self.window)
+            return self.attention_mask is not None or min(self.window) < 0 or self.kernel_window != tuple(self.window)
         if len(self.query) == 1 or not self.is_causal:
             return False
         builds_the_mask = self.attention_mask is None and self.module.attn_mask_type.name == "causal"
-        return not self._mask_hides_the_future() and (not builds_the_mask or len(self.query) != len(self.key))
+        return not self._mask_is_causal() and (not builds_the_mask or len(self.query) != len(self.key))
 
-    def _mask_hides_the_future(self) -> bool:
-        """As the mask of Megatron's data loader does."""
+    def _mask_is_causal(self) -> bool:
+        """Says whether the mask hides every future token, as the mask from Megatron's data loader does."""
         mask, shape = self.attention_mask, (len(self.query), len(self.key))
         if mask is None or mask.dtype != torch.bool or mask.shape[2:] != shape:
             return False
         return readings.once(mask, "hides the future", lambda: not (~mask).triu_(shape[1] - shape[0] + 1).any())
 
     def suits_the_kernel(self) -> bool:
-        """Not if someone watches or changes the weights, which the kernel never builds."""
+        """Says whether softmax and dropout are unmodified and unhooked, as the kernel never calls them."""
         softmax, dropout = self.module.scale_mask_softmax, self.module.attention_dropout
         is_stock = (
             type(softmax).__module__ == "megatron.core.fusions.fused_softmax"
@@ -101,6 +109,7 @@ class AttentionCall:
         return is_stock and all(getattr(hook, "__module__", None) == _DATA_PARALLEL for hook in hooks)
 
     def run(self) -> Tensor:
+        """Runs the kernel, and returns [seq, batch, num_heads * head_dim], or [tokens, num_heads * head_dim]."""
         from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
         options = self._options()
@@ -114,17 +123,17 @@ class AttentionCall:
 
     def _options(self) -> AttentionOptions:
         module = self.module
-        left, right = self.band
+        left, right = self.kernel_window
         sinks = self.sinks
-        mask = _four_dimensions(self.attention_mask) if self.packed_seq_params is None else None
+        mask = _as_4d(self.attention_mask) if self.packed_seq_params is None else None
         sizes = self.query.shape[:2], len(self.key)
         return AttentionOptions(
-            # Scaling by layer divides the first factor and multiplies the second.
+            # apply_query_key_layer_scaling divides the first factor by the layer number and multiplies the second.
             scale=module.softmax_scale * (module.scale_mask_softmax.scale or 1),
             left=None if left == -1 else left,
             right=None if right == -1 else right,
             attn_mask=mask,
-            bias=_four_dimensions(self.attention_bias),
+            bias=_as_4d(self.attention_bias),
             sinks=None if sinks is None else sinks.to(self.query.device),
             dropout=module.attention_dropout.p if module.attention_dropout.training else 0.0,
             shared=None if mask is None else readings.once(mask, (left, right, *sizes), dict),
@@ -133,13 +142,13 @@ class AttentionCall:
     def _batched(self, options: AttentionOptions) -> Tensor:
         query, key, value = (part.permute(1, 2, 0, 3) for part in (self.query, self.key, self.value))
         output = attend(query, key, value, options, inference=not self.module.training)
-        if (blank := self._blank_rows(options)) is not None:
-            # Megatron hides with a finite score, so a query that sees no key gets the mean of all values.
+        if (fully_masked := self._fully_masked_rows(options)) is not None:
+            # Megatron masks with a finite score, so a query that sees no key gets the mean of all values.
             mean = value.mean(2, keepdim=True).repeat_interleave(query.size(1) // value.size(1), 1)
-            output = torch.where(blank, mean.to(output.dtype), output)
+            output = torch.where(fully_masked, mean.to(output.dtype), output)
         return output.permute(2, 0, 1, 3).flatten(2).contiguous()
 
-    def _blank_rows(self, options: AttentionOptions) -> Tensor | None:
+    def _fully_masked_rows(self, options: AttentionOptions) -> Tensor | None:
         if options.attn_mask is None or options.sinks is not None or self.window is not None:
             return None
         return options.once("rows without keys", partial(_rows_without_keys, options.attn_mask))
@@ -155,29 +164,31 @@ class AttentionCall:
         return output.reshape(*self.query.shape[:-2], -1)
 
 
-def _four_dimensions(tensor: Tensor | None) -> Tensor | None:
+def _as_4d(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is None or tensor.dim() >= 4 else tensor[(None,) * (4 - tensor.dim())]
 
 
 def _rows_without_keys(mask: Tensor) -> Tensor | None:
-    blank = mask.all(-1, keepdim=True)
-    return blank if blank.any() else None
+    fully_masked = mask.all(-1, keepdim=True)
+    return fully_masked if fully_masked.any() else None
 
 
-def _packing(boundaries: Tensor, with_padding: Tensor | None) -> Packing:
-    edges = readings.on_host(boundaries).tolist()
-    starts = edges if with_padding is None else readings.on_host(with_padding).tolist()
+def _packing(cu_seqlens: Tensor, cu_seqlens_padded: Tensor | None) -> Packing:
+    edges = readings.on_host(cu_seqlens).tolist()
+    starts = edges if cu_seqlens_padded is None else readings.on_host(cu_seqlens_padded).tolist()
     return Packing(starts[:-1], [end - start for start, end in pairwise(edges)])
 
 
-def _routing(original: Function, rule: str, takes: Callable[[AttentionCall], bool]) -> Function:
+def _dispatching(original: Function, rule: str, use_kernel: Callable[[AttentionCall], bool]) -> Function:
+    """Wraps the forward to send the calls that ``use_kernel`` accepts to the kernel, and the rest to the original."""
+
     @wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             call = AttentionCall(self, *args, **kwargs)
         except TypeError:  # an argument that this version of Megatron has added
             return original(self, *args, **kwargs)
-        if not takes(call):
+        if not use_kernel(call):
             return original(self, *args, **kwargs)
         try:
             return call.run()
@@ -188,17 +199,22 @@ def _routing(original: Function, rule: str, takes: Callable[[AttentionCall], boo
 
 
 def beyond_stock(original: Function) -> Function:
-    return _routing(original, "megatron-layers.attention", AttentionCall.is_beyond_stock)
+    """Uses the kernel only for the calls that Megatron's own forward cannot compute correctly."""
+    return _dispatching(original, "megatron-layers.attention", AttentionCall.is_beyond_stock)
 
 
 def flash(original: Function) -> Function:
-    def takes(call: AttentionCall) -> bool:
+    """Uses the kernel for every call, unless the script has changed or hooked a step that the kernel would skip."""
+
+    def use_kernel(call: AttentionCall) -> bool:
         return call.suits_the_kernel() and not _REPLACED.why_changed()
 
-    return _routing(original, "kernels-megatron.attention", takes)
+    return _dispatching(original, "kernels-megatron.attention", use_kernel)
 
 
 def with_head_sizes(original: Function) -> Function:
+    """Lets the constructor take ``k_channels`` and ``v_channels``, the head sizes that latent attention passes."""
+
     @wraps(original)
     def __init__(
         self: Any, *args: Any, k_channels: int | None = None, v_channels: int | None = None, **kwargs: Any

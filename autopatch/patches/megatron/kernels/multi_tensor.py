@@ -1,4 +1,4 @@
-"""Megatron's gradient norm, clipping and count of zeros, for many tensors in each call."""
+"""Computes Megatron's gradient norm, clipping and zero count on many tensors at once, without Apex."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from autopatch.base.types import Function
 from autopatch.patches.arguments import editing
 
-_JOINED_AT_ONCE = 2**24  # elements, so that the copy stays small beside the gradients
+_BUCKET_SIZE = 2**24  # elements, so that the copy stays small beside the gradients
 
 
 def _are_plain(tensors: list[Any]) -> bool:
-    """Whether a foreach operator can take them together."""
+    """Says whether one foreach operator can take all the tensors: plain, non-empty, and of one device and dtype."""
     is_plain = all(type(tensor) in (Tensor, nn.Parameter) and tensor.numel() for tensor in tensors)
     return is_plain and len({(tensor.device, tensor.dtype) for tensor in tensors}) == 1
 
@@ -50,32 +50,35 @@ def scale(original: Function) -> Function:
 
 
 def count_zeros(original: Function) -> Function:
-    """No foreach operator counts, so Megatron is given a few long gradients in place of many short ones."""
-    return editing(original, parameters=lambda given: given if isinstance(given, Tensor) else _joined(given))
+    """Gives ``count_zeros_fp32`` a few concatenated gradients in place of many small ones, as no foreach op counts."""
+    return editing(original, parameters=lambda given: given if isinstance(given, Tensor) else _bucketed(given))
 
 
-def _joined(parameters: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Megatron decides by a parameter's attributes whether it counts, so only those that have the same are joined."""
+def _bucketed(parameters: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Yields stand-in parameters, each with the concatenated gradients of a bucket of real ones.
+
+    Megatron decides from a parameter's attributes whether to count it, so a bucket's parameters have the same ones.
+    """
     alike: dict[Hashable, list[Tensor]] = {}
     for parameter in parameters:
         if not _are_plain([parameter, parameter.grad]) or hasattr(parameter, "decoupled_grad"):
             yield parameter
         else:
-            marks = frozenset((name, _identity(value)) for name, value in _marks(parameter).items())
-            alike.setdefault((parameter.device, parameter.dtype, marks), []).append(parameter)
+            attributes = frozenset((name, _identity(value)) for name, value in _attributes(parameter).items())
+            alike.setdefault((parameter.device, parameter.dtype, attributes), []).append(parameter)
     for group in alike.values():
-        waiting: list[Tensor] = []
+        bucket: list[Tensor] = []
         size = 0
         for parameter in group:
-            if size + parameter.numel() > _JOINED_AT_ONCE and waiting:
-                yield _as_one(waiting)
-                waiting, size = [], 0
-            waiting.append(parameter)
+            if size + parameter.numel() > _BUCKET_SIZE and bucket:
+                yield _concatenated(bucket)
+                bucket, size = [], 0
+            bucket.append(parameter)
             size += parameter.numel()
-        yield _as_one(waiting)
+        yield _concatenated(bucket)
 
 
-def _marks(parameter: Tensor) -> dict[str, Any]:
+def _attributes(parameter: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(parameter).items() if not isinstance(value, Tensor)}
 
 
@@ -83,11 +86,11 @@ def _identity(value: Any) -> Hashable:
     return value if isinstance(value, bool | int | str) else ("object", id(value))
 
 
-def _as_one(parameters: list[Tensor]) -> Tensor:
+def _concatenated(parameters: list[Tensor]) -> Tensor:
     if len(parameters) == 1:
         return parameters[0]
-    gradient = torch.cat([parameter.grad.detach().reshape(-1) for parameter in parameters])
+    gradient = torch.cat([parameter.grad.detach().reshape(-1) for parameter in parameters])  # type: ignore[union-attr]
     joined = gradient.detach()
     joined.grad = gradient
-    vars(joined).update(_marks(parameters[0]))
+    vars(joined).update(_attributes(parameters[0]))
     return joined

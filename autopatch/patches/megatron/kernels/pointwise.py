@@ -25,16 +25,16 @@ def rotary(original: Function) -> Function:
         asked = {name for name, value in options.items() if name not in _UNSUPPORTED_SWITCHES or value}
         if args or asked - _ROTARY_OPTIONS or not t.dim() == freqs.dim() == 4 or _IN_ROTARY.why_changed():
             return original(t, freqs, *args, **options)
-        width = freqs.size(-1)
-        turned = t if width == t.size(-1) else t[..., :width]
+        rotary_dim = freqs.size(-1)
+        rotated = t if rotary_dim == t.size(-1) else t[..., :rotary_dim]
         if next((options[name] for name in _LATENT_OPTIONS if options.get(name) is not None), False):
-            turned = regrouped(turned)
+            rotated = regrouped(rotated)
         mscale, interleaved = options.get("mscale", 1.0), options.get("rotary_interleaved", False)
         bound = None if isinstance(mscale, Tensor) else abs(mscale)
         cos, sin = ((table * mscale).to(t.dtype) for table in (freqs.cos(), freqs.sin()))
-        turned, cos, sin = (part.transpose(0, 1) for part in (turned, cos, sin))  # the batch comes first
-        turned = rotate(turned, cos, sin, interleaved=interleaved, bound=bound).transpose(0, 1)
-        return turned.contiguous() if width == t.size(-1) else torch.cat([turned, t[..., width:]], -1)
+        rotated, cos, sin = (part.transpose(0, 1) for part in (rotated, cos, sin))  # the batch comes first
+        rotated = rotate(rotated, cos, sin, interleaved=interleaved, bound=bound).transpose(0, 1)
+        return rotated.contiguous() if rotary_dim == t.size(-1) else torch.cat([rotated, t[..., rotary_dim:]], -1)
 
     return apply
 
@@ -42,7 +42,7 @@ def rotary(original: Function) -> Function:
 def swiglu(original: Function) -> Function:
     @wraps(original)
     def bias_swiglu_impl(input: Tensor, bias: Tensor | None, *args: Any, **options: Any) -> Any:
-        # An option asks it to keep its input in FP8, or on the host.
+        # The options ask to save the input in FP8 or to offload it, which the kernel does not do.
         if any(args) or any(options.values()) or _IN_SWIGLU.why_changed():
             return original(input, bias, *args, **options)
         return swiglu_of_halves(input if bias is None else input + bias)

@@ -1,4 +1,4 @@
-"""Reads a mask or ``cu_seqlens`` once for each forward pass of a block, where each layer would sync to read it."""
+"""Caches what is read from a mask or ``cu_seqlens`` during a block's forward pass, to save a host sync per layer."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ _Result = TypeVar("_Result")
 _current: ContextVar[TensorMemo | None] = ContextVar("readings", default=None)
 
 
-def once(tensor: Tensor, question: Hashable, compute: Callable[[], _Result]) -> _Result:
-    """The result of ``compute``, which reads ``tensor``. Outside a block it is called every time."""
+def once(tensor: Tensor, key: Hashable, compute: Callable[[], _Result]) -> _Result:
+    """Returns ``compute()``, cached by ``tensor`` and ``key`` while a block's forward pass runs."""
     memo = None if torch.compiler.is_compiling() else _current.get()
-    return compute() if memo is None else memo.get(tensor, question, compute)
+    return compute() if memo is None else memo.get(tensor, key, compute)
 
 
 def on_host(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_cpu else once(tensor, "on host", tensor.cpu)
 
 
-def _within(memo: TensorMemo | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _call_with_memo(memo: TensorMemo | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     token = _current.set(memo)
     try:
         return function(*args, **kwargs)
@@ -37,11 +37,13 @@ def _within(memo: TensorMemo | None, function: Function, /, *args: Any, **kwargs
 
 
 def for_each_forward(original: Function) -> Function:
+    """Wraps a block's forward so that each call starts with an empty cache."""
+
     @wraps(original)
     def forward(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return original(*args, **kwargs)
-        return _within(TensorMemo(), original, *args, **kwargs)
+        return _call_with_memo(TensorMemo(), original, *args, **kwargs)
 
     return forward
 
@@ -52,7 +54,7 @@ def also_in_recompute(original: Function) -> Function:
     def with_memo(function: Function) -> Function:
         if torch.compiler.is_compiling() or (memo := _current.get()) is None:
             return function
-        return lambda *args, **kwargs: _within(memo, function, *args, **kwargs)
+        return lambda *args, **kwargs: _call_with_memo(memo, function, *args, **kwargs)
 
     return editing(original, function=with_memo, run_function=with_memo)
 

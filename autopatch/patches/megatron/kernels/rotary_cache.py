@@ -1,4 +1,4 @@
-"""Stores keys in the static cache already rotated. Megatron rotates the whole cache again for every token."""
+"""Stores keys in the static KV cache already rotated. Megatron rotates the whole cache again for every token."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def rotate_once(original: Function) -> Function:
         )
         return (query, key, value, (for_query, None), *rest)
 
-    sides = partial(_new_keys, storing_rotated), partial(_new_keys, original)
+    patched_and_original = partial(_new_keys, storing_rotated), partial(_new_keys, original)
 
     @wraps(original)
     def adjust(
@@ -35,8 +35,8 @@ def rotate_once(original: Function) -> Function:
         args = self, inference_context, query, key, value, rotary_pos_emb, *args
         if not _applies(self, inference_context, rotary_pos_emb):
             return original(*args, **kwargs)
-        # The original would rotate what the cache holds a second time.
-        context.passes_check(_RULE, *sides, args, kwargs, can_fall_back=False)
+        # No fallback: the original would rotate the cached keys a second time.
+        context.passes_check(_RULE, *patched_and_original, args, kwargs, can_fall_back=False)
         return storing_rotated(*args, **kwargs)
 
     return adjust
@@ -45,7 +45,7 @@ def rotate_once(original: Function) -> Function:
 def _rotated(module: Any, key: Tensor, angles: Tensor) -> Tensor:
     from megatron.core.transformer import attention
 
-    return attention.apply_rotary_pos_emb(
+    return attention.apply_rotary_pos_emb(  # type: ignore[no-any-return]
         key,
         angles,
         config=module.config,
@@ -55,7 +55,8 @@ def _rotated(module: Any, key: Tensor, angles: Tensor) -> Tensor:
 
 
 def _new_keys(adjust: Function, module: Any, inference_context: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """As attention gets them. What the two sides store differs by design, so each gets a cache that is not compared."""
+    """Returns the new tokens' keys as attention gets them, for ``--check`` to compare."""
+    # The patch and the original store different keys by design, so each writes to a copy that is not compared.
     caches = inference_context.key_value_memory_dict
     caches.update({layer: tuple(part.clone() for part in parts) for layer, parts in caches.items()})
     _, key, _, (_, angles), *_ = adjust(module, inference_context, *args, **kwargs)
