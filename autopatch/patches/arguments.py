@@ -1,4 +1,4 @@
-"""Gives arguments to a library's function, whichever parameters its version has."""
+"""Edits or binds the arguments of a library's function, whose signature may differ between versions."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from autopatch.base.types import Function
 
 
 def editing(original: Function, **editors: Callable[[Any], Any]) -> Function:
-    """A wrap that edits some arguments, however they are passed. A default is edited like a given value."""
+    """Wraps ``original`` so that each named argument first goes through its editor.
+
+    The argument may be positional, a keyword or left at its default. Names that ``original`` lacks are ignored.
+    """
     edits = [
         (name, position if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else None, parameter.default)
         for position, (name, parameter) in enumerate(inspect.signature(original).parameters.items())
@@ -34,6 +37,6 @@ def editing(original: Function, **editors: Callable[[Any], Any]) -> Function:
 
 
 def with_known_keywords(function: Function, **keywords: Any) -> Function:
-    """Binds those that this version has."""
+    """Returns ``function`` with the keywords bound, leaving out those that its signature lacks."""
     known = inspect.signature(function).parameters
     return partial(function, **{name: value for name, value in keywords.items() if name in known})

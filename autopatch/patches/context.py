@@ -1,4 +1,4 @@
-"""The one door from patches to the runtime: the device, settings, warnings, ``--check`` and undoable assignments."""
+"""What patches may ask of the runtime: the device, settings, warnings, ``--check`` and undoable assignments."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _run() -> current.Run:
 
 
 def device() -> Device:
-    """The device that "cuda" means. Ask while building a patch, not on every call."""
+    """Returns the device that "cuda" is mapped to. Call it while building a patch, not each time the patch runs."""
     return _run().device.get()
 
 
@@ -35,16 +35,17 @@ def setting(name: str) -> Value:
 
 
 def chosen_setting(name: str) -> Value | None:
-    """None if the user left it at its default."""
+    """Returns a setting's value if the user gave one, and None if it was left at its default."""
     return setting(name) if name in _run().table.options.settings else None
 
 
 def cp_size() -> int:
+    """Returns the context-parallel size that ``--cp`` gave."""
     return _run().table.cp
 
 
 def tower_sizes() -> dict[str, int]:
-    """The settings ``cp.NAME``, by NAME. Each divides ``cp_size()``."""
+    """Returns the context-parallel size of each sub-model set by ``--set cp.NAME=N``. Each divides ``cp_size()``."""
     return dict(_run().table.towers)
 
 
@@ -68,39 +69,45 @@ def rules_on(function: Any) -> list[Rule]:
 
 
 def note(message: str) -> None:
-    """Shown with ``-v``."""
+    """Logs a message that is shown only with ``-v``."""
     _run().messages.detail(message)
 
 
 def skip(reason: str) -> NoReturn:
-    """From an ``after_import`` that finds it has nothing to do."""
+    """Ends an ``after_import`` hook that has nothing to do, and marks its rule as skipped."""
     raise Skipped(reason)
 
 
 def refusal(rule: str, cause: str) -> AutopatchError:
+    """Returns the error to raise when a rule cannot support what the script asks for."""
     return AutopatchError(f'autopatch: rule "{rule}": {cause}')
 
 
 def warn(message: str) -> None:
-    """Once for each message; an error under ``--strict``."""
+    """Prints a warning once for each distinct message. Under ``--strict`` it is an error."""
     _run().messages.warn(message)
 
 
 def passes_check(
     rule: str, kernel: Function, original: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], **how: bool
 ) -> bool:
-    """For a kernel that is not itself a rule's wrap, where ``check = true`` would do. True without ``--check``."""
+    """Says whether ``kernel`` may take this call. Under ``--check`` it is compared with ``original`` to decide.
+
+    This is for a kernel that a patch calls. One that is itself a rule's wrap uses ``check = true`` in the rule.
+    """
     return not checking.is_on() or checking.approves(rule, kernel, original, args, kwargs, **how)
 
 
 def assign(owner: object, name: str, value: Any) -> None:
-    """``setattr`` that ``deactivate()`` undoes."""
+    """Sets an attribute, in a way that ``deactivate()`` undoes."""
     _run().session.ledger.journal.write(AttributeSlot(owner, name), value)
 
 
 def assign_entry(mapping: MutableMapping[str, Any], key: str, value: Any) -> None:
+    """Sets ``mapping[key]``, in a way that ``deactivate()`` undoes."""
     _run().session.ledger.journal.write(Slot(mapping, key), value)
 
 
 def assign_cell(cell: CellType, value: Any) -> None:
+    """Sets a closure's variable, in a way that ``deactivate()`` undoes."""
     _run().session.ledger.journal.write(MemberSlot(cell, vars(CellType)["cell_contents"]), value)

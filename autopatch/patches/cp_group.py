@@ -1,9 +1,8 @@
-"""The ranks that share each sequence under ``--cp``, and the data-parallel job that a script sees in their place."""
+"""The context-parallel group under ``--cp``, and the data-parallel size and rank that follow from it."""
 
 from __future__ import annotations
 
 from datetime import timedelta
-from typing import Any
 
 import torch.distributed as dist
 
@@ -13,20 +12,25 @@ from autopatch.patches import context
 
 
 def world_size() -> int:
-    """Raises unless ``--cp`` divides it."""
+    """Returns the number of ranks in the job, and raises unless ``--cp`` divides it."""
     size = dist.get_world_size() if dist.is_initialized() else process.world_size()
     context.check_world_size(context.cp_size(), size)
     assert size is not None
     return int(size)
 
 
-def group(timeout: timedelta | None = None) -> Any:
+def group(timeout: timedelta | None = None) -> dist.ProcessGroup:
+    """Returns this rank's context-parallel group. The first call creates the groups, so every rank must make it."""
     world_size()
-    return groups.neighbours(context.cp_size(), timeout)
+    cp_group: dist.ProcessGroup = groups.neighbours(context.cp_size(), timeout)
+    return cp_group
 
 
 def as_data_parallel(count: int | None, rank: int | None) -> tuple[int, int]:
-    """From a number of replicas and a rank among them, None being the whole job's. Other numbers are the script's."""
+    """Converts a sampler's ``(num_replicas, rank)`` so that each context-parallel group counts as one replica.
+
+    None means the job's own value. A ``count`` other than the world size is the script's choice, and is kept.
+    """
     world, size = world_size(), context.cp_size()
     if rank is None:
         rank = dist.get_rank() if dist.is_initialized() else process.rank() or 0

@@ -1,4 +1,4 @@
-"""``autopatch.on_cpu``. It imports no back end: one that is not loaded has no default device to change."""
+"""Implements ``autopatch.on_cpu``. It imports no framework: one that is not loaded has no default device to change."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def on_cpu(function: _Function) -> _Function:
     """Runs a function with the CPU as the default device, and then restores the default, also after an error.
 
-    As a rule: ``wrap = "autopatch:on_cpu"``. For a generator, the caller has its own default between items.
+    In a rule, write ``wrap = "autopatch:on_cpu"``. A generator's caller keeps its own default device between items.
     """
     if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"on_cpu cannot wrap {function.__qualname__}: other tasks would run while it awaits")
@@ -28,12 +28,13 @@ def on_cpu(function: _Function) -> _Function:
 
     @wraps(function)
     def generate(*args: Any, **kwargs: Any) -> Any:
-        return (yield from _Steps(function(*args, **kwargs)))
+        return (yield from _GeneratorOnCpu(function(*args, **kwargs)))
 
     return cast(_Function, generate if inspect.isgeneratorfunction(function) else call)
 
 
 def call_on_cpu(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls ``function`` with the CPU as the default device of whichever frameworks are loaded."""
     with ExitStack() as stack:
         if "mindspore" in sys.modules:
             stack.enter_context(_mindspore_on_cpu())
@@ -45,17 +46,18 @@ def call_on_cpu(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 
 def _may_have_another_default(torch: Any) -> bool:
-    """``torch.get_default_device`` may make a tensor to find out, which a forked worker cannot."""
+    """Says whether torch's default device may be something other than the CPU."""
+    # Not torch.get_default_device(): it may create a tensor on the device, which a forked worker cannot do.
     return bool(torch._C._len_torch_function_stack() or torch._C._get_default_device() != "cpu")
 
 
-class _Steps:
-    """Takes each step of a generator on the CPU."""
+class _GeneratorOnCpu:
+    """Wraps a generator so that each of its steps runs with the CPU as the default device."""
 
     def __init__(self, generator: Generator[Any, Any, Any]) -> None:
         self._generator = generator
 
-    def __iter__(self) -> _Steps:
+    def __iter__(self) -> _GeneratorOnCpu:
         return self
 
     def __next__(self) -> Any:
@@ -73,7 +75,7 @@ class _Steps:
 
 @contextmanager
 def _adapter_on_cpu(adapter: Any) -> Iterator[None]:
-    """An adapter may keep a default device of its own."""
+    """Sets the CPU as the default device of a torch adapter for MindSpore, if the adapter keeps one."""
     owner = sys.modules.get(getattr(getattr(adapter, "get_default_device", None), "__module__", ""))
     set_default = getattr(owner, "set_default_device", None)
     if set_default is None:
@@ -99,12 +101,12 @@ def _mindspore_on_cpu() -> Iterator[None]:
         if (configs := sys.modules.get("msadapter.configs")) and hasattr(configs, "use_pyboost"):
             restore.callback(configs.set_pyboost, configs.use_pyboost())
             configs.set_pyboost(False)
-        restore.callback(_move_mindspore, mindspore, target)
-        _move_mindspore(mindspore, "CPU")
+        restore.callback(_set_mindspore_target, mindspore, target)
+        _set_mindspore_target(mindspore, "CPU")
         yield
 
 
-def _move_mindspore(mindspore: Any, target: str) -> None:
+def _set_mindspore_target(mindspore: Any, target: str) -> None:
     try:
         mindspore.common.api._pynative_executor.sync()  # queued operators read the target when they run
     finally:
