@@ -26,7 +26,7 @@ else:
 
 
 def _boot(at_startup: bool = False) -> None:
-    """Starts the engine. sitecustomize hands this to the gate, which calls it when the engine is first needed."""
+    """Starts the engine. The import hook calls this when the engine is first needed."""
     from autopatch.runtime.boot import boot
 
     boot(at_startup)

@@ -1,4 +1,4 @@
-"""``python -m autopatch``."""
+"""Runs the command line for ``python -m autopatch``."""
 
 import os
 import sys

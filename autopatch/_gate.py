@@ -1,4 +1,4 @@
-"""The finder on ``sys.meta_path`` that notices when a watched module loads.
+"""The import hook ("the gate"): a finder on ``sys.meta_path`` that notices when a module that rules patch loads.
 
 This module runs at the start of every Python process. It imports only what the interpreter has
 already loaded, and lies outside the engine's package because even an empty one costs 1% of start-up.
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from typing import Any, Protocol
 
     class Listener(Protocol):
-        """What the gate reports to. ``engine.session.Session`` is one, and describes each method."""
+        """Receives the gate's import events. ``engine.session.Session`` implements it, and documents each method."""
 
         def before_load(self, name: str) -> None: ...
         def after_load(self, name: str, module: ModuleType) -> None: ...
@@ -37,14 +37,14 @@ BUILT_IN_PACKAGES = (
     "accelerate", "datasets", "deepspeed", "megatron", "mindspeed", "mindspore", "mindtorch", "msadapter", "torch",
     "torch_npu", "torchvision", "transformers",
 )  # fmt: skip
-# Holds "<fingerprint> <package> ..." once a process has found these choices to be valid.
+# Holds "<fingerprint> <package> ..." once a process has validated the options.
 CHECKED_VARIABLE = "_AUTOPATCH_CHECKED"
-MAIN_VARIABLE = "_AUTOPATCH_MAIN"  # the id of the process that the command line became
+MAIN_VARIABLE = "_AUTOPATCH_MAIN"  # the pid of the script that the ``autopatch`` command started
 _OPTIONS = ("RULES", "DEVICE", "ENABLE", "DISABLE", "CP", "SET", "REPORT", "STRICT", "CHECK", "LOG")
 
 
 class WouldImport(BaseException):
-    """Raised in place of loading a module in a thread that is barred from importing. No import guard catches it."""
+    """Is raised instead of loading a module in a thread that may not import. ``except Exception`` misses it."""
 
 
 class Gate:
@@ -107,7 +107,10 @@ class Gate:
             self._finding.discard(key)
 
     def _move_ahead(self) -> None:
-        """Goes ahead of any finder that could load a watched module unseen. wrapt's always asks the others."""
+        """Moves the gate ahead of any finder that could load a watched module without asking it.
+
+        wrapt's finder may stay in front, because it always asks the others.
+        """
         for finder in sys.meta_path:
             if finder is self:
                 return
@@ -117,6 +120,7 @@ class Gate:
                 return
 
     def ready_listener(self) -> "Listener | None":
+        """Returns the listener, and first starts the engine if that was deferred."""
         if self.listener is None and self.watched and self.boot is not None:
             self.boot()
         return self.listener
@@ -131,7 +135,7 @@ def _is_wrapts(finder: object) -> bool:
 
 
 class Loader:
-    """Stands in for a module's loader until the module runs; the module itself never sees it."""
+    """Wraps a watched module's loader to report the load. The real loader is put back before the body runs."""
 
     def __init__(self, spec: "ModuleSpec") -> None:
         self._spec = spec
@@ -180,7 +184,7 @@ class Loader:
             GATE.listener.after_load(name, module)
 
     def get_code(self, name: str) -> "CodeType | None":
-        """Gives a module's code, which is hooked if ``python -m name`` is about to run it without the loader."""
+        """Returns a module's code, with a patching call inserted if ``python -m name`` is about to run it."""
         code: CodeType | None = self._loader.get_code(name)
         if sys._getframe(1).f_globals.get("__name__") != "runpy":
             return code
@@ -189,11 +193,11 @@ class Loader:
         return listener.code_for_main(name, self._loader, code) if listener and code else code
 
 
-# Tracebacks and warnings leave out the frames of this file name, as they should ours.
+# Python hides frames with this file name from tracebacks and warnings, and the gate's should be hidden too.
 Loader.exec_module.__code__ = Loader.exec_module.__code__.replace(co_filename="<frozen importlib._bootstrap>")
 
 GATE = Gate()
-atexit.register(GATE.finish)  # this early, it runs after the script's own handlers
+atexit.register(GATE.finish)  # registered this early, it runs after the script's own handlers
 
 
 def fingerprint(environment: "Mapping[str, str]") -> str:
@@ -211,7 +215,7 @@ def fingerprint(environment: "Mapping[str, str]") -> str:
 
 
 def start(boot: "Callable[..., None] | None" = None) -> None:
-    """Opens the gate, for sitecustomize. ``boot`` runs now only if no parent process has checked the options."""
+    """Installs the import hook. ``boot`` starts the engine, and is deferred to the first watched import if possible."""
     if GATE in sys.meta_path:
         return
     GATE.boot = boot = boot or sys.modules["autopatch"]._boot  # a copy of an older sitecustomize passes none
@@ -222,7 +226,7 @@ def start(boot: "Callable[..., None] | None" = None) -> None:
     is_checked = not choices or checked[:1] == [choices]
     if choices and is_checked:
         GATE.watched.update(checked[1:])
-    # The process that the user started must hear at exit of a rule of theirs that never applied.
-    answers_for_rules = checked[1:] and os.environ.get(MAIN_VARIABLE) == str(os.getpid())
-    if not is_checked or answers_for_rules or not GATE.watched.isdisjoint(sys.modules):
+    # The process that the user started must warn at exit about any rule of theirs that never applied.
+    reports_on_rules = checked[1:] and os.environ.get(MAIN_VARIABLE) == str(os.getpid())
+    if not is_checked or reports_on_rules or not GATE.watched.isdisjoint(sys.modules):
         boot(at_startup=True)

@@ -1,4 +1,4 @@
-"""MindSpeed's patch manager on autopatch's engine, so that a table needs only its import line changed.
+"""Implements MindSpeed's patch manager on autopatch, so that a patch table needs only its import line changed.
 
 The patches wait for their modules to load, and the report shows them in the pack "mindspeed".
 """
@@ -21,10 +21,10 @@ class MindSpeedPatchesManager:
     def register_patch(
         orig_func_name: str, new_func: Any = None, force_patch: bool = False, create_dummy: bool = False
     ) -> None:
-        """Notes a patch, for ``apply_patches``.
+        """Records a patch, which ``apply_patches`` installs.
 
         A function whose name ends in "wrapper" or "decorator" wraps the target; anything else replaces it, and a
-        second replacement needs ``force_patch``. ``create_dummy`` makes whatever is absent on the way to the target.
+        second replacement needs ``force_patch``. ``create_dummy`` creates the target and its packages if absent.
         """
         entries = MindSpeedPatchesManager.patches_info
         if orig_func_name in entries:
@@ -44,7 +44,7 @@ class MindSpeedPatchesManager:
 
     @staticmethod
     def remove_patches() -> None:
-        """Restores every target at once, and forgets its patches. Dummies stay."""
+        """Restores every target at once, and forgets its patches. What ``create_dummy`` created stays."""
         entries = MindSpeedPatchesManager.patches_info.values()
         api.remove_rules(rule for entry in entries for rule in entry.rules)
         for entry in entries:

@@ -1,1 +1,1 @@
-"""What every other layer may use: errors, types, counters, and facts about this process. It imports no library."""
+"""Holds errors, types, counters and facts about this process, for all other layers. It imports no ML library."""

@@ -1,4 +1,4 @@
-"""Lets our bookkeeping run inside code that torch.compile traces, without importing torch."""
+"""Lets autopatch's counters run inside code that torch.compile traces, without importing torch."""
 
 from __future__ import annotations
 

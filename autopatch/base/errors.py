@@ -1,4 +1,4 @@
-"""Errors, and the hints that go in them."""
+"""Defines autopatch's errors, and the "Did you mean" hint that goes in them."""
 
 from __future__ import annotations
 
@@ -8,44 +8,48 @@ from autopatch.base.types import Status
 
 
 class AutopatchError(RuntimeError):
-    """A wrong option, a bad rule file, a rule that cannot apply, or a call that cannot be mapped."""
+    """Is raised for a wrong option, a bad rule file, a rule that cannot apply, or a CUDA call with no equivalent."""
 
 
 class UsageError(AutopatchError):
-    """A wrong option or a bad rule file: exit status 2."""
+    """Is raised for a wrong option or a bad rule file, and gives exit status 2."""
 
 
 class StrictError(AutopatchError):
-    """A warning under ``--strict``."""
+    """Is raised in place of a warning under ``--strict``."""
 
 
 class RuleProblem(Exception):
-    """Why one rule cannot apply. The session turns it into a status, and a warning or an error."""
+    """Says why one rule cannot apply. The engine records it as the rule's status, and may warn or stop the run."""
 
     status: Status = "failed"
 
 
 class Missing(RuleProblem):
+    """Says that a rule's target does not exist."""
+
     status = "missing"
 
     def __init__(self, fact: str, hint: Callable[[], str] = str) -> None:
         super().__init__(fact)
-        self.hint = hint  # costly, and most targets that are missing are optional or still to come
+        self.hint = hint  # lazy: it is slow, and most missing targets are optional or not defined yet
 
 
 class Skipped(RuleProblem):
+    """Says that a rule is left off on purpose, as for another device or library version."""
+
     status = "skipped"
 
 
 class Wait(Exception):
-    """The rule can be decided only once this module has finished loading."""
+    """Says that a rule must be tried again once ``module`` has finished loading."""
 
     def __init__(self, module: str) -> None:
         self.module = module
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:
-    """A sentence, with a leading space, that names the valid names most like a wrong one."""
+    """Returns a "Did you mean" hint for a wrong name, with a leading space, or "" if there is nothing to suggest."""
     import difflib
 
     names = sorted({candidate for candidate in valid if isinstance(candidate, str)})

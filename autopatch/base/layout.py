@@ -1,4 +1,4 @@
-"""Where our data files are: inside the package in a wheel, beside it in a checkout."""
+"""Locates the built-in rules and ``sitecustomize``: inside the package in a wheel, beside it in a checkout."""
 
 from __future__ import annotations
 

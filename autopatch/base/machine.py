@@ -1,4 +1,4 @@
-"""The versions that a bug report needs. It imports no library."""
+"""Collects the versions that a bug report needs, without importing any ML library."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What kernels did with each call, for the report. A rule that is in place may still leave a call to other code."""
+"""Counts, for the report, the calls that fused kernels took and those that fell back to other code, with the reason."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class LayerEntry(TypedDict):
     rule: str
     layer: str
     fused: int
-    stock: dict[str, int]  # how many calls the stock code took, by reason
+    stock: dict[str, int]  # how many calls the library's own code took, by reason
 
 
 class FallbackEntry(TypedDict):
@@ -31,7 +31,7 @@ _threads_in_trials: list[int] = []
 
 @contextmanager
 def trial() -> Iterator[None]:
-    """For calls that are ours and not the script's. They are neither counted nor checked."""
+    """Marks this thread's calls as autopatch's own test calls, which are neither counted nor seen by ``--check``."""
     _threads_in_trials.append(get_ident())
     try:
         yield
@@ -45,13 +45,14 @@ def is_trial() -> bool:
 
 @at_trace_time
 def count_layer(rule: str, layer: str, why_stock: str = "") -> None:
+    """Counts one call of a layer: as fused, or with ``why_stock`` as left to the library's own code."""
     if not is_trial():
         _layers[rule, layer, why_stock] += 1
 
 
 @at_trace_time
 def count_fallback(operator: str, reason: str) -> None:
-    """An NPU operator could not take a call, and the portable code did."""
+    """Counts a call that an NPU operator could not take, and that ran in plain PyTorch instead."""
     if not is_trial():
         _fallbacks[operator, reason] += 1
 

@@ -1,4 +1,4 @@
-"""This process's part in a job: which one speaks, and which one writes the report."""
+"""Works out this process's role in a job (launcher, rank or worker), and prints messages to stderr."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from autopatch._gate import MAIN_VARIABLE
 
-OWNER_VARIABLE = "_AUTOPATCH_OWNER"  # the first process of this rank to load a watched package
+OWNER_VARIABLE = "_AUTOPATCH_OWNER"  # names the first process of this rank to import a patched package
 ANNOUNCED_VARIABLE = "_AUTOPATCH_ANNOUNCED"
 
 _RANK_VARIABLES = ("RANK", "MS_NODE_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
@@ -24,7 +24,7 @@ def rank() -> int | None:
 
 
 def world_size() -> int | None:
-    """None without a launcher."""
+    """Returns the world size from the launcher's variables, or None without a launcher."""
     return None if rank() is None else _first_number(_SIZE_VARIABLES)
 
 
@@ -34,7 +34,7 @@ def _first_number(variables: tuple[str, ...]) -> int | None:
 
 
 def is_launcher(command: list[str] | None = None) -> bool:
-    """A launcher imports torch too, but it only starts the ranks."""
+    """Says whether ``command``, or else this process, is a launcher such as torchrun, which only starts ranks."""
     if os.environ.get("MS_ROLE") == "MS_SCHED":  # msrun's scheduler runs the script as well
         return True
     program = next((word for word in (command or sys.orig_argv)[1:] if not word.startswith("-")), "")
@@ -42,26 +42,31 @@ def is_launcher(command: list[str] | None = None) -> bool:
 
 
 def is_main() -> bool:
+    """Says whether this is the process that the ``autopatch`` command started."""
     return os.environ.get(MAIN_VARIABLE) == str(os.getpid())
 
 
 def is_helper() -> bool:
-    """Whether a parent of the same rank does the training, as for a data-loader worker."""
-    pid, _, seat = os.environ.get(OWNER_VARIABLE, "").partition(" ")
-    return bool(pid) and pid != str(os.getpid()) and seat == _seat()
+    """Says whether this is a child of a rank's training process, such as a DataLoader worker."""
+    pid, _, owner_key = os.environ.get(OWNER_VARIABLE, "").partition(" ")
+    return bool(pid) and pid != str(os.getpid()) and owner_key == _rank_key()
 
 
 def claim() -> None:
+    """Marks this process as its rank's training process, so that its children can tell that they are workers."""
     if not is_launcher() and not is_helper():
-        os.environ[OWNER_VARIABLE] = f"{os.getpid()} {_seat()}"
+        os.environ[OWNER_VARIABLE] = f"{os.getpid()} {_rank_key()}"
 
 
-def _seat() -> str:
+def _rank_key() -> str:
     return f"{rank()}/{os.environ.get('LOCAL_RANK')}"
 
 
 def is_first_to_say(message: str) -> bool:
-    """Among the ranks of this node, where torchrun gives them a folder. Under another launcher, each rank speaks."""
+    """Says whether no other rank on this node has printed a message yet.
+
+    The ranks agree through a file in torchrun's log folder. Under another launcher this is always true.
+    """
     import hashlib
 
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")

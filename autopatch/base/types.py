@@ -1,4 +1,4 @@
-"""The types that several layers share."""
+"""Defines the types that several layers share."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 Function = Callable[..., Any]
-# What "cuda" means in a run. MindSpore chooses the hardware itself.
+# The device that a script's "cuda" is mapped to. With "mindspore", MindSpore chooses the hardware.
 Device = Literal["npu", "cuda", "cpu", "mindspore"]
 Requested = Device | Literal["auto"]
 # What has become of a rule: "missing" is for a target that is not there, and "failed" for any other fault.

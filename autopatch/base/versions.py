@@ -1,4 +1,4 @@
-"""The version of the code that was really imported, which need not be the one that pip installed."""
+"""Finds and checks package versions. That of the imported code wins over that of the copy that pip installed."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ def is_imported(package: str) -> bool:
 
 
 def of_module(parts: Sequence[str]) -> str:
-    """The package that a path leads into, with its version; empty if it has none."""
+    """Returns "package version" for the imported package that a dotted path starts with, or "" if unknown."""
     for package in (parts[0], "-".join(parts[:2])):  # the second for megatron-core and its like
         if is_imported(package) and (version := version_of(package)):
             return f"{package} {version}"
     return ""
 
 
-def explained(problem: RuleProblem, parts: Sequence[str]) -> str:
-    """A target that is missing gets the nearest names, and the version that lacks it."""
+def describe_problem(problem: RuleProblem, parts: Sequence[str]) -> str:
+    """Returns a problem's message. For a missing target it adds similar names and the library's version."""
     if not isinstance(problem, Missing):
         return str(problem)
     version = of_module(parts)
@@ -51,7 +51,7 @@ def version_of(package: str) -> str | None:
 
     from importlib import metadata
 
-    # Metadata beside the imported files describes them; any other may describe a copy that they hide.
+    # Metadata beside the imported files describes them; any other may be that of a shadowed copy.
     beside = []
     if name and (file := getattr(sys.modules[name], "__file__", None)):
         depth = name.count(".") + 1 + hasattr(sys.modules[name], "__path__")
@@ -61,7 +61,7 @@ def version_of(package: str) -> str | None:
 
 
 def unmet(requires: Mapping[str, str]) -> str:
-    """The first package that is installed in another version than is required, in words; empty if there is none."""
+    """Describes the first required package that is installed in a wrong version, or returns "" if there is none."""
     for package, wanted in requires.items():
         try:
             check({package: wanted})
@@ -74,7 +74,7 @@ def unmet(requires: Mapping[str, str]) -> str:
 
 
 def check(requires: Mapping[str, str], is_loading: Callable[[str], bool] = lambda _: False) -> None:
-    """Raises unless every requirement is met."""
+    """Raises ``Skipped`` for an unmet requirement, or ``Wait`` if a half-imported package has no version yet."""
     for package, wanted in requires.items():
         from packaging.specifiers import SpecifierSet
         from packaging.version import InvalidVersion, Version

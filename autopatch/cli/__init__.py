@@ -1,1 +1,1 @@
-"""The ``autopatch`` command."""
+"""Implements the ``autopatch`` command."""

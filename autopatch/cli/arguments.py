@@ -18,7 +18,7 @@ autopatch [OPTIONS] script.py [ARGS...]       run a script; also -m MODULE, -c C
        autopatch list [OPTIONS]                       show every rule, and whether it is on
        autopatch explain [OPTIONS] NAME               show a rule or a pack in full
        autopatch path                                 print the folder to put on PYTHONPATH"""
-_OWNERS = {"json": "doctor", "steps": "verify", "nproc_per_node": "verify", "keep": "verify"}
+_COMMAND_OF_OPTION = {"json": "doctor", "steps": "verify", "nproc_per_node": "verify", "keep": "verify"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -57,7 +57,7 @@ def _parser() -> _Parser:
 
 
 def split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Our leading options, and the rest."""
+    """Splits the arguments into autopatch's leading options and the rest."""
     takes_value = {flag: action.nargs is None for action in _parser()._actions for flag in action.option_strings}
     index = 0
     while index < len(arguments):
@@ -76,7 +76,7 @@ def split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def parse(command: str, flags: Sequence[str]) -> argparse.Namespace:
     given = _parser().parse_args(flags)
-    for name, owner in _OWNERS.items():
+    for name, owner in _COMMAND_OF_OPTION.items():
         if getattr(given, name) is not None and owner != command:
             raise UsageError(f'--{name.replace("_", "-")} is an option of "autopatch {owner}".')
     return given
@@ -94,4 +94,4 @@ def options_from(given: argparse.Namespace) -> Options:
         strict=given.strict,
         check=given.check,
         log=given.log,
-    ).anchored()
+    ).with_absolute_paths()

@@ -1,6 +1,6 @@
-"""Runs a script or a command by setting the environment and becoming it.
+"""Runs a script or a command by setting the environment and calling ``exec``.
 
-So all three ways to start are the sitecustomize way, and signals and the exit status need no forwarding.
+The new program is then patched through sitecustomize, and signals and the exit status need no forwarding.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 
 def checked_table(options: Options) -> Table:
+    """Builds the rule table from ``options`` and the environment, which validates both."""
     if lack := boot.missing_dependencies():
         raise UsageError(f"cannot start: {lack}.")
     from autopatch.table.table import Table
@@ -30,7 +31,8 @@ def checked_table(options: Options) -> Table:
     return Table(options.over(Options.from_environment()))
 
 
-def become(command: list[str], options: Options, *, announce: bool) -> NoReturn:
+def exec_command(command: list[str], options: Options, *, announce: bool) -> NoReturn:
+    """Replaces this process with ``command``. ``announce`` checks the world size and prints the start-up line."""
     if not switched_off():
         table = checked_table(options)
         if announce and not process.is_launcher(command):
@@ -57,18 +59,18 @@ def _prepare(table: Table, announce: bool) -> None:
     # A run started from inside another is a run of its own, with its own report.
     os.environ[MAIN_VARIABLE] = str(os.getpid())
     os.environ.pop(process.OWNER_VARIABLE, None)
-    # Or else each job does, once it loads a watched package: a command may start many jobs, or none.
+    # Otherwise each job prints the line when it imports a patched package: a command may start many jobs, or none.
     if announce and (device := choice.if_certain()):
         Messages(table).announce(device)
 
 
 def interpreter_flags() -> list[str]:
-    """The options of ``python -u -O -m autopatch``, which the script should get too."""
+    """Returns Python's own flags in ``python -u -O -m autopatch``, which the script should get too."""
     *flags, program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
     if re.fullmatch(r"-\w*mautopatch", program):
         flags.append(program.removesuffix("autopatch"))
     elif program != "autopatch":
-        return []  # the console script: those in its first line are not the user's
+        return []  # the console script: the flags in its shebang are not the user's
     if flags and flags[-1].endswith("m"):
         flags[-1] = flags[-1].removesuffix("m")
     if (sys.flags.ignore_environment or sys.flags.no_site) and not switched_off():

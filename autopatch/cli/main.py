@@ -1,4 +1,4 @@
-"""Chooses the command."""
+"""Dispatches the command line to a subcommand, and turns errors into exit statuses."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def main() -> int:
         return 2
     except BrokenPipeError:  # autopatch list | head
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 2 if {"doctor", "verify"} & set(sys.argv) else 0  # from these, 0 is a verdict
+        return 2 if {"doctor", "verify"} & set(sys.argv) else 0  # from these, 0 would mean "passed"
     except KeyboardInterrupt:
         return 130
     return status
@@ -46,9 +46,9 @@ def _dispatch(words: list[str]) -> int:
         example = {"run": "", "exec": "exec -- python ", "verify": "verify "}[command]
         raise UsageError(f'nothing to run. Try "autopatch {example}train.py", or see "autopatch --help".')
     if command == "run":
-        launch.become([sys.executable, *launch.interpreter_flags(), *rest], options, announce=True)
+        launch.exec_command([sys.executable, *launch.interpreter_flags(), *rest], options, announce=True)
     if command == "exec":
-        launch.become(rest[1:] if rest[0] == "--" else rest, options, announce=False)
+        launch.exec_command(rest[1:] if rest[0] == "--" else rest, options, announce=False)
     if command == "verify":
         return _verify(options, given, rest)
     if command == "doctor":

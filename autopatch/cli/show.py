@@ -1,4 +1,4 @@
-"""``list`` and ``explain``. Neither imports a library that rules patch."""
+"""Formats the output of ``autopatch list`` and ``autopatch explain``, without importing a patched library."""
 
 from __future__ import annotations
 
@@ -6,18 +6,19 @@ import textwrap
 
 from autopatch.base import versions
 from autopatch.base.errors import RuleProblem, UsageError
+from autopatch.base.types import Device
 from autopatch.hardware import devices
 from autopatch.table.rules import Rule
 from autopatch.table.table import Table, show
 
 
-def _device(table: Table) -> str:
-    # A named device need not be there: this is how to see what would happen on it.
+def _device(table: Table) -> Device:
+    # The requested device need not be present, so that a user can preview the rules for another machine.
     requested = table.options.device or "auto"
     return devices.Choice("auto").get() if requested == "auto" else requested
 
 
-def _why_off(table: Table, device: str, rule: Rule) -> str:
+def _why_off(table: Table, device: Device, rule: Rule) -> str:
     try:
         versions.check(rule.requires)
     except RuleProblem as problem:
@@ -52,7 +53,7 @@ def explanation(table: Table, pattern: str) -> str:
     return "\n\n".join(_explain(table, device, group) for group in groups.values())
 
 
-def _explain(table: Table, device: str, group: list[Rule]) -> str:
+def _explain(table: Table, device: Device, group: list[Rule]) -> str:
     rule = group[0]
     name = rule.name if len(group) == 1 else rule.selectors[1]
     reasons = dict.fromkeys(_why_off(table, device, member) for member in group)

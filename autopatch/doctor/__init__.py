@@ -1,1 +1,1 @@
-"""``autopatch doctor``: whether every rule fits the installed libraries, before any training."""
+"""Implements ``autopatch doctor``, which checks that every rule fits the installed libraries, without training."""

@@ -1,17 +1,18 @@
-"""What may be wrong with torch_npu."""
+"""Diagnoses a torch_npu that does not match torch, or does not load."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
 
+from autopatch.base.types import Requested
 from autopatch.doctor.findings import Finding, Level
 
 _CANN_LIBRARIES = re.compile(r"lib(hccl|ascend|acl|ge_|graph|opapi|runtime)|ASCEND_|\bCANN\b|set_env\.sh")
 
 
-def findings(installed: Mapping[str, str], failure: str | None, requested: str) -> Iterator[Finding]:
-    """``failure`` is what it raised as it loaded."""
+def findings(installed: Mapping[str, str], failure: str | None, requested: Requested) -> Iterator[Finding]:
+    """Yields the problems with torch_npu. ``failure`` is the error that its import raised, if any."""
     level: Level = "fault" if requested in ("auto", "npu") else "note"
     on_the_cpu = "To train without the NPU, give --device cpu."
     torch, plugin = (_release(installed.get(name)) for name in ("torch", "torch_npu"))

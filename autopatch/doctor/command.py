@@ -1,4 +1,4 @@
-"""Runs the surveys, starts one again after a crash, and prints what they found."""
+"""Examines the rules in child processes ("surveys"), restarts a child that crashes, and prints the findings."""
 
 from __future__ import annotations
 
@@ -16,45 +16,48 @@ from typing import Any
 from autopatch._gate import GATE
 from autopatch.base import layout, machine
 from autopatch.base.errors import UsageError
+from autopatch.base.types import Device
 from autopatch.doctor import ascend, patchers
-from autopatch.doctor.findings import LEVELS, Finding
+from autopatch.doctor.findings import LEVELS, Finding, Fit, RuleResult
 from autopatch.hardware import devices
 from autopatch.table.rules import Rule
 from autopatch.table.table import Table
 
 FORMAT = 1
-_LONGEST_STEP = 300  # seconds
+_STEP_TIMEOUT = 300  # seconds
 # Importing one of these changes torch, so each gets a process of its own.
-_APART = ("mindspore", "mindspeed", *devices.ADAPTERS)
+_ISOLATED = ("mindspore", "mindspeed", *devices.ADAPTERS)
 
 
-class _Visit:
+class _Diagnosis:
+    """Collects the results of all child processes."""
+
     def __init__(self, table: Table, script: str | None) -> None:
         self._table, self._script = table, script
-        self.device: str | None = None
+        self.device: Device | None = None
         self.versions = machine.installed()
-        self.rules: dict[str, dict[str, Any]] = {}
+        self.rules: dict[str, RuleResult] = {}
         self.findings: list[Finding] = []
         self._npu_failure: str | None = None
-        self._strangers: defaultdict[str, list[str]] = defaultdict(list)
+        self._other_patchers: defaultdict[str, list[str]] = defaultdict(list)  # rule names, by patching module
         self._crashed: list[str] = []  # modules and rules
 
     def run(self) -> None:
         groups: dict[str, list[Rule]] = {"": []}
         for rule in self._table.rules.values():
             package = rule.target.parts[0]
-            is_apart = package in _APART and GATE.find_unhooked(package, None)
-            groups.setdefault(package if is_apart else "", []).append(rule)
+            is_isolated = package in _ISOLATED and GATE.find_unhooked(package, None)
+            groups.setdefault(package if is_isolated else "", []).append(rule)
         for library, rules in groups.items():
             while not self._survey(library, [rule.name for rule in rules if rule.name not in self.rules]):
                 pass
         on = [rule for name, rule in self._table.rules.items() if self.rules[name]["status"] in ("fits", "misfit")]
         self.findings += ascend.findings(self.versions, self._npu_failure, self._table.options.device or "auto")
-        self.findings += patchers.findings(on, self._strangers, self._script)
+        self.findings += patchers.findings(on, self._other_patchers, self._script)
         self.findings = sorted(dict.fromkeys(self.findings), key=lambda finding: LEVELS.index(finding.level))
 
     def _survey(self, library: str, names: list[str]) -> bool:
-        """False if it crashed. The cause is then left out of the next."""
+        """Examines these rules in a child process. Returns False if it crashed; the next then skips the cause."""
         folders = [os.path.dirname(os.path.abspath(self._script)) if self._script else os.getcwd()]
         job = {"library": library, "rules": names, "crashed": self._crashed, "folders": folders}
         options = replace(self._table.chosen, strict=False, check=False, log="quiet")
@@ -84,20 +87,20 @@ class _Visit:
         if "rule" in record:
             self.rules[record["rule"]["id"]] = record["rule"]
             self.findings += (Finding(*fields) for fields in record["findings"])
-            for module in record["strangers"] if record["rule"]["status"] != "off" else ():
-                self._strangers[module].append(record["rule"]["id"])
+            for module in record["other_patchers"] if record["rule"]["status"] != "off" else ():
+                self._other_patchers[module].append(record["rule"]["id"])
         elif "broken" in record:
             self._broken(record["broken"], f"Importing it raises {record['error']}")
         elif "device" in record and is_main:
             self.device, self._npu_failure = record["device"], record["npu_failure"]
-            if record["absence"]:
-                problem, _, advice = record["absence"].rpartition(". ")
+            if record["device_error"]:
+                problem, _, advice = record["device_error"].rpartition(". ")
                 self.findings.append(Finding("fault", "device", f"The {problem}.", advice))
         elif "done" in record and is_main:
             # An adapter gives its own version for each library that it stands in for.
             self.versions.update({} if self.device == "mindspore" else record["versions"])
             for module in record["patchers"]:
-                self._strangers.setdefault(module, [])
+                self._other_patchers.setdefault(module, [])
 
     def _broken(self, module: str, problem: str) -> None:
         advice = "Its rules were not examined. Repair it or remove it: another library may import it too."
@@ -105,8 +108,8 @@ class _Visit:
 
 
 def _run_survey(job: dict[str, Any], variables: dict[str, str]) -> tuple[list[dict[str, Any]], str]:
-    """Its records, and how it ended."""
-    # Like a script's, its path lacks the working directory, and it finds this very autopatch.
+    """Runs one child process, and returns the records that it logged and a description of how it ended."""
+    # Like a script, the child must not have the working directory on its path. It must import this same autopatch.
     start = (
         f"import sys; sys.path[:] = {[*sys.path, os.path.dirname(layout.PACKAGE)]!r}; "
         "from autopatch.doctor.survey import main; main()"
@@ -126,47 +129,53 @@ def _run_survey(job: dict[str, Any], variables: dict[str, str]) -> tuple[list[di
         output.seek(0)
         last = output.read().decode(errors="replace").strip().rpartition("\n")[2][:200]
         records = [json.loads(line) for line in log.read_text("utf-8").split("\n")[:-1]]
-    return records, ending + (f' (its last words: "{last}")' if last else "")
+    return records, ending + (f' (last output: "{last}")' if last else "")
 
 
 def _wait(child: subprocess.Popen[bytes], job: bytes | None, log: Path) -> str:
+    """Waits for the child for as long as its log keeps growing, and describes how it ended."""
     size = -1
     while size < (size := log.stat().st_size):
         try:
-            child.communicate(job, timeout=_LONGEST_STEP)
+            child.communicate(job, timeout=_STEP_TIMEOUT)
         except subprocess.TimeoutExpired:
             job = None
             continue
         status = child.returncode
         return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-    return f"hung for {_LONGEST_STEP} s"
+    return f"hung for {_STEP_TIMEOUT} s"
 
 
 def run(table: Table, script: str | None, as_json: bool) -> int:
+    """Prints the findings and returns the exit status: 1 for a fault, or for a warning under ``--strict``."""
     if script is not None and not os.path.isfile(script):
         raise UsageError(f"there is no script {script}.")
-    visit = _Visit(table, script)
-    visit.run()
-    levels = Counter(finding.level for finding in visit.findings)
+    diagnosis = _Diagnosis(table, script)
+    diagnosis.run()
+    levels = Counter(finding.level for finding in diagnosis.findings)
     has_failed = bool(levels["fault"] or (levels["warning"] and table.options.strict))
-    rules = [visit.rules[name] for name in table.rules]
+    rules = [diagnosis.rules[name] for name in table.rules]
     if as_json:
-        facts = {"format": FORMAT, "ok": not has_failed, "device": visit.device, "versions": visit.versions}
-        print(json.dumps({**facts, "findings": [item._asdict() for item in visit.findings], "rules": rules}, indent=1))
+        facts = {"format": FORMAT, "ok": not has_failed, "device": diagnosis.device, "versions": diagnosis.versions}
+        print(
+            json.dumps({**facts, "findings": [item._asdict() for item in diagnosis.findings], "rules": rules}, indent=1)
+        )
     else:
-        print(_text(visit, rules, table.options.log == "verbose"))
+        print(_text(diagnosis, rules, table.options.log == "verbose"))
     return int(has_failed)
 
 
-def _text(visit: _Visit, rules: list[dict[str, Any]], is_verbose: bool) -> str:
-    statuses, levels = Counter(rule["status"] for rule in rules), Counter(item.level for item in visit.findings)
-    meanings = {"fits": "fit", "off": "fit but are off", "misfit": "do not fit", "unexamined": "were not examined"}
+def _text(diagnosis: _Diagnosis, rules: list[RuleResult], is_verbose: bool) -> str:
+    statuses, levels = Counter(rule["status"] for rule in rules), Counter(item.level for item in diagnosis.findings)
+    meanings: dict[Fit, str] = {
+        "fits": "fit", "off": "fit but are off", "misfit": "do not fit", "unexamined": "were not examined",
+    }  # fmt: skip
     counts = ", ".join(f"{statuses[status]} {meaning}" for status, meaning in meanings.items() if statuses[status])
-    lines = [machine.describe(visit.versions), f"device: {visit.device}"]
+    lines = [machine.describe(diagnosis.versions), f"device: {diagnosis.device}"]
     lines.append(f"rules: {counts}" + " (-v says why)" * (not is_verbose))
     if is_verbose:
         lines += (f"  {rule['status']:10}  {rule['id']}  {rule['reason']}".rstrip() for rule in rules)
-    for level, subject, problem, advice in visit.findings:
+    for level, subject, problem, advice in diagnosis.findings:
         lines += ["", f"{level}: {subject}", f"  {problem}", f"  {advice}"]
     totals = [f"{levels[level] or 'no'} {level}{'s' * (levels[level] != 1)}" for level in LEVELS[:2]]
     return "\n".join([*lines, "", f"{', '.join(totals).capitalize()}."])

@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 from autopatch._gate import GATE
 from autopatch.base import versions
 from autopatch.base.errors import Missing, RuleProblem, Skipped, Wait, nearest
-from autopatch.doctor import helpers, patchers, signatures
-from autopatch.doctor.findings import Finding, Level
+from autopatch.base.types import Device
+from autopatch.doctor import late_lookups, patchers, signatures
+from autopatch.doctor.findings import Finding, Fit, Level
 from autopatch.engine import reliance, rule_code
 from autopatch.engine.resolve import Resolver
-from autopatch.engine.stack import failure
+from autopatch.engine.stack import as_problem
 from autopatch.hardware import devices
 from autopatch.rebind import descriptors
 from autopatch.rebind.slots import Slot, namespace
@@ -27,29 +28,32 @@ _FORWARD_ALL = "Give its function *args and **kwargs, and pass them on."
 
 
 class Unloadable(Exception):
+    """Says that importing ``module`` raised ``error``."""
+
     def __init__(self, module: str, error: BaseException) -> None:
         self.module, self.error = module, error
 
 
 class Examination:
-    """``status`` becomes "fits", "off" (it would fit), "misfit", or "unexamined"."""
+    """Checks a rule's target, code, signature and ``relies_on`` against the installed libraries."""
 
     def __init__(self, run: Run, rule: Rule, load: Callable[[str], None]) -> None:
         self._table, self._session, self._rule, self._load = run.table, run.session, rule, load
         self._resolver = Resolver(lambda _: False)
-        self.status, self.reason = "fits", ""
+        self.status: Fit = "fits"
+        self.reason = ""
         self.findings: list[Finding] = []
         self.fingerprints: dict[str, str] = {}
-        self.strangers: set[str] = set()
+        self.other_patchers: set[str] = set()
         self._why_off = ""
 
-    def run(self, device: str) -> None:
+    def run(self, device: Device) -> None:
         rule, table = self._rule, self._table
         self._why_off = table.why_off(rule) or table.why_not_on(device, rule)
         try:
             if self._why_off.startswith("disabled"):
                 raise Skipped(self._why_off)
-            # Under an adapter, merely to look for a name in "torch" imports things, and may raise.
+            # Where "torch" is a MindSpore adapter, even looking up a name in it imports modules, and may raise.
             if devices.adapter() and (self._why_off or (rule.built_in and rule.target.parts[0] == "megatron")):
                 raise Skipped(self._why_off or "torch is an adapter over MindSpore")
             self._require_package()
@@ -60,13 +64,15 @@ class Examination:
             self.status, self.reason = "unexamined", f"{crash.module} does not import"
             is_expected = isinstance(crash.error, ImportError) and (rule.built_in or rule.optional)
             if not is_expected and crash.module not in (rule.target.parts[0], _package_of(rule)):
-                self._find("fault", f"Its target's module, {crash.module}, does not import: {described(crash.error)}")
+                self._report(
+                    "fault", f"Its target's module, {crash.module}, does not import: {describe_error(crash.error)}"
+                )
         except (Exception, SystemExit) as error:
-            problem = failure(error)
+            problem = as_problem(error)
             if isinstance(problem, Missing) and rule.optional:
                 self.status, self.reason = "unexamined", f"optional, and {problem}"
             else:
-                self._find("fault", versions.explained(problem, rule.target.parts))
+                self._report("fault", versions.describe_problem(problem, rule.target.parts))
         if self.status == "fits" and self._why_off:
             self.status, self.reason = "off", self._why_off
 
@@ -90,23 +96,23 @@ class Examination:
             before = set(sys.modules)
             slot = self._locate()
         except (Missing, Unloadable):
-            versions.check(rule.requires)  # a false condition is often why
+            versions.check(rule.requires)  # an unmet version requirement often explains it
             raise
         versions.check(rule.requires)
-        session.catch_up([rule])  # another rule's failure may have held it back
+        session.catch_up([rule])  # another rule's as_problem may have held it back
         state = session.states[rule]
         if state.status in ("missing", "failed"):
             raise RuleProblem(state.reason)
         if state.status == "skipped" and not self._why_off:
             raise Skipped(state.reason)
         code = rule_code.load(rule, lambda _: False)
-        for problem in helpers.missing_for(rule, code):
-            self._find("fault", problem.rstrip(".?") + ("?" if problem.endswith("?") else "."))
+        for problem in late_lookups.missing_for(rule, code):
+            self._report("fault", problem.rstrip(".?") + ("?" if problem.endswith("?") else "."))
         if slot is not None and rule.action in ("wrap", "replace"):
             original = descriptors.inner(session.ledger.original_at(slot))
             self._compare_signatures(original, code)
-            self.strangers = patchers.strangers(rule, original, descriptors.inner(slot.read()))
-            self._find_move(slot.owner if slot.in_class else original, before)
+            self.other_patchers = patchers.of_target(rule, original, descriptors.inner(slot.read()))
+            self._warn_if_moved(slot.owner if slot.in_class else original, before)
         for text in rule.relies_on:
             self._compare_source(text)
 
@@ -129,14 +135,14 @@ class Examination:
                 tried.add(wait.module)
                 self._load(wait.module)
 
-    def _find_move(self, target: Any, loaded_before: set[str]) -> None:
-        """A library may keep an old module for its users, and no longer import it. The rule would wait for ever."""
+    def _warn_if_moved(self, target: Any, loaded_before: set[str]) -> None:
+        """Warns if the target has moved, and its old module is only a shim that the library may never import."""
         named = next(name for name in reversed(self._rule.target.possible_modules()) if name in sys.modules)
         home = getattr(target, "__module__", None) or named
         is_forwarded = "__getattr__" in namespace(sys.modules[named]) and named not in loaded_before
         if is_forwarded and home in loaded_before and not f"{home}.".startswith(f"{named}."):
             problem = f"Its target has moved to {home}. The rule applies only if something imports {named}."
-            self._find("warning", problem, "" if self._rule.built_in else "Name the new place in the target.")
+            self._report("warning", problem, "" if self._rule.built_in else "Name the new place in the target.")
 
     def _compare_signatures(self, original: Any, code: Any) -> None:
         patched = self._session.ledger.function_of(self._rule)
@@ -149,7 +155,7 @@ class Examination:
         if found := signatures.misfits(original, patched):
             takes = ", ".join(str(item.replace(annotation=item.empty)) for item in _parameters(original))
             problem = f"Its function {', and '.join(text for _, text in found)}. The target takes ({takes})."
-            self._find("fault" if any(level == "fault" for level, _ in found) else "warning", problem, _FORWARD_ALL)
+            self._report("fault" if any(level == "fault" for level, _ in found) else "warning", problem, _FORWARD_ALL)
 
     def _compare_source(self, text: str) -> None:
         def locate(target: Target) -> Slot:
@@ -162,10 +168,10 @@ class Examination:
         if found.fingerprint:
             self.fingerprints[text] = found.fingerprint
         if found.problem:
-            effect = " So the stock code runs instead." * self._table.steps_aside(self._rule)
-            self._find("warning", found.problem + effect, found.advice)
+            effect = " So the stock code runs instead." * self._table.skips_if_untested(self._rule)
+            self._report("warning", found.problem + effect, found.advice)
 
-    def _find(self, level: Level, problem: str, advice: str = "") -> None:
+    def _report(self, level: Level, problem: str, advice: str = "") -> None:
         rule = self._rule
         if level == "fault":
             self.status, self.reason = "misfit", problem
@@ -187,5 +193,6 @@ def _parameters(function: Any) -> list[inspect.Parameter]:
     return list(inspect.signature(function).parameters.values())
 
 
-def described(error: BaseException) -> str:
-    return str(failure(error)).removeprefix("Its code raised ").partition("\n")[0]
+def describe_error(error: BaseException) -> str:
+    """Returns an exception's type, message and place on one line."""
+    return str(as_problem(error)).removeprefix("Its code raised ").partition("\n")[0]

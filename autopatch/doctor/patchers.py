@@ -1,4 +1,4 @@
-"""Finds other patchers: one that is in place, one that the script imports, or one that is only installed."""
+"""Finds other patching tools, such as MindSpeed, that are active, imported by the script, or merely installed."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from autopatch.table.rules import Rule
 class _Patcher(NamedTuple):
     name: str
     modules: tuple[str, ...]  # importing one of these patches, or is the first step to it
-    packs: tuple[str, ...]  # that do the same job, whatever the names of their targets
+    packs: tuple[str, ...]  # autopatch's packs that do the same job, even through other targets
     level: Level
     advice: str
 
@@ -46,7 +46,7 @@ _LIGER = _Patcher(
     "Use one of the two: take out apply_liger_kernel and use_liger_kernel, or give --disable kernels-transformers",
 )
 _KNOWN = (_TRANSFER, _MINDSPEED, _LIGER)
-_AT_HOME = {
+_NOT_PATCHERS = {
     *BUILT_IN_PACKAGES,
     *sys.stdlib_module_names,
     "autopatch",
@@ -57,8 +57,8 @@ _AT_HOME = {
 }
 
 
-def authors(value: Any) -> Iterator[str]:
-    """The modules whose code is in a function, its wrappers included. A wrap copies names, but not globals."""
+def _defining_modules(value: Any) -> Iterator[str]:
+    """Yields the modules that define a function and its wrappers, by ``__globals__``, which ``wraps`` does not copy."""
     for _ in range(20):
         if issubclass(type(value), type):
             yield value.__module__
@@ -69,13 +69,13 @@ def authors(value: Any) -> Iterator[str]:
             return
 
 
-def strangers(rule: Rule, *values: Any) -> set[str]:
-    """Modules that have put code of theirs on the target of a rule."""
-    found = {module for value in values for module in authors(value)}
-    if rule.target.parts[0] not in BUILT_IN_PACKAGES:  # it may take its functions from anywhere
+def of_target(rule: Rule, *values: Any) -> set[str]:
+    """Returns the modules of other tools that have patched a rule's target, whose objects are ``values``."""
+    found = {module for value in values for module in _defining_modules(value)}
+    if rule.target.parts[0] not in BUILT_IN_PACKAGES:  # an unknown library may re-export from any package
         return {module for module in found if _known(module)}
     packages = {module.partition(".")[0]: module for module in sorted(found)}
-    others = {module for package, module in packages.items() if package not in _AT_HOME}
+    others = {module for package, module in packages.items() if package not in _NOT_PATCHERS}
     return {module for module in found if _known(module, rule.target.parts[0])} | others
 
 
@@ -95,7 +95,10 @@ def loaded() -> list[str]:
 
 
 def findings(rules: list[Rule], in_place: dict[str, list[str]], script: str | None) -> Iterator[Finding]:
-    """``rules`` are those that are on. ``in_place`` has the names of those on whose targets each module was seen."""
+    """Yields a finding for each other tool that patches the same code as one of ``rules``, which are on.
+
+    ``in_place`` maps each module of such a tool to the names of the rules whose targets it has patched.
+    """
     imported = set(_imports_of(script)) if script else set()
     for patcher in _KNOWN:
         seen = [module for module in in_place if _known(module) is patcher]
@@ -104,26 +107,29 @@ def findings(rules: list[Rule], in_place: dict[str, list[str]], script: str | No
         if patcher is _TRANSFER and os.environ.get("TORCH_TRANSFER_TO_NPU") == "1":
             use = "is turned on by TORCH_TRANSFER_TO_NPU"
         folders = _folders(patcher.modules[0].partition(".")[0])
-        if not use and (patcher is _TRANSFER or not folders):  # every torch_npu has that one
+        if not use and (patcher is _TRANSFER or not folders):  # transfer_to_npu ships with every torch_npu
             continue
-        targets = _named_in(folders) if patcher is _MINDSPEED else set()
+        targets = _mindspeed_targets(folders) if patcher is _MINDSPEED else set()
         shared = {rule.pack for rule in rules if rule.pack in patcher.packs}
         shared |= {rule.name for rule in rules if rule.target.path in targets}
         shared |= {name for module in seen for name in in_place[module] if name.partition(".")[0] not in shared}
         if shared and use:
             yield Finding(
-                patcher.level, patcher.name, f"It {use}, and patches the same as {_some(shared)}.", patcher.advice
+                patcher.level,
+                patcher.name,
+                f"It {use}, and patches the same as {_abbreviated(shared)}.",
+                patcher.advice,
             )
         elif shared:
-            problem = f"It is installed. If your script uses it, it patches the same as {_some(shared)}."
+            problem = f"It is installed. If your script uses it, it patches the same as {_abbreviated(shared)}."
             yield Finding("note", patcher.name, problem, patcher.advice)
     for module, names in in_place.items():
         if not _known(module):
             advice = 'Make sure that both are meant. "autopatch verify" shows whether the numbers hold.'
-            yield Finding("warning", module, f"It has patched the target of {_some(names)} too.", advice)
+            yield Finding("warning", module, f"It has patched the target of {_abbreviated(names)} too.", advice)
 
 
-def _some(names: Collection[str]) -> str:
+def _abbreviated(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:6]) + f" and {len(names) - 6} more" * (len(names) > 6)
 
 
@@ -132,8 +138,8 @@ def _folders(package: str) -> list[str]:
     return list(spec.submodule_search_locations or ()) if spec else []
 
 
-def _named_in(folders: list[str]) -> set[str]:
-    """The targets in MindSpeed's tables."""
+def _mindspeed_targets(folders: list[str]) -> set[str]:
+    """Returns the targets of the ``register_patch`` calls in MindSpeed's source folders."""
     targets = set()
     for path in (path for folder in folders for path in Path(folder).rglob("*.py")):
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Whether a rule's function can take every call that its target takes."""
+"""Checks that a rule's function accepts every call that its target accepts."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class _Parameters:
 
 
 def misfits(original: Any, patched: Any) -> list[tuple[Level, str]]:
-    """Nothing is known of a function in C that states no signature."""
+    """Lists how the signature of ``patched`` falls short of the original's. It is empty if either is unknown."""
     try:
         theirs, ours = inspect.signature(original), inspect.signature(patched, follow_wrapped=False)
     except (TypeError, ValueError):
@@ -32,7 +32,7 @@ def misfits(original: Any, patched: Any) -> list[tuple[Level, str]]:
 
 
 def _misfits(theirs: _Parameters, ours: _Parameters) -> Iterator[tuple[Level, str]]:
-    if not theirs.named and (theirs.has_args or theirs.has_kwargs):  # it hides its real ones
+    if not theirs.named and (theirs.has_args or theirs.has_kwargs):  # (*args, **kwargs) hides the real parameters
         return
     paired = dict(zip(theirs.in_order, ours.in_order, strict=False))
     for name, parameter in theirs.named.items():

@@ -1,4 +1,4 @@
-"""The child process that imports the libraries. It writes down each step first, as any of them may be its last."""
+"""Is doctor's child process, which imports the libraries. It logs each step first, so that a crash can be traced."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import Any
 from autopatch._gate import GATE
 from autopatch.base import machine
 from autopatch.base.errors import RuleProblem, UsageError
-from autopatch.base.types import Device
+from autopatch.base.types import Device, Requested
 from autopatch.doctor import patchers
-from autopatch.doctor.examine import Examination, Unloadable, described
+from autopatch.doctor.examine import Examination, Unloadable, describe_error
 from autopatch.hardware import devices
 from autopatch.runtime import current
 from autopatch.runtime.host import TrainingHost
@@ -25,31 +25,33 @@ from autopatch.table.rules import Rule
 from autopatch.table.table import Table
 
 
-class _Silent(Messages):
-    def announce(self, device: str) -> None:
+class _SilentMessages(Messages):
+    def announce(self, device: Requested) -> None:
         pass
 
     def warn(self, message: str) -> None:
         pass
 
 
-class _Tolerant(TrainingHost):
-    """Goes on after a rule has failed, which leaves the cause in the rule's state."""
+class _TolerantHost(TrainingHost):
+    """Goes on after a rule has failed, and leaves the cause in the rule's state."""
 
-    checks_reliance = False  # an examination does that itself, and looks at the rule either way
+    checks_reliance = False  # Examination compares ``relies_on`` itself, and must see the rule applied
 
     def failed(self, rule: Rule, problem: RuleProblem) -> None:
         pass
 
 
-class _OrElseTheCpu(devices.Choice):
-    absence: str | None = None
+class _CpuFallback(devices.Choice):
+    """Falls back to the CPU if the requested device is not available, and keeps the error for doctor to report."""
+
+    device_error: str | None = None
 
     def get(self) -> Device:
         try:
             return super().get()
         except UsageError as error:
-            self.absence, self.requested = str(error), "auto" if devices.adapter() else "cpu"
+            self.device_error, self.requested = str(error), "auto" if devices.adapter() else "cpu"
             return super().get()
 
 
@@ -57,9 +59,9 @@ class Survey:
     def __init__(self, job: dict[str, Any]) -> None:
         self._job = job
         self._unloadable: dict[str, BaseException] = {name: ImportError() for name in job["crashed"]}
-        self._run = run = current.Run(Table(Options.from_environment()), _Tolerant)
-        run.messages = _Silent(run.table)
-        run.device = self._choice = _OrElseTheCpu(run.device.requested)
+        self._run = run = current.Run(Table(Options.from_environment()), _TolerantHost)
+        run.messages = _SilentMessages(run.table)
+        run.device = self._choice = _CpuFallback(run.device.requested)
         current.begin(run, [rule for rule in run.table.rules.values() if rule.name not in job["crashed"]])
         run.session.catch_up(run.session.states)
 
@@ -70,23 +72,23 @@ class Survey:
             self._write(step=rule.name)
             found = Examination(self._run, rule, self._load)
             found.run(device)
-            strangers = [name for name in found.strangers if name.partition(".")[0] not in own]
+            other_patchers = [name for name in found.other_patchers if name.partition(".")[0] not in own]
             entry = {"id": rule.name, "target": rule.target.text, "status": found.status, "reason": found.reason}
             self._write(
                 rule={**entry, "fingerprints": found.fingerprints},
                 findings=found.findings,
-                strangers=[name for name in strangers if not name.startswith("_autopatch_rules")],
+                other_patchers=[name for name in other_patchers if not name.startswith("_autopatch_rules")],
             )
         self._write(versions=machine.installed(), patchers=patchers.loaded(), done=True)
 
     def _device(self) -> Device:
-        # Without PyTorch, the libraries import only after an adapter has put itself in its place.
+        # Without PyTorch, the libraries import only after a MindSpore adapter has installed itself as torch.
         installed = [name for name in ("torch", *devices.ADAPTERS) if GATE.find_unhooked(name, None)]
         if first := self._job["library"] or next(iter(installed), None):
             with suppress(Unloadable):
                 self._load(first)
         device = self._choice.get()
-        self._write(device=device, absence=self._choice.absence, npu_failure=self._choice.npu_failure)
+        self._write(device=device, device_error=self._choice.device_error, npu_failure=self._choice.npu_failure)
         return device
 
     def _load(self, name: str) -> None:
@@ -98,7 +100,7 @@ class Survey:
                 except (Exception, SystemExit) as error:
                     self._unloadable[parent] = error
                     if "." not in parent or parent == "megatron.core":
-                        self._write(broken=parent, error=described(error))
+                        self._write(broken=parent, error=describe_error(error))
                 self._write(importing=None)
             if parent in self._unloadable:
                 raise Unloadable(parent, self._unloadable[parent])

@@ -1,1 +1,1 @@
-"""Applies rules to modules as they load. It could patch any Python program; ``host.Host`` is how one adapts it."""
+"""Applies rules to modules as they load. It knows no ML library: a subclass of ``host.Host`` supplies that policy."""

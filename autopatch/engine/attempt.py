@@ -21,7 +21,7 @@ from autopatch.engine import reliance, rule_code
 from autopatch.engine.host import Host
 from autopatch.engine.ledger import Ledger
 from autopatch.engine.resolve import Resolver
-from autopatch.engine.stack import Patch, failure
+from autopatch.engine.stack import Patch, as_problem
 from autopatch.engine.state import RuleState
 from autopatch.engine.watchlist import Watchlist
 from autopatch.rebind.slots import ABSENT, AttributeSlot, Slot, namespace
@@ -29,6 +29,8 @@ from autopatch.table.rules import Rule
 
 
 class Attempt:
+    """Makes one pass over some rules, and records the outcome of each in its ``RuleState``."""
+
     def __init__(
         self,
         host: Host,
@@ -41,7 +43,7 @@ class Attempt:
         self._resolver = Resolver(watchlist.is_loading, running)
 
     def run(self, states: Sequence[RuleState]) -> None:
-        """Additions come first, so that they can be wrapped; ``after_import`` sees the module patched."""
+        """Tries the rules: ``add`` first, so that its result can be wrapped, and ``after_import`` last."""
         for state in states:
             if state.rule.action == "add":
                 with self._outcome_of(state):
@@ -65,6 +67,7 @@ class Attempt:
             self._add(state, Slot(sys.modules, state.rule.target.path))
 
     def retract(self, rules: Collection[Rule]) -> None:
+        """Removes the patches of these rules, and updates the status of the other rules on the same targets."""
         self._settle(self._ledger.retract(rules))
 
     def _install(self, patches: dict[RuleState, Patch]) -> None:
@@ -116,7 +119,7 @@ class Attempt:
             self._applied(state)
 
     def _locate(self, state: RuleState, resolve: Any) -> Any:
-        """Finds the target. A false condition comes first: it is often why the target is absent."""
+        """Finds a rule's target. An unmet condition is reported before a missing target, which it often explains."""
         rule = state.rule
         self._host.before_lookup(rule)
         try:
@@ -130,7 +133,7 @@ class Attempt:
         return found
 
     def _check_reliance(self, state: RuleState) -> None:
-        """Code in a module that has not loaded yet cannot have run, and is checked when it loads."""
+        """Warns about or skips a rule whose ``relies_on`` code has changed. An unloaded module is checked on load."""
         rule = state.rule
         for text in rule.relies_on if self._host.checks_reliance else ():
             try:
@@ -139,13 +142,13 @@ class Attempt:
                 self._watchlist.wait_for(wait.module, state)
                 continue
             state.reliance[text] = found
-            if found.problem and not self._host.steps_aside(rule):
+            if found.problem and not self._host.skips_if_untested(rule):
                 self._host.warn(f"{rule} may give wrong results.\n  {found.problem}\n  {found.advice}")
             elif found.problem:
                 if state.status == "applied":
                     self.retract([rule])
-                cure = f"The stock code runs instead. To try the rule: --enable {rule.name} --check"
-                self._host.warn(f"{rule} is off.\n  {found.problem}\n  {cure}")
+                advice = f"The stock code runs instead. To try the rule: --enable {rule.name} --check"
+                self._host.warn(f"{rule} is off.\n  {found.problem}\n  {advice}")
                 raise Skipped(found.problem)
 
     def _check_conditions(self, rule: Rule) -> None:
@@ -153,7 +156,7 @@ class Attempt:
         versions.check(rule.requires, self._watchlist.is_loading)
 
     def _wait_for_packages(self, rule: Rule) -> None:
-        """What a half-imported package lacks, it may still get."""
+        """Raises ``Wait`` if a package on the target's path is still importing, and so may yet define the name."""
         for name in filter(self._watchlist.is_loading, rule.target.possible_modules()):
             raise Wait(name) from None
 
@@ -183,11 +186,11 @@ class Attempt:
         except (UsageError, StrictError):
             raise
         except Exception as error:
-            problem: RuleProblem = failure(error)
+            problem: RuleProblem = as_problem(error)
             if isinstance(problem, Missing) and rule.optional:
                 problem = Skipped(f"optional, and {problem}")
             elif isinstance(problem, Missing):
-                problem = Missing(versions.explained(problem, rule.target.parts))
+                problem = Missing(versions.describe_problem(problem, rule.target.parts))
             state.settle(problem.status, str(problem))
             if isinstance(problem, Skipped):
                 self._host.detail(f"skipped {rule.name}: {problem}")

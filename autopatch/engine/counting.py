@@ -1,4 +1,4 @@
-"""The outermost function of each patch: it counts calls, and looks like the function it took over from."""
+"""Builds the outermost function of each patch, which counts calls and has the original's name and attributes."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from autopatch.table.rules import Rule
 
 
 class Tally:
-    """How often a rule's code ran; ``None`` for a class or a value, which is not called through us."""
+    """Counts how often a rule's code ran. ``calls`` is None for a class or a value, whose uses cannot be counted."""
 
     def __init__(self) -> None:
         self.calls: int | None = 0
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """Leaves the count out of a pickle, since a cache may hash a patch with all that it holds."""
+        """Leaves the count out of a pickle, so that a cache key made by pickling a patch does not change with it."""
         return Tally, ()
 
 
@@ -50,8 +50,8 @@ def forwarder(_patched: Function, _count: Callable[[], None]) -> Function:
     )
 
 
-def look_alike(forwarding: Any, function: Function, original: Any, rule: Rule) -> Function:
-    """Returns a copy of a forwarder that has the name, docstring and attributes of ``original``."""
+def with_metadata(forwarding: Any, function: Function, original: Any, rule: Rule) -> Function:
+    """Returns a copy of the function ``forwarding`` that has the name, docstring and attributes of ``original``."""
     name = getattr(original, "__name__", None)
     # Each patch has a code object of its own, since compilers and profilers keep their records by code object.
     code = forwarding.__code__.replace(co_name=name if isinstance(name, str) else "patched")
@@ -62,12 +62,12 @@ def look_alike(forwarding: Any, function: Function, original: Any, rule: Rule) -
     if isinstance(original, type):
         functools.update_wrapper(patch, original, updated=())
     elif callable(original):
-        _take_on(patch, original)
+        _copy_attributes(patch, original)
     vars(patch).update(__wrapped__=function, _autopatch_rule=rule)
     return patch
 
 
-def _take_on(patch: Any, original: Any) -> None:
+def _copy_attributes(patch: Any, original: Any) -> None:
     for name in ("__module__", "__name__", "__qualname__", "__doc__", "cache_clear", "cache_info"):
         if getattr(original, name, None) is not None:
             setattr(patch, name, getattr(original, name))

@@ -1,4 +1,4 @@
-"""Gets each watched module from wrapt, through a post-import hook.
+"""Registers a wrapt post-import hook for each module that rules patch, which passes the module on to the engine.
 
 wrapt's hooks fire once, so one is registered for each load, before the module's body runs. That covers retries too.
 """
@@ -27,7 +27,7 @@ class Hooks:
         def hook(_module: ModuleType) -> None:
             self._registered.discard(name)
             self._fired.add(name)
-            GATE.loading.discard(name)  # for another tool's sake, wrapt's own loader may be running inside ours
+            GATE.loading.discard(name)  # if another tool hooks it too, wrapt's loader may fire this inside ours
             self._receive(name)
 
         self._fired.discard(name)
@@ -44,7 +44,7 @@ class Hooks:
         try:
             if name in self._registered:
                 wrapt.notify_module_loaded(module)
-            if name not in self._fired:  # wrapt knows no reload, nor a module that has changed its own name
+            if name not in self._fired:  # wrapt misses a reload, and a module that has changed its own name
                 self._receive(name)
         finally:
             self._fired.discard(name)

@@ -1,4 +1,4 @@
-"""What the engine asks of the program that embeds it."""
+"""Defines the callbacks through which the program that embeds the engine sets its policy."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from autopatch.table.rules import Rule
 
 
 class Host:
-    """The policy around the engine. As it stands it applies every rule, and raises when one cannot apply.
+    """Decides which rules apply and what a failure does. This default applies every rule, and raises on failure.
 
     ``runtime.host.TrainingHost`` is the subclass that autopatch runs with.
     """
@@ -33,18 +33,18 @@ class Host:
         """Is called each time that a watched module has loaded, before its rules are tried."""
 
     def before_lookup(self, rule: Rule) -> None:
-        """May raise ``Skipped`` for a rule whose target must not even be looked for."""
+        """Is called before a rule's target is looked up, and may raise ``Skipped`` to prevent that."""
 
     def check_conditions(self, rule: Rule) -> None:
-        """May raise ``Skipped`` or ``Wait`` for a rule that is about to apply."""
+        """Is called before a rule applies, and may raise ``Skipped`` or ``Wait``."""
 
-    def steps_aside(self, rule: Rule) -> bool:
-        """Says whether a rule is left off where the code that it relies on has changed. If not, it only warns."""
+    def skips_if_untested(self, rule: Rule) -> bool:
+        """Says whether a rule is skipped when its ``relies_on`` code has changed. If not, it applies with a warning."""
         return rule.traits.speed_only
 
     def make_patch(self, function: Function, original: Any, rule: Rule, tally: counting.Tally) -> Function:
         """Returns what is installed in place of ``original``, for a rule whose code has made ``function``."""
-        return counting.look_alike(counting.forwarder(function, counting.counter(tally)), function, original, rule)
+        return counting.with_metadata(counting.forwarder(function, counting.counter(tally)), function, original, rule)
 
     def searches_heap_for(self, original: object) -> bool:
         """Says whether old references to an object may be rebound outside of module globals."""
@@ -65,7 +65,7 @@ class Host:
         process.say(f"warning: {message}")
 
     def detail(self, message: str) -> None:
-        """Takes a message that only a verbose run shows."""
+        """Logs a message that only a verbose run shows."""
 
     def stop(self, error: AutopatchError) -> NoReturn:
         """Ends the run for an error that arose inside an import."""

@@ -25,7 +25,7 @@ from typing import Any
 from autopatch.base.errors import RuleProblem
 from autopatch.engine.counting import Tally
 from autopatch.engine.host import Host
-from autopatch.engine.stack import Layer, Patch, Place, Stack, counted, name_for_pickle
+from autopatch.engine.stack import Layer, Patch, Place, Stack, name_for_pickle, with_counter
 from autopatch.rebind import descriptors, references
 from autopatch.rebind.own_code import Kept, own_code
 from autopatch.rebind.references import Search
@@ -40,7 +40,7 @@ _restored: set[int] = set()
 
 
 class _Job:
-    """The new patches of one stack, from the search for old references to the swap."""
+    """Holds the new patches of one stack, from the search for old references until they are installed."""
 
     def __init__(self, stack: Stack, count: int | None) -> None:
         self.stack, self.count = stack, count
@@ -51,7 +51,7 @@ class _Job:
         self.layers: dict[object, Layer] = {}
 
     def all_patches(self) -> list[Patch]:
-        """A module that is imported again brings the same rule again, with a new slot."""
+        """Returns one patch for each rule. A new one replaces an earlier one, as when a module is imported again."""
         return list({patch.rule: patch for patch in (*self.earlier, *self.patches)}.values())
 
 
@@ -62,13 +62,13 @@ class Ledger:
         self._stacks: list[Stack] = []
         self._by_slot: dict[object, Stack] = {}
         self._by_object: dict[int, Stack] = {}
-        # Where a replacement class was known before it became one; undo leaves those names alone.
+        # The references that a replacement class had before it was installed, which undo leaves alone.
         self._known_before: dict[int, Kept] = {}
 
     def apply(self, patches: Sequence[Patch]) -> list[Patch]:
         """Installs patches together, with one search for all, and returns those whose outcome it set.
 
-        If one that the run depends on has failed, none is installed.
+        If one fails that is not speed-only, none is installed.
         """
         with _lock:
             jobs = self._jobs(patches)
@@ -93,7 +93,7 @@ class Ledger:
         ]
 
     def retract(self, rules: Collection[Rule]) -> list[Patch]:
-        """Builds again, without these rules, each stack that has one. Returns the patches that remain in them."""
+        """Rebuilds each stack that has one of these rules without them, and returns the patches that remain in it."""
         jobs = []
         for stack in list(self._stacks):
             if any(patch.rule in rules for patch in stack.patches):
@@ -116,7 +116,7 @@ class Ledger:
 
     def add(self, rule: Rule, slot: Slot, code: Any, tally: Tally) -> Any:
         """Fills an empty slot, and returns what it put there."""
-        value = counted(code, None, rule, tally, self._host)
+        value = with_counter(code, None, rule, tally, self._host)
         if value is not code:
             name_for_pickle(value, None, rule, slot)
         self.journal.write(slot, value)
@@ -125,7 +125,7 @@ class Ledger:
         return value
 
     def original_at(self, slot: Slot) -> Any:
-        """What a slot would hold if nothing were patched."""
+        """Returns what a slot would hold if nothing were patched."""
         raw = slot.read()
         if (stack := self._stack_at(slot)) is not None:
             raw = stack.places[slot.identity].before
@@ -135,7 +135,7 @@ class Ledger:
         return descriptors.bind_like(stack.original.value, raw, slot.key) if slot.in_class else stack.original.value
 
     def function_of(self, rule: Rule) -> Any:
-        """What a rule's code made of its target; None if it is not in place."""
+        """Returns what a rule's code made of its target, or None if the rule is not installed."""
         for stack in self._stacks:
             for layer in stack.original.with_all_above():
                 if rule in layer.above:
@@ -181,7 +181,7 @@ class Ledger:
         return [job for job in jobs.values() if job.patches]
 
     def _is_current(self, stack: Stack, slot: Slot) -> bool:
-        """False when a reload has put the original back."""
+        """Says whether a slot still holds its patch, which it does not once a reload has put the original back."""
         place = stack.places[slot.identity]
         return place.after is not place.before or descriptors.inner(place.after) is not stack.original.value
 
@@ -199,7 +199,7 @@ class Ledger:
         cache: dict[object, Any] = {}
         for job in jobs:
             stack, patches = job.stack, job.all_patches()
-            if not any(map(stack.follows, job.patches)):
+            if not any(map(stack.rebinds_aliases, job.patches)):
                 continue
             kept = []
             if job.count != 1:
@@ -208,7 +208,7 @@ class Ledger:
                 kept += [_own_code(layer.value, patches[0], cache) for layer in layers]
             deep = stack.is_searched_deeply(patches)
             job.search = Search(stack.shared.value, kept, deep=deep, count=job.count)
-            if job.count == 1:  # its own name, and no other
+            if job.count == 1:  # the target's own name is its only reference
                 job.search.unseen = 0
         return [job.search for job in jobs if job.search]
 
@@ -250,11 +250,11 @@ class Ledger:
             if stack.has_aliases:
                 for layer in stack.original.with_all_above():
                     self._by_object.setdefault(id(layer.value), stack)
-            stale = list(dict.fromkeys(job.search.everything_stale())) if job.search else []
+            stale = list(dict.fromkeys(job.search.all_stale())) if job.search else []
             for patch in job.patches:
-                patch.stale = stale if stack.follows(patch) else []
+                patch.stale = stale if stack.rebinds_aliases(patch) else []
         if look_again:
-            self._catch_up([job for job in jobs if job.search])
+            self._rebind_new_imports([job for job in jobs if job.search])
 
     def _write(self, job: _Job, place: Place, layer: Layer) -> None:
         value = layer.value
@@ -271,7 +271,7 @@ class Ledger:
             for patch in job.patches:
                 patch.problem = RuleProblem(f"{patch.rule.target.text} cannot be changed: {error}")
 
-    def _catch_up(self, jobs: Sequence[_Job]) -> None:
+    def _rebind_new_imports(self, jobs: Sequence[_Job]) -> None:
         """Rebinds what a rule's code, or another thread, imported while the patches were being built."""
         cache: dict[object, Any] = {}
         searches = []

@@ -1,4 +1,4 @@
-"""Knows which modules are half imported, and calls back when one of them is done."""
+"""Tells which modules are still being imported, and calls back when one of them finishes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def is_running_its_body(name: str) -> bool:
 
 
 def when_done(name: str, callback: Callable[[], None]) -> None:
-    """For a module that began to load before we watched it, so that its loader is not ours.
+    """Calls ``callback`` at the end of an import that began before the import hook watched the module.
 
     The import system clears a flag on the module's spec as its last step, and we listen for that.
     """

@@ -1,4 +1,4 @@
-"""Patches a module that ``python -m`` runs, whose body is both its definitions and its program."""
+"""Patches a module that ``python -m`` runs, after its definitions and before its main program."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from autopatch._gate import GATE
 
 
 def with_hook(name: str, source: str, filename: str, wanted: Collection[str]) -> CodeType:
-    """The module's code, with a call to ``reached`` between its definitions and its program."""
+    """Compiles a module, with a call to ``reached`` after the ``wanted`` definitions and before its main program."""
     tree = ast.parse(source, filename)
     definitions = [n for n, statement in enumerate(tree.body) if _binds(statement, wanted)]
     guards = [n for n, statement in enumerate(tree.body) if _is_main_guard(statement)]
@@ -27,6 +27,7 @@ def with_hook(name: str, source: str, filename: str, wanted: Collection[str]) ->
 
 
 def reached(name: str, names: dict[str, Any]) -> None:
+    """Patches the running module, whose globals are ``names``. The code that ``with_hook`` inserts calls this."""
     module: Any = sys.modules.get(names["__name__"])
     if getattr(module, "__dict__", None) is not names:  # runpy.run_module keeps it out of sys.modules
         module = type("Namespace", (), {})()

@@ -1,4 +1,4 @@
-"""Whether upstream's code is still the code that a rule was tested on."""
+"""Checks that the library code in a rule's ``relies_on`` is still the code that the rule was tested on."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Comparison(NamedTuple):
 
 
 def compare(rule: Rule, text: str, locate: Callable[[Target], Slot], ledger: Ledger) -> Comparison:
-    """``text`` is a key of the rule's ``relies_on``."""
+    """Compares the installed source of ``text``, a key of the rule's ``relies_on``, with its known fingerprints."""
     from autopatch.engine import fingerprints  # it imports ast and inspect
 
     target, known = Target.parse(text), rule.relies_on[text]

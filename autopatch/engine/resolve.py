@@ -16,7 +16,7 @@ from autopatch.table.rules import Target
 
 
 class Resolver:
-    """Each method raises ``Wait`` for a module that is still to load, or ``Missing``."""
+    """Looks up targets. It raises ``Wait`` for a module that has not loaded yet, and ``Missing`` for a wrong name."""
 
     def __init__(self, is_loading: Callable[[str], bool], running: Mapping[str, Any] | None = None) -> None:
         self._is_loading = is_loading
@@ -43,7 +43,7 @@ class Resolver:
         return AttributeSlot(owner, attribute)
 
     def peek(self, owner: Any, attribute: str) -> Any:
-        """Reads an attribute. A lazy module gets as far as naming the module that it would import."""
+        """Reads an attribute without importing. If a lazy module would import one for it, raises ``Wait`` for that."""
         was_barred = get_ident() in GATE.threads_barred_from_importing
         GATE.threads_barred_from_importing.add(get_ident())
         try:
@@ -64,7 +64,7 @@ class Resolver:
         return sys.modules[name]
 
     def _walk(self, target: Target, parts: Any, module_length: int | None) -> tuple[Any, str]:
-        # Start at the deepest module: a package that is still loading does not hold its modules back.
+        # Start at the deepest loaded module, so that it can be patched while its package is still importing.
         names = target.possible_modules()[: len(parts)]
         depth = max((n for n, name in enumerate(names) if name in sys.modules or name in self._running), default=0)
         name = names[depth]
@@ -85,7 +85,7 @@ class Resolver:
         path = namespace(owner).get("__path__") if issubclass(type(owner), ModuleType) else None
         try:
             return path is not None and GATE.find_unhooked(f"{owner.__name__}.{part}", path) is not None
-        except ModuleNotFoundError:  # how the finders of MindSpore's adapters say no
+        except ModuleNotFoundError:  # the finders of MindSpore's torch adapters raise this instead of returning None
             return False
 
 

@@ -16,7 +16,7 @@ from autopatch._gate import GATE
 from autopatch.base.errors import RuleProblem, Wait, nearest
 from autopatch.table.rules import Reference, Rule
 
-# The rules whose code is running now. A Python child that it starts leaves them out: it would
+# Names the rules whose code is running now. A Python child process that such code starts skips them: it would
 # otherwise load the same code, and start a child of its own.
 _RUNNING_VARIABLE = "_AUTOPATCH_LOADING"
 RUNNING_IN_PARENT = frozenset(os.environ.get(_RUNNING_VARIABLE, "").split())
@@ -31,6 +31,7 @@ def mark_of(rule: Rule) -> str:
 
 @contextmanager
 def running(rules: list[Rule]) -> Iterator[None]:
+    """Lists the user's rules among ``rules`` in the environment while their code runs, for child processes to skip."""
     marks = {mark_of(rule) for rule in rules if not rule.built_in}
     _running.extend(marks)
     _publish()
@@ -51,6 +52,7 @@ def _publish() -> None:
 
 
 def load(rule: Rule, cannot_finish_now: Callable[[str], bool]) -> Any:
+    """Returns the object that a rule's code reference names, and imports its module if need be."""
     reference = rule.code
     if not isinstance(reference, Reference):
         return reference
@@ -70,7 +72,7 @@ def load(rule: Rule, cannot_finish_now: Callable[[str], bool]) -> Any:
 
 
 def _where(module: str, folder: str | None) -> tuple[str, str | None]:
-    """The name to import, and the folder to add to the path meanwhile."""
+    """Returns the module name to import, and the folder to put on ``sys.path`` during the import."""
     top = module.partition(".")[0]
     beside = PathFinder.find_spec(top, [folder]) if folder else None
     if beside is None or folder is None:
@@ -82,14 +84,14 @@ def _where(module: str, folder: str | None) -> tuple[str, str | None]:
         or os.path.realpath(usual.origin or "") == os.path.realpath(beside.origin)
     ):
         return module, folder
-    # The name means another module to the script, and must go on doing so.
+    # The script can import another module by this name, so the rule's goes into a private package.
     package = f"_autopatch_rules_{zlib.crc32(os.fsencode(folder)):x}"
     sys.modules.setdefault(package, ModuleType(package)).__path__ = [folder]
     return f"{package}.{module}", folder
 
 
 class _PathEntry(str):
-    """Equal only to itself, so that removing it never takes out the script's entry, or another thread's."""
+    """Is a ``sys.path`` entry equal only to itself, so that removing it spares the script's and other threads'."""
 
     __hash__ = str.__hash__
 

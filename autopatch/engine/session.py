@@ -1,4 +1,4 @@
-"""One activation of the engine: it listens to the gate, and hands each module to the rules that watch it."""
+"""Runs one activation of the engine: it hears of imports from the import hook, and tries the rules that await them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from autopatch.table.rules import Rule
 
 
 class Session:
-    """To patch a program with the engine alone:
+    """Applies rules to modules as they load. To patch a program with the engine alone:
 
     session = Session(Host())
     session.open(rules)
@@ -39,7 +39,7 @@ class Session:
         self._numbers = count()
 
     def open(self, rules: Iterable[Rule]) -> None:
-        """Watches for these rules' targets, and becomes the gate's listener. It imports nothing."""
+        """Starts to watch for the import of these rules' targets. It imports nothing."""
         GATE.watched.update(self._host.packages)
         self.watch(rules)
         GATE.listener = self
@@ -68,7 +68,7 @@ class Session:
         return [state for state in states if state.status == "waiting"]
 
     def forget(self, rules: Collection[Rule]) -> None:
-        """Takes rules back. What an ``add`` or an ``after_import`` has done stays."""
+        """Removes rules and their patches. What an ``add`` or an ``after_import`` has done stays."""
         for rule in rules:
             self.watchlist.remove(self.states.pop(rule))
         self._attempt().retract(rules)
@@ -79,19 +79,19 @@ class Session:
             self._try(self.watchlist.watchers_of(name), running)
 
     def before_load(self, name: str) -> None:
-        """Hears from the gate that a watched module is about to run its body."""
+        """Is called by the import hook before a watched module's body runs."""
         self._hooks.register(name)
 
     def after_load(self, name: str, module: ModuleType) -> None:
-        """Hears from the gate that a watched module's body has run."""
+        """Is called by the import hook after a watched module's body has run."""
         self._hooks.notify(name, module)
 
     def tolerates(self, name: str, module: ModuleType, error: Exception) -> bool:
-        """Tells the gate whether an import goes on although the module's body has raised."""
+        """Says whether an import goes on although the module's body has raised."""
         return self._host.tolerates(name, module, error)
 
     def code_for_main(self, name: str, loader: Any, code: CodeType) -> CodeType:
-        """Gives the code of a module that ``python -m`` runs, with a call that leads to ``patch_main``."""
+        """Returns the code of a module that ``python -m`` runs, with a call inserted that leads to ``patch_main``."""
         from autopatch.engine.main_module import with_hook
 
         depth, watchers = name.count(".") + 1, self.watchlist.watchers_of(name)
@@ -103,7 +103,7 @@ class Session:
         self.try_watchers(name, {name: module})
 
     def spec_of_added(self, name: str) -> ModuleSpec | None:
-        """Gives the spec of a module that no finder has, if an ``add`` rule provides it."""
+        """Returns a spec for a module that is not installed, if an ``add`` rule provides it."""
         for state in self.watchlist.watchers_of(name):
             rule = state.rule
             provides_it = rule.adds_module and rule.target.path == name

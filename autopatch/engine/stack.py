@@ -1,4 +1,4 @@
-"""The rules on one object, and the patch that they add up to."""
+"""Combines all rules on one object into one patch: at most one replacement, with the wraps nested around it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _OUR_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, descr
 
 
 class Patch(Bookkeeping):
-    """A rule whose target was found and whose code is loaded."""
+    """Holds a rule whose target was found and whose code is loaded."""
 
     __slots__ = ("code", "order", "overridden_by", "problem", "rule", "slot", "stale", "tally")
 
@@ -34,7 +34,7 @@ class Patch(Bookkeeping):
 
 
 class Layer(Bookkeeping):
-    """What the target is after some of its rules. The bottom layer is the original."""
+    """Holds the target as it is after some of its rules. The bottom layer is the original."""
 
     __slots__ = ("above", "descriptor", "value")
 
@@ -48,7 +48,7 @@ class Layer(Bookkeeping):
 
 
 class Place(Bookkeeping):
-    """A slot that a rule names, with what it held before and what we put there."""
+    """Holds a slot (an attribute or registry entry) that a rule targets, with its value before and after patching."""
 
     __slots__ = ("after", "before", "slot", "stored_before")
 
@@ -59,31 +59,34 @@ class Place(Bookkeeping):
 
 
 class Stack:
+    """Holds the patches of one object, and the layers that they build on top of it."""
+
     def __init__(self, place: Place, host: Host) -> None:
         self._host = host
         slot, raw = place.slot, place.before
         substitute = descriptors.stand_in(slot, raw)
         self.original = Layer(substitute or (descriptors.inner(raw) if slot.in_class else raw))
-        self.shared = self.original  # what the object's other names mean now
+        self.shared = self.original  # the layer that the object's aliases point to now
         self.patches: list[Patch] = []
         self.places: dict[object, Place] = {}
-        # Only a function or a class has other names: 1 is not an alias of another 1, nor an inherited
-        # method of the base class's own.
+        # Only a function or a class has aliases: patching a 1 must not change every other 1, and patching
+        # an inherited method must not change the base class.
         value = self.original.value
         inherited = isinstance(slot, AttributeSlot) and slot.stored() is ABSENT
         is_lazy_name = issubclass(type(slot.owner), types.ModuleType)
         self.has_aliases = callable(value) and not (substitute or is_c_class(value) or (inherited and not is_lazy_name))
 
-    def follows(self, patch: Patch) -> bool:
+    def rebinds_aliases(self, patch: Patch) -> bool:
+        """Says whether a patch also applies to the object's aliases, such as ``from lib import f`` creates."""
         return self.has_aliases and bool(patch.rule.aliases)
 
     def is_searched_deeply(self, patches: Sequence[Patch]) -> bool:
         return self._host.searches_heap_for(self.original.value) and any(p.rule.aliases is True for p in patches)
 
     def build(self, patches: Sequence[Patch], slot: Slot | None, journal: Journal) -> Layer:
-        """The patch for one named slot, or with ``None`` for the other names. Each rule's code runs once."""
+        """Returns the top layer for one targeted slot, or with None for the aliases. Layers are cached."""
         here = slot.identity if slot else None
-        usable = [p for p in patches if not p.problem and (self.follows(p) or p.slot.identity == here)]
+        usable = [p for p in patches if not p.problem and (self.rebinds_aliases(p) or p.slot.identity == here)]
         usable.sort(key=lambda patch: patch.order)
         layer = self.original
         for patch in [*_replacement(usable), *(p for p in usable if p.rule.action == "wrap")]:
@@ -91,14 +94,14 @@ class Stack:
                 try:
                     layer.above.setdefault(patch.rule, _apply(patch, layer, journal, self._host))
                 except Exception as error:
-                    patch.problem = failure(error)
+                    patch.problem = as_problem(error)
                     continue
             layer = layer.above[patch.rule]
         return layer
 
 
-def failure(error: BaseException) -> RuleProblem:
-    """A rule's exception as a problem, with the lines of its own code that raised it."""
+def as_problem(error: BaseException) -> RuleProblem:
+    """Converts an exception from a rule's code into a ``RuleProblem`` that names the line that raised it."""
     import traceback
 
     if isinstance(error, RuleProblem):
@@ -113,8 +116,8 @@ def _replacement(patches: Sequence[Patch]) -> list[Patch]:
     candidates = [patch for patch in patches if patch.rule.action == "replace"]
     if not candidates:
         return []
-    strongest = max(map(_strength, candidates))
-    winner, *rivals = [patch for patch in candidates if _strength(patch) == strongest]
+    highest = max(map(_priority, candidates))
+    winner, *rivals = [patch for patch in candidates if _priority(patch) == highest]
     for patch in candidates:
         if patch in rivals:
             patch.problem = RuleProblem(conflict(winner.rule, patch.rule))
@@ -123,7 +126,7 @@ def _replacement(patches: Sequence[Patch]) -> list[Patch]:
     return [winner]
 
 
-def _strength(patch: Patch) -> tuple[bool, bool, tuple[int, ...]]:
+def _priority(patch: Patch) -> tuple[bool, bool, tuple[int, ...]]:
     """Ranks the rules that replace one object. An override beats a plain rule, and a user's override beats ours."""
     rule = patch.rule
     return rule.override, rule.override and not rule.built_in, patch.order if rule.later_wins else ()
@@ -142,14 +145,14 @@ def _apply(patch: Patch, below: Layer, journal: Journal, host: Host) -> Layer:
     if isinstance(value, type) and "<locals>" in value.__qualname__ and isinstance(below.value, type):
         value.__name__ = below.value.__name__
         name_for_pickle(value, below.value, patch.rule, patch.slot)
-    made = counted(value, below.value, patch.rule, patch.tally, host)
+    made = with_counter(value, below.value, patch.rule, patch.tally, host)
     if made is not value:
         name_for_pickle(made, below.value, patch.rule, patch.slot)
     return Layer(made, descriptor)
 
 
-def counted(value: Any, original: Any, rule: Rule, tally: Tally, host: Host) -> Any:
-    """Returns what is installed for a rule: the host's patch for a function, and anything else as it is."""
+def with_counter(value: Any, original: Any, rule: Rule, tally: Tally, host: Host) -> Any:
+    """Returns what is installed for a rule: a function inside the host's call counter, and anything else unchanged."""
     if isinstance(value, _FUNCTIONS):
         return host.make_patch(value, original, rule, tally)
     if rule.check:
@@ -159,7 +162,7 @@ def counted(value: Any, original: Any, rule: Rule, tally: Tally, host: Host) -> 
 
 
 def name_for_pickle(new: Any, old: Any, rule: Rule, slot: Slot) -> None:
-    """Pickle saves a function as its name, which must lead back to it, and load without autopatch."""
+    """Sets the module and qualified name by which pickle finds ``new``, also in a process without autopatch."""
     owner, key = slot.owner, slot.key
     with suppress(Exception):
         home = namespace(sys.modules[old.__module__])

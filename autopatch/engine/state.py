@@ -1,4 +1,4 @@
-"""What has become of one rule in this process."""
+"""Tracks the status of one rule in this process."""
 
 from __future__ import annotations
 
@@ -20,26 +20,26 @@ class RuleState:
         self.reliance: dict[str, Comparison] = {}
         self.added: object = None  # what an ``add`` rule gave
         self.loads_seen: dict[object, object] = {}  # the loads of its module that ``after_import`` has run for
-        # The threads that are deciding this rule now, each with whether it must look again afterwards.
-        self._deciding: dict[int, bool] = {}
+        # The threads that are trying this rule now, each with whether it must try again afterwards.
+        self._trying: dict[int, bool] = {}
 
     def settle(self, status: Status, reason: str) -> None:
         self.status, self.reason = status, reason
 
     def begin(self) -> bool:
-        """False if this thread is deciding the rule already, and its code has imported a watched module.
+        """Marks this thread as trying the rule. Returns False if it already is: the rule's code imported a module.
 
-        Threads do not wait for each other here, nor leave the rule to each other: one that did would go
-        on with an unpatched module. The ledger lets only the first of them install it.
+        Each thread tries the rule for itself, since one that left it to another would go on with an unpatched module.
+        Only the first to finish installs the patch.
         """
-        is_nested = get_ident() in self._deciding
-        self._deciding[get_ident()] = is_nested
+        is_nested = get_ident() in self._trying
+        self._trying[get_ident()] = is_nested
         return not is_nested
 
     def look_again(self) -> None:
-        if get_ident() in self._deciding:
-            self._deciding[get_ident()] = True
+        if get_ident() in self._trying:
+            self._trying[get_ident()] = True
 
     def end(self) -> bool:
-        """Whether a module that the rule watches has loaded meanwhile."""
-        return self._deciding.pop(get_ident())
+        """Ends this thread's try, and says whether to try again because a watched module has loaded meanwhile."""
+        return self._trying.pop(get_ident())

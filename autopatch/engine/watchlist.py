@@ -1,4 +1,4 @@
-"""Knows which rules wait for which module, and which modules are still half imported."""
+"""Tracks which rules wait for which module, and which modules are still being imported."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from autopatch.engine.state import RuleState
 
 class Watchlist:
     def __init__(self, receive: Callable[[str], None]) -> None:
-        """``receive`` is called for a module that was watched too late to get a hook, once its body has run."""
+        """Takes ``receive``, which is called at the end of an import that began too early to get a hook."""
         self.loads: Counter[str] = Counter()
         self._receive = receive
         self._watchers: defaultdict[str, dict[RuleState, None]] = defaultdict(dict)
-        # Their bodies have run, though the import system will call them unfinished until we return.
+        # Modules whose bodies have run, but that the import system counts as unfinished until their rules return.
         self._being_patched: set[str] = set()
 
     def add(self, name: str, state: RuleState) -> None:
@@ -33,7 +33,7 @@ class Watchlist:
         return self._watchers.get(name, ())
 
     def wait_for(self, name: str, state: RuleState) -> None:
-        """Has a rule tried again when a module has loaded."""
+        """Schedules a rule to be tried again once the module ``name`` has loaded."""
         state.awaited = name
         self.add(name, state)
         if self.is_loading(name):
@@ -58,7 +58,7 @@ class Watchlist:
         return name not in self._being_patched and loading.is_running_its_body(name)
 
     def cannot_finish_now(self, name: str) -> bool:
-        """Waits for a module that another thread is importing. True if it is this thread, or that would deadlock."""
+        """Waits for another thread's import of a module, and says whether it is still unfinished (an import cycle)."""
         if self.is_loading(name):
             with suppress(ImportError):
                 __import__(name)

@@ -1,1 +1,1 @@
-"""Finds the device and checks the ranks, without importing torch before the script does."""
+"""Finds the device and checks the world size, without importing torch before the script does."""

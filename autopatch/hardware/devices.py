@@ -1,4 +1,4 @@
-"""Finds the device that "cuda" means, without importing torch before the script does."""
+"""Finds the device that a script's "cuda" is mapped to, without importing torch before the script does."""
 
 from __future__ import annotations
 
@@ -14,13 +14,15 @@ from autopatch.base.types import Device, Requested
 
 # The device cannot be asked for while one of these is half imported.
 PACKAGES = ("torch", "torch_npu")
-# Each puts torch's interface over MindSpore, and makes ``import torch`` give it.
+# An adapter implements torch's API on MindSpore, and makes ``import torch`` return that.
 ADAPTERS = ("msadapter", "mindtorch")
-_CARD_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
-_MINDSPORE_TARGETS = {"npu": "Ascend", "cuda": "GPU", "cpu": "CPU"}
+_VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
+_MINDSPORE_TARGETS: dict[Requested, str] = {"npu": "Ascend", "cuda": "GPU", "cpu": "CPU"}
 
 
 class Choice:
+    """Resolves the requested device: from the installed files at first, and by asking torch once that has loaded."""
+
     def __init__(self, requested: Requested) -> None:
         self.requested = requested
         self.npu_failure: str | None = None  # what torch_npu raised as it loaded
@@ -28,12 +30,12 @@ class Choice:
         self._is_confirmed = False
 
     def check(self) -> None:
-        """Raises if the installed files alone show that the device cannot be there."""
+        """Raises if the installed files alone show that the requested device is not available."""
         if "torch" not in sys.modules:
             _from_files(self.requested)
 
     def if_known(self) -> Device | None:
-        """The device, unless it would take torch to tell."""
+        """Returns the expected device, or None if "auto" cannot be resolved without importing torch."""
         if self._device is not None:
             return self._device
         if self.requested == "auto":
@@ -41,14 +43,14 @@ class Choice:
         return "mindspore" if _has_only_mindspore() else self.requested
 
     def if_certain(self) -> Device | None:
-        """The device, unless torch may yet say that it is not there."""
+        """Returns the device, or None if torch may yet report that it is not available."""
         if self._is_confirmed:
             return self._device
         known = self.if_known()
         return known if known == "mindspore" or (known == "cpu" and not _has_an_adapter()) else None
 
     def get(self) -> Device:
-        """The device. Not to be called while one of ``PACKAGES`` is loading."""
+        """Returns the device. It must not be called while torch or torch_npu is being imported."""
         if not self._is_confirmed and "torch" in sys.modules:
             self._device, self._is_confirmed = from_torch(self.requested, self.npu_failure), True
         if self._device is None:
@@ -56,14 +58,14 @@ class Choice:
         return self._device
 
     def fallback_warning(self) -> str | None:
-        """A warning for someone who has an NPU, and forgot to set CANN up."""
+        """Returns a warning if "auto" chose the CPU while torch_npu failed to load, as it does without CANN."""
         if (self.requested, self._device) != ("auto", "cpu") or self.npu_failure is None:
             return None
         return f"{_does_not_load(self.npu_failure)}, so this runs on the CPU. To choose that, use --device cpu."
 
 
 def _from_files(requested: Requested) -> Device | None:
-    """The device as far as the installed files tell; ``None`` if only torch can."""
+    """Returns the device as far as the installed files tell, or None if only torch can tell."""
     if requested == "mindspore" and _folders("mindspore") is None:
         raise _absent("mindspore", "mindspore is not installed")
     if _has_only_mindspore():
@@ -86,7 +88,7 @@ def _from_files(requested: Requested) -> Device | None:
 
 
 def from_torch(requested: Requested, npu_failure: str | None = None) -> Device:
-    """Asks torch, which has finished loading."""
+    """Returns the device by asking torch, which must be fully imported. Raises if the requested one is absent."""
     if adapter() and requested in _MINDSPORE_TARGETS:
         target = sys.modules["mindspore"].get_context("device_target")
         if target != _MINDSPORE_TARGETS[requested]:
@@ -104,7 +106,7 @@ def from_torch(requested: Requested, npu_failure: str | None = None) -> Device:
 
 
 def adapter() -> str | None:
-    """The package that ``torch`` stands for in this process, if it is not PyTorch."""
+    """Returns the name of the MindSpore adapter that is imported as ``torch``, or None if there is none."""
     loaded = [name for name in ADAPTERS if name in sys.modules]
     tensor = getattr(sys.modules.get("torch"), "Tensor", None) if loaded else None
     is_mindspore = any(cls.__module__.startswith("mindspore.") for cls in getattr(tensor, "__mro__", ()))
@@ -120,7 +122,7 @@ def _has_only_mindspore() -> bool:
 
 
 def _from_child_process() -> Device:
-    """What "auto" will choose, for a process that has not imported torch and may never."""
+    """Resolves "auto" in a child process, so that this one need not import torch."""
     import subprocess
 
     from autopatch.base.layout import PACKAGE
@@ -150,10 +152,10 @@ def _why_no_npu() -> str:
         return "torch_npu is not installed"
     try:
         importlib.import_module("torch_npu")
-        # Unlike is_available(), this does not start the runtime, so the script can still choose its cards.
+        # Unlike is_available(), this does not start the runtime, so the script can still set visible devices.
         if sys.modules["torch"].npu.device_count():
             return ""
-        chosen = [f"{name}={os.environ[name]!r}" for name in _CARD_VARIABLES if name in os.environ]
+        chosen = [f"{name}={os.environ[name]!r}" for name in _VISIBLE_DEVICES if name in os.environ]
         return "torch_npu finds no NPU" + f" ({', '.join(chosen)})" * bool(chosen)
     except Exception as error:
         return _does_not_load(str(error))
@@ -169,5 +171,5 @@ def _why_no_cuda() -> str:
     return "" if sys.modules["torch"].cuda.device_count() else "torch finds no GPU"
 
 
-def _absent(device: str, reason: str) -> UsageError:
+def _absent(device: Device, reason: str) -> UsageError:
     return UsageError(f"device {device} was asked for, but {reason}. To run on the CPU, use --device cpu.")

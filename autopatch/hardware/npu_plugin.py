@@ -1,6 +1,6 @@
-"""Treats a torch_npu that does not load, as without CANN, as if it were not installed.
+"""Treats a torch_npu that fails to import, as it does without CANN, as if it were not installed.
 
-Otherwise ``import torch`` dies in its entry point, and transformers dies wherever it finds the package.
+Otherwise ``import torch`` fails in torch_npu's entry point, and transformers fails wherever it finds the package.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from autopatch._gate import GATE
 NAME = "torch_npu"
 
 
-def stands_aside(module: ModuleType) -> bool:
-    """For a torch_npu whose body has raised. True if it is torch that is loading it, and torch may go on."""
+def handle_failed_import(module: ModuleType) -> bool:
+    """Handles a failed import of torch_npu. Returns True to ignore the error, if torch is auto-loading it."""
     if "torch" in GATE.loading:
         vars(module)["_autoload"] = lambda: None  # the entry point, which torch calls next
         return True
@@ -23,5 +23,5 @@ def stands_aside(module: ModuleType) -> bool:
 
 
 def hide() -> None:
-    """From now on ``find_spec`` gives None, and ``import`` raises ModuleNotFoundError."""
+    """Hides torch_npu: ``find_spec`` then returns None, and ``import`` raises ``ModuleNotFoundError``."""
     sys.modules[NAME] = None  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""Whether a job has the ranks that ``--cp`` needs, and the command that would give them."""
+"""Checks that the world size is a multiple of the context-parallel size."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from autopatch.base.errors import UsageError
 
 
 def check(size: int, world_size: int | None, arguments: list[str] | None = None) -> None:
-    """``arguments`` are what follows ``-m autopatch``, if the script was started that way."""
+    """Raises unless ``size`` divides the world size, and suggests a torchrun command that would work.
+
+    ``arguments`` are what follows ``-m autopatch``, if the script was started that way.
+    """
     if size == 1 or (world_size and world_size % size == 0):
         return
     words = shlex.join(["--cp", str(size), *sys.orig_argv[1:]] if arguments is None else arguments)

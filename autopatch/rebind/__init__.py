@@ -1,1 +1,1 @@
-"""Replaces an object wherever a running program refers to it, and can put it back. It knows no rules."""
+"""Replaces an object wherever a running program refers to it, and can undo that. It knows nothing of rules."""

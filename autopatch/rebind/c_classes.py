@@ -1,6 +1,6 @@
 """Changes a class that is written in C, such as ``torch.device``, which ``setattr`` refuses to do.
 
-Swapping such a class for a stand-in would break ``type(x) is cls``, pickling and the compilers' tables.
+Swapping such a class for a stand-in would break ``type(x) is cls``, pickling and torch's compilers.
 So the class stays, and gets what CPython gives any other: an entry in its dict and, for ``__new__``,
 the standard ``tp_new`` that calls that entry.
 """
@@ -33,7 +33,7 @@ def _tp_new(cls: type) -> ctypes.c_void_p:
 
 
 def native_constructor(cls: type) -> Callable[..., Any]:
-    """The C constructor as a function. The class's own ``__new__`` would call the patch again."""
+    """Returns a class's C constructor as a function. Calling ``cls.__new__`` instead would re-enter the patch."""
     construct = _NewFunction(_native.setdefault(cls, _tp_new(cls).value or 0))
 
     def __new__(cls: type, /, *args: Any, **kwargs: Any) -> Any:

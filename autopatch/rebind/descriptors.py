@@ -23,7 +23,7 @@ def is_descriptor(value: object) -> bool:
 
 
 def inner(value: Any) -> Any:
-    """The function inside a static method, class method or property; any other object as it is."""
+    """Returns the function inside a static method, class method or property, and any other object unchanged."""
     for kind, attribute in _FUNCTION_OF.items():
         if issubclass(type(value), kind):
             return getattr(value, attribute)
@@ -31,7 +31,11 @@ def inner(value: Any) -> Any:
 
 
 def stand_in(slot: Slot, raw: Any) -> Any:
-    """A function that does what ``raw`` does, where it has none of its own to give to a rule."""
+    """Returns a plain function that behaves like the class attribute ``raw``, or None if none is needed.
+
+    One is needed for a C constructor or property, an inherited method, and a ``partialmethod`` or
+    ``singledispatchmethod``.
+    """
     if not isinstance(slot, AttributeSlot) or not slot.in_class:
         return None
     if slot.key == "__new__" and slot.in_c_extension:
@@ -66,7 +70,7 @@ def stand_in(slot: Slot, raw: Any) -> Any:
 
 
 def bind_like(value: Any, like: Any, name: str) -> Any:
-    """Makes ``value`` bind in a class as ``like`` does."""
+    """Returns ``value`` as the same kind of class attribute as ``like``: property, class method or static method."""
     if not callable(value):
         return value
     if isinstance(like, property):

@@ -1,4 +1,4 @@
-"""Finds what belongs to a rule's own code, which keeps the original so that it can call it."""
+"""Finds the references that a patch's own code holds. They are not rebound, since the patch must call the original."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 
 from autopatch.rebind.slots import Bookkeeping, namespace
 
-_DEPTH = 8
-_MOST_OBJECTS = 5000  # a rule's code may well refer to a whole model
+_MAX_DEPTH = 8
+_MAX_OBJECTS = 5000  # a rule's code may well refer to a whole model
 
 
 class Kept:
-    """Holders, and single names in a namespace, that are left alone."""
+    """Lists the references that must not be rebound: whole objects by id, and single names by (namespace id, name)."""
 
     def __init__(self) -> None:
         self.holders: set[int] = set()
@@ -22,9 +22,9 @@ class Kept:
 
 
 def own_code(root: object, home: str | None, library: str, shared: set[int]) -> Kept:
-    """Everything that ``root`` can reach without entering ``library``, or the objects in ``shared``.
+    """Returns all that ``root`` can reach without entering the package ``library`` or the objects in ``shared``.
 
-    ``home`` is the module that a rule file names: all of its globals are kept.
+    ``shared`` holds ids. ``home`` is the module with the patch's code, and all of its globals are included.
     """
     kept = Kept()
     module = sys.modules.get(home or "")
@@ -37,26 +37,26 @@ def own_code(root: object, home: str | None, library: str, shared: set[int]) -> 
         return name in homes or (package not in (library, "autopatch") and package not in sys.stdlib_module_names)
 
     level, seen = [root], set()
-    for _ in range(_DEPTH):
-        following: list[object] = []
-        for item in level[:_MOST_OBJECTS]:
+    for _ in range(_MAX_DEPTH):
+        next_level: list[object] = []
+        for item in level[:_MAX_OBJECTS]:
             kind = type(item)
             if id(item) in seen or (id(item) in shared and item is not root):
                 continue
             seen.add(id(item))
             if isinstance(item, types.FunctionType) and kind is types.FunctionType:
                 if item is root or hasattr(item, "_autopatch_rule") or is_ours(item.__globals__.get("__name__")):
-                    following += [item.__closure__, item.__defaults__, item.__kwdefaults__, vars(item)]
-                    following += _globals_used(item, kept, is_ours)
+                    next_level += [item.__closure__, item.__defaults__, item.__kwdefaults__, vars(item)]
+                    next_level += _globals_used(item, kept, is_ours)
                     kept.holders.add(id(item))
             elif issubclass(kind, type):
                 if is_ours(namespace(item).get("__module__", "builtins")):
                     kept.holders.add(id(item))
-                    following += namespace(item).values()
+                    next_level += namespace(item).values()
             elif not issubclass(kind, (types.ModuleType, types.FrameType, Bookkeeping)):
                 kept.holders.add(id(item))
-                following += (part for part in gc.get_referents(item) if gc.is_tracked(part))
-        level = following
+                next_level += (part for part in gc.get_referents(item) if gc.is_tracked(part))
+        level = next_level
     return kept
 
 

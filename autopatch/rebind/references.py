@@ -1,7 +1,8 @@
-"""Finds every reference to a patched object, points it at the patch, and names those that it cannot.
+"""Finds every reference to a patched object, points it at the patch, and reports those that cannot be changed.
 
-A function's reference count says how many there are to find. Most have none but their own name, and cost
-nothing; module globals come next; only what is left needs a pass of the garbage collector.
+A function's reference count says how many there are to find. Most functions have only their own name, and need no
+search. Module globals are searched next, and only what is left needs a pass over the garbage collector's objects. A
+*holder* is an object that has a reference, and a *slot* is the place in it: a key, an index or an attribute.
 """
 
 from __future__ import annotations
@@ -28,14 +29,14 @@ from autopatch.rebind.slots import (
     namespace,
 )
 
-_MOST_NESTED = 4  # tuples within tuples
+_MAX_NESTING = 4  # tuples within tuples
 _FROZEN = (tuple, frozenset, types.MethodType, staticmethod, classmethod, property)
 _PLAIN_COLLECTIONS = (set, dict, collections.OrderedDict, collections.defaultdict)
 _LRU_CACHE = type(functools.lru_cache(print))
 
 
 class Search(Bookkeeping):
-    """The references to one object."""
+    """Collects the references to ``old``: in ``slots`` those that can be rebound, in ``stale`` those that cannot."""
 
     __slots__ = ("deep", "inside", "kept", "new", "old", "parts", "seen", "slots", "stale", "unseen")
 
@@ -47,19 +48,20 @@ class Search(Bookkeeping):
         self.seen: set[int] = set()
         self.slots: list[Slot] = []
         self.stale: dict[str, None] = {}
-        # An immutable holder is rebuilt, and gets a search of its own.
-        self.inside: list[Search] = []
-        self.parts: list[Search] = []
+        # An immutable holder, such as a tuple, must be rebuilt, and so gets a search of its own.
+        self.inside: list[Search] = []  # for the immutable holders of ``old``
+        self.parts: list[Search] = []  # for what ``old`` holds, if it is such a holder
 
     def is_kept(self, holder: object, key: object = None) -> bool:
         name = (id(holder), key if type(key) is str else None)
         return any(id(holder) in kept.holders or name in kept.names for kept in self.kept)
 
-    def everything_stale(self) -> list[str]:
-        return [*self.stale, *(note for outer in self.inside for note in outer.everything_stale())]
+    def all_stale(self) -> list[str]:
+        return [*self.stale, *(note for outer in self.inside for note in outer.all_stale())]
 
 
 def find(searches: Sequence[Search]) -> None:
+    """Fills in each search: from module globals, and then from the heap if it is ``deep`` and references remain."""
     find_in_modules(searches)
     level = [search for search in searches if search.deep and search.unseen != 0]
     for search in level:
@@ -67,28 +69,28 @@ def find(searches: Sequence[Search]) -> None:
             search.seen |= subclasses.inner_references(search.old)
     known = {id(search.old): search for search in level}
     classes = _ClassesByDict()
-    for depth in range(_MOST_NESTED):
-        following: list[Search] = []
+    for depth in range(_MAX_NESTING):
+        next_level: list[Search] = []
         for holder, counts in _referrers(level):
-            concerned = _concerned(holder, _not_yet_seen(holder, counts, known))
-            if not concerned:
+            affected = _affected(holder, _not_yet_seen(holder, counts, known))
+            if not affected:
                 continue
-            if not issubclass(type(holder), _FROZEN) or depth == _MOST_NESTED - 1:
-                _add_slots(concerned, classes.owner(holder))
+            if not issubclass(type(holder), _FROZEN) or depth == _MAX_NESTING - 1:
+                _add_slots(affected, classes.owner(holder))
                 continue
             if id(holder) not in known:
-                following.append(known.setdefault(id(holder), Search(holder)))
-            for search in concerned:
+                next_level.append(known.setdefault(id(holder), Search(holder)))
+            for search in affected:
                 search.inside.append(known[id(holder)])
                 known[id(holder)].parts.append(search)
-        level = following
+        level = next_level
     for search in searches:
         if search.deep and search.unseen is not None and search.unseen > 0:
             search.stale[f"{search.unseen} in local variables, C code or objects under gc.freeze()"] = None
 
 
 def find_in_modules(searches: Sequence[Search]) -> None:
-    """One pass for all searches, by identity: it reads no attribute, so it wakes no lazy module."""
+    """Searches all module globals in one pass. It reads no attribute, and so triggers no lazy import."""
     wanted = {id(search.old): search for search in searches if search.unseen != 0}
     for module in reversed(list(sys.modules.values())):  # the newest are the likeliest
         if not wanted:
@@ -96,15 +98,15 @@ def find_in_modules(searches: Sequence[Search]) -> None:
         names = namespace(module) if issubclass(type(module), types.ModuleType) else {}
         if not wanted.keys().isdisjoint(map(id, names.values())):
             counts = collections.Counter(filter(wanted.__contains__, map(id, list(names.values()))))
-            concerned = _not_yet_seen(names, counts, wanted)
-            _add_slots(concerned, names)
-            for search in concerned:
+            affected = _not_yet_seen(names, counts, wanted)
+            _add_slots(affected, names)
+            for search in affected:
                 if search.unseen == 0:
                     del wanted[id(search.old)]
 
 
 def rebind(searches: Sequence[Search], journal: Journal) -> None:
-    """Points what each search found at its ``new``."""
+    """Points the references that each search found at its ``new`` object, and records the writes in ``journal``."""
     queue, queued = list(searches), set()
     for search in queue:
         for outer in search.inside:
@@ -130,7 +132,7 @@ def rebind(searches: Sequence[Search], journal: Journal) -> None:
 
 
 def _not_yet_seen(holder: object, counts: Mapping[int, int], searches: Mapping[int, Search]) -> list[Search]:
-    """The searches to which this holder is new. It is counted as found for each."""
+    """Returns the searches that have not seen this holder yet, and counts its references as found for them."""
     fresh = [searches[identity] for identity in counts if id(holder) not in searches[identity].seen]
     for search in fresh:
         search.seen.add(id(holder))
@@ -139,13 +141,13 @@ def _not_yet_seen(holder: object, counts: Mapping[int, int], searches: Mapping[i
     return fresh
 
 
-def _concerned(holder: object, searches: Sequence[Search]) -> list[Search]:
+def _affected(holder: object, searches: Sequence[Search]) -> list[Search]:
     # Not inline in find(): there the comprehension would put the holder in a cell, for the next pass to find.
     return [search for search in searches if not search.is_kept(holder) and not _is_harmless(holder, search)]
 
 
 def _referrers(searches: Sequence[Search]) -> Iterator[tuple[Any, Mapping[int, int]]]:
-    """Each holder, with how many references it has to each object, by id."""
+    """Yields each holder of a searched object, with its number of references to each such object, by id."""
     if not searches:
         return
     wanted = {id(search.old) for search in searches}
@@ -159,7 +161,7 @@ def _referrers(searches: Sequence[Search]) -> Iterator[tuple[Any, Mapping[int, i
 
 
 def _is_harmless(holder: Any, search: Search) -> bool:
-    """Holders that never call the object: type hints, caches' keys, a class's own descriptors, our frames."""
+    """Says whether a holder never calls the object: a type hint, a cache's key, a C descriptor, or our own frame."""
     kind = type(holder)
     if kind is types.FrameType:
         return str(holder.f_globals.get("__package__")).partition(".")[0] == __name__.partition(".")[0]
@@ -186,7 +188,7 @@ def _add_slots(searches: Sequence[Search], holder: Any) -> None:
 
 
 def _slots_in(holder: Any, wanted: Container[int]) -> Iterator[Slot]:
-    """The places in a holder that may have one of the objects with these ids."""
+    """Yields the slots of a holder that may refer to an object whose id is in ``wanted``."""
     kind = type(holder)
 
     def keys(items: Iterable[tuple[Any, Any]]) -> list[Any]:
@@ -198,7 +200,7 @@ def _slots_in(holder: Any, wanted: Container[int]) -> Iterator[Slot]:
     if issubclass(kind, dict):
         yield from (DictSlot(holder, key) for key in keys(dict.items(holder)))
     if issubclass(kind, (list, collections.deque)):
-        # With no pair for each item, which in a long list would set off the garbage collector.
+        # Keeps no (index, item) pairs: for a long list, that would trigger garbage collections.
         yield from (Slot(holder, index) for index, item in enumerate(list(holder)) if id(item) in wanted)
     if kind in _PLAIN_COLLECTIONS:
         yield from (KeySlot(holder, key) for key in list(holder) if id(key) in wanted)
@@ -219,7 +221,7 @@ def _slots_in(holder: Any, wanted: Container[int]) -> Iterator[Slot]:
 
 
 def _rebuilt(search: Search) -> Any:
-    """An immutable holder again, with its patched parts."""
+    """Returns the search's new object. For an immutable holder, that is a copy with the patched items."""
     if not search.parts or search.new is not search.old:
         return search.new
     changed = {id(part.old): new for part in search.parts if (new := _rebuilt(part)) is not part.old}
@@ -254,7 +256,7 @@ def _describe(holder: Any, old: Any) -> str:
 
 
 class _ClassesByDict:
-    """A class's dict must be changed through the class, or its method cache goes stale."""
+    """Maps a class's ``__dict__`` to the class. Writing to the dict directly would leave the method cache stale."""
 
     def __init__(self) -> None:
         self._classes: dict[int, type] = {}

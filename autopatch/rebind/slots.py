@@ -1,7 +1,7 @@
-"""Places that hold one object, and the journal that puts them back.
+"""Defines slots, each a writable place that holds one object, and the journal that undoes writes to them.
 
-The classes here and in the ledger keep objects in ``__slots__``, never in closures or containers,
-so that the search for old references can tell our own bookkeeping from the program's.
+Subclasses of ``Bookkeeping`` keep objects in ``__slots__``, never in closures or containers, so that the search for
+references to a patched object can tell autopatch's own from the program's.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def is_c_class(value: Any) -> bool:
 
 
 def namespace(owner: object) -> Any:
-    """An object's own attributes, read without waking a lazy module or a proxy."""
+    """Returns an object's ``__dict__``, without triggering a lazy module's import or a proxy's forwarding."""
     if issubclass(type(owner), ModuleType):
         return _module_dict(owner)
     if issubclass(type(owner), type):
@@ -41,7 +41,7 @@ def namespace(owner: object) -> Any:
 
 
 class Slot(Bookkeeping):
-    """An item of a mapping or a list. Writing ``ABSENT`` removes it."""
+    """Refers to an item of a mapping or a list. Writing ``ABSENT`` removes the item."""
 
     __slots__ = ("key", "owner")
 
@@ -57,11 +57,11 @@ class Slot(Bookkeeping):
         return False
 
     def read(self) -> Any:
-        """What a user of this place gets, before any method binding."""
+        """Returns what a lookup finds here, inherited attributes included, before any method binding."""
         return self.stored()
 
     def stored(self) -> Any:
-        """What to write back in order to undo a change."""
+        """Returns what the owner itself stores here, or ``ABSENT``. Writing that back undoes a change."""
         if hasattr(self.owner, "keys") and self.key not in self.owner:
             return ABSENT  # asking a defaultdict for the item would create it
         try:
@@ -77,7 +77,7 @@ class Slot(Bookkeeping):
 
 
 class DictSlot(Slot):
-    """An item of a dict, past whatever a subclass does on access."""
+    """Refers to an item of a dict, and bypasses a subclass's ``__getitem__`` and ``__setitem__``."""
 
     __slots__ = ()
 
@@ -96,7 +96,7 @@ class AttributeSlot(Slot):
         return issubclass(type(self.owner), type)
 
     def definer(self) -> Any:
-        """The class that gives the owner this attribute."""
+        """Returns the first class in the owner's MRO that defines this attribute, or None."""
         return next((cls for cls in self.owner.__mro__ if self.key in namespace(cls)), None)
 
     def read(self) -> Any:
@@ -112,7 +112,7 @@ class AttributeSlot(Slot):
 
     @property
     def in_c_extension(self) -> bool:
-        """Whether this is an entry that an extension's C class has, and that is looked up by its name."""
+        """Says whether this is ``__new__`` or a non-dunder attribute of a C class outside the standard library."""
         if not is_c_class(self.owner) or self.key not in namespace(self.owner):
             return False
         is_operator = self.key.startswith("__") and self.key != "__new__"
@@ -130,7 +130,7 @@ class AttributeSlot(Slot):
 
 
 class MemberSlot(Slot):
-    """A field in ``__slots__`` or in a C struct; the key is its descriptor."""
+    """Refers to a field in ``__slots__`` or in a C struct. The key is the field's descriptor."""
 
     __slots__ = ()
 
@@ -145,7 +145,7 @@ class MemberSlot(Slot):
 
 
 class PartialSlot(Slot):
-    """The function (0) or the arguments (1) of a ``functools.partial``."""
+    """Refers to the function (key 0) or the arguments (key 1) of a ``functools.partial``."""
 
     __slots__ = ()
 
@@ -159,7 +159,7 @@ class PartialSlot(Slot):
 
 
 class KeySlot(Slot):
-    """A member of a set, or a key of a dict, which keeps its value and its position."""
+    """Refers to a member of a set or a key of a dict. A replaced key keeps its value and its position."""
 
     __slots__ = ()
 
@@ -187,6 +187,8 @@ class _Change(Bookkeeping):
 
 
 class Journal:
+    """Records writes to slots, so that ``undo`` can revert them in reverse order."""
+
     def __init__(self) -> None:
         self._changes: list[_Change] = []
 
@@ -197,7 +199,7 @@ class Journal:
 
     @contextmanager
     def watching(self, owner: object) -> Iterator[None]:
-        """Records what a rule's own code does to the attributes of a module or a class."""
+        """Records the changes that the ``with`` block makes to the attributes of a module or a class."""
         before = dict(namespace(owner))
         try:
             yield
@@ -212,7 +214,7 @@ class Journal:
     def undo(self) -> None:
         while self._changes:
             change = self._changes.pop()
-            # What someone else has put there since is theirs to keep.
+            # A value that other code has written since then is left in place.
             if change.slot.stored() is change.after:
                 with suppress(TypeError, LookupError):  # a registry that cannot delete, say
                     change.slot.write(change.before)

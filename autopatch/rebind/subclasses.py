@@ -1,4 +1,4 @@
-"""What must change besides names when a class is replaced."""
+"""Updates subclasses and ``super()`` calls when a class is replaced."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def children(cls: type) -> list[type]:
 
 
 def descendants(cls: type) -> list[type]:
-    """The class and all that inherit from it."""
+    """Returns the class and all of its direct and indirect subclasses."""
     found, seen = [cls], set()
     for parent in found:
         for child in children(parent):
@@ -25,21 +25,21 @@ def descendants(cls: type) -> list[type]:
 
 
 def methods(cls: type) -> Iterator[types.FunctionType]:
-    """The functions in a class's body, under whatever decorators."""
+    """Yields the functions in a class's body, including those under decorators."""
     level: list[object] = list(namespace(cls).values())
     for _ in range(6):
-        following: list[object] = []
+        next_level: list[object] = []
         for item in level[:5000]:
             if type(item) is types.FunctionType:
                 yield item
-                following += item.__closure__ or ()
+                next_level += item.__closure__ or ()
             elif not issubclass(type(item), (type, types.ModuleType)):
-                following += gc.get_referents(item)
-        level = following
+                next_level += gc.get_referents(item)
+        level = next_level
 
 
 def inner_references(cls: type) -> set[int]:
-    """Holders that are part of being this class: method resolution orders, and the cell of ``super()``."""
+    """Returns the ids of what refers to a class by construction: subclasses, MROs, bases and ``super()`` cells."""
     family = descendants(cls)
     parts: list[object] = [*family, *(c.__mro__ for c in family), *(c.__bases__ for c in family)]
     parts += (cell for method in methods(cls) for cell in method.__closure__ or ())
@@ -47,7 +47,7 @@ def inner_references(cls: type) -> set[int]:
 
 
 def rebase(old: type, new: object, is_kept: Callable[[object], bool], journal: Journal) -> Iterator[str]:
-    """Moves existing subclasses onto the new class, and names those that cannot move."""
+    """Makes existing subclasses inherit from the new class, and yields a description of each that cannot."""
     for child in children(old):
         if is_kept(child) or child in getattr(new, "__mro__", ()):
             continue
@@ -59,7 +59,10 @@ def rebase(old: type, new: object, is_kept: Callable[[object], bool], journal: J
 
 
 def keep_explicit_super(old: type, journal: Journal) -> None:
-    """``super(Old, self)`` would recurse for ever once the name ``Old`` means a subclass of it."""
+    """Makes ``super(Old, self)`` in the methods of ``old`` go on meaning the original class.
+
+    It would recurse for ever once the name ``Old`` is rebound to a subclass.
+    """
     for method in methods(old):
         code, name = method.__code__, old.__name__
         if "super" in code.co_names and name in code.co_names and method.__globals__.get(name) is old:

@@ -1,1 +1,1 @@
-"""Joins the engine to the table, the device and ``--check``: start-up, the Python interface and the report."""
+"""Connects the patching engine to the rules, the device and ``--check``. It has start-up, the API and the report."""

@@ -1,4 +1,4 @@
-"""The Python interface, which ``autopatch/__init__.py`` exports."""
+"""Implements the Python interface, which ``autopatch/__init__.py`` exports."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ __all__ = ["AutopatchError", "activate", "deactivate", "original", "register", "
 
 _Path = str | os.PathLike[str]
 _registered: list[Rule] = []
-_displaced_variables: dict[str, str | None] = {}
+_saved_variables: dict[str, str | None] = {}
 
 
 def activate(
@@ -42,8 +42,8 @@ def activate(
 ) -> None:
     """Patches this process, and the Python processes that it starts.
 
-    Each argument is the command-line option of that name, and beats its variable. If autopatch is
-    active already, the arguments change its choices, and ``rules`` adds to its rule files.
+    Each argument is the command-line option of that name, and overrides its environment variable. If autopatch is
+    active already, the arguments change its options, and ``rules`` adds to its rule files.
     """
     if switched_off():
         return
@@ -60,11 +60,11 @@ def activate(
         strict=strict,
         check=check,
         log=log,
-    ).anchored()
+    ).with_absolute_paths()
     active = current.ready()
     present = active.table.chosen if active else Options.from_environment()
     if active and options.rules:
-        options = changed(options, rules=(*(present.rules or ()), *options.rules)).anchored()
+        options = changed(options, rules=(*(present.rules or ()), *options.rules)).with_absolute_paths()
     options = options.over(present)
     if active and options == present:
         return
@@ -85,12 +85,12 @@ def deactivate() -> None:
     """Undoes every patch, forgets the registered rules, and restores the variables that ``activate`` set."""
     current.end()
     _registered.clear()
-    for name, value in _displaced_variables.items():
+    for name, value in _saved_variables.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    _displaced_variables.clear()
+    _saved_variables.clear()
 
 
 def register(
@@ -128,7 +128,7 @@ def register(
 
 
 def add_rules(rules: Sequence[Rule]) -> None:
-    """If one cannot apply, those that are not in place yet are dropped."""
+    """Adds rules to the run, and activates if need be. If one cannot apply, those not yet applied are dropped."""
     if current.ready() is None:
         activate()
     if (run := current.run) is None:
@@ -162,7 +162,7 @@ def remove_rules(rules: Iterable[Rule]) -> None:
 
 
 def original(target: str) -> Any:
-    """What ``target`` would be without autopatch. Imports its module if need be."""
+    """Returns what ``target`` would be without autopatch, and imports its module if need be."""
     with located("original()"):
         parsed = Target.parse(target)
         if len(parsed.parts) == 1:
@@ -182,7 +182,7 @@ def original(target: str) -> Any:
 
 
 def status() -> dict[str, Any]:
-    """The report as it stands now. While autopatch is not active, it has no device and no rules."""
+    """Returns the report as it stands now. While autopatch is not active, the report has no device and no rules."""
     run = current.ready()
     return dict(report.while_inactive() if run is None else report.build(run))
 
@@ -194,7 +194,7 @@ def _names(names: str | Iterable[str] | None) -> tuple[str, ...] | None:
 def _switch_to(run: current.Run) -> None:
     variables = {**boot.checked_environment(run.table), "PYTHONPATH": boot.python_path()}
     for name in (*variables, process.OWNER_VARIABLE, process.ANNOUNCED_VARIABLE):
-        _displaced_variables.setdefault(name, os.environ.get(name))
+        _saved_variables.setdefault(name, os.environ.get(name))
     current.end()
     os.environ.update(variables)
     current.begin(run, run.table.rules.values())

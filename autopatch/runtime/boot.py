@@ -1,4 +1,4 @@
-"""Starts the engine from the environment. It loads in interpreters that lack our dependencies, too."""
+"""Starts the engine from the ``AUTOPATCH_*`` variables. It must import even where wrapt or packaging is missing."""
 
 from __future__ import annotations
 
@@ -21,17 +21,19 @@ _publishing = allocate_lock()
 
 
 def missing_dependencies() -> str:
+    """Returns a message that names the dependencies that this interpreter lacks, or "" if it has all."""
     absent = [name for name in _DEPENDENCIES if name not in sys.modules and not GATE.find_unhooked(name, None)]
     return f"{sys.executable} lacks {' and '.join(absent)} (pip install {' '.join(absent)})" if absent else ""
 
 
 def boot(at_startup: bool = False) -> None:
+    """Reads the options and the rules, and starts the run. ``at_startup`` is true when called from sitecustomize."""
     try:
         options = Options.from_environment()
         if lack := missing_dependencies():
             if options.strict:
                 raise UsageError(f"cannot start: {lack}.")
-            # Not this interpreter's job, most likely: say so only if it would have been patched.
+            # Most likely an unrelated interpreter that inherited PYTHONPATH: warn only if it would have been patched.
             if options.rules or not at_startup:
                 GATE.close()
                 process.say(f"warning: nothing is patched in this process: {lack}.")
@@ -57,7 +59,7 @@ def boot(at_startup: bool = False) -> None:
 
 
 def checked_environment(table: Table) -> dict[str, str]:
-    """The variables that give a child process the same choices, and spare it checking them again."""
+    """Returns the variables that pass the options to a child process, and spare it validating them again."""
     variables = table.chosen.as_environment()
     packages = {rule.target.parts[0] for rule in table.rules.values() if not rule.built_in}
     # A report needs the engine at exit, and the engine cannot start inside an import that it needs itself.
@@ -71,7 +73,7 @@ def checked_environment(table: Table) -> dict[str, str]:
 
 
 def python_path() -> str:
-    """PYTHONPATH with our sitecustomize first."""
+    """Returns ``PYTHONPATH`` with the folder of autopatch's sitecustomize first."""
     if os.pathsep in layout.SITE:
         raise UsageError(
             f'autopatch lies under a path with "{os.pathsep}", which PYTHONPATH cannot hold: {layout.SITE}\n'

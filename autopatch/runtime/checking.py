@@ -1,4 +1,4 @@
-"""Connects ``--check`` to the active run: which calls it sees, and what a mismatch does to the run."""
+"""Connects ``--check``, which compares a patch's results with the original's, to the active run."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def approves(
     *,
     can_fall_back: bool = True,
 ) -> bool:
-    """Says whether ``patched`` may take this call. Both sides run on copies, so the caller still has to make it."""
+    """Says whether ``patched`` may take this call. The comparison runs on copies, so the caller must still call."""
     import torch
 
     from autopatch.checks import calls

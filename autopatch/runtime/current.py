@@ -1,4 +1,4 @@
-"""The run that is active in this process. ``run`` is the one global through which everything else is reached."""
+"""Holds the run that is active in this process, in the global ``run``."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from autopatch.table.table import Table
 
 
 class Run:
-    """The rule table, the device and the engine's session of one activation, and what it has said and checked."""
+    """Holds one activation of autopatch: its rule table, device, messages, ``--check`` results and engine session."""
 
     def __init__(self, table: Table, make_host: Callable[[Run], Host]) -> None:
         self.table = table
@@ -26,7 +26,7 @@ class Run:
         self.session = Session(make_host(self))
 
     def forget(self, rules: Iterable[Rule]) -> None:
-        """Takes rules out of the table, and their patches back."""
+        """Removes rules from the table, and undoes their patches."""
         rules = dict.fromkeys(rules)
         for rule in rules:
             self.table.remove(rule)
@@ -37,13 +37,13 @@ run: Run | None = None
 
 
 def ready() -> Run | None:
-    """Returns the run, and starts it first if sitecustomize has put that off until a watched package loads."""
+    """Returns the active run or None, and first starts one whose start was deferred to the first patched import."""
     GATE.ready_listener()
     return run
 
 
 def begin(new: Run, rules: Iterable[Rule]) -> None:
-    """Makes a run the active one. Modules that have loaded already are left to ``Session.catch_up``."""
+    """Makes a run the active one. Modules that have loaded already stay unpatched until ``Session.catch_up``."""
     global run
     run = new
     new.session.open(rules)

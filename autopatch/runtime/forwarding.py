@@ -26,7 +26,7 @@ def make_patch(function: Function, original: Any, rule: Rule, tally: counting.Ta
         outermost = _once_only(runs, original, at_trace_time(_counter_of_first_calls(tally)))
     else:
         outermost = counting.forwarder(runs, at_trace_time(counting.counter(tally)))
-    patch = counting.look_alike(outermost, function, original, rule)
+    patch = counting.with_metadata(outermost, function, original, rule)
     vars(patch).pop("__prepare_scriptable__", None)
     scripted = original if rule.traits.torchscript == "stock" else function
     if rule.action == "wrap" and _has_fixed_arguments(scripted):
@@ -63,7 +63,7 @@ def _counter_of_first_calls(tally: counting.Tally) -> Callable[[], bool]:
 def _is_called_back(patch: types.FrameType) -> bool:
     """Says whether ``__torch_function__`` is calling a patch from inside a call of that same patch.
 
-    A torch function hands a tensor subclass, or a mode, its own public name to call, and that is now the patch.
+    A torch function passes its public name, which is now the patch, to a tensor subclass or mode, which calls it.
     """
     frame, depth, in_protocol = patch.f_back, 0, False
     while frame is not None and (in_protocol or depth < 12):

@@ -1,4 +1,4 @@
-"""Fits the engine to a training job: its device, its ranks, its messages and its report."""
+"""Adapts the patching engine to a training job: its device, its ranks, its messages and its report."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from autopatch.table.rules import Rule
 
 
 class TrainingHost(Host):
-    """``Host`` describes each method."""
+    """Sets the engine's policy for a training job. The base class documents each method."""
 
     packages = devices.PACKAGES
 
@@ -57,33 +57,33 @@ class TrainingHost(Host):
             self.warn(warning)
 
     def before_lookup(self, rule: Rule) -> None:
-        # Under an adapter, merely to look for a name in "torch" imports things, and may raise.
+        # Where "torch" is a MindSpore adapter, even looking up a name in it imports modules, and may raise.
         if devices.adapter() and (reason := self._table.why_not_on("mindspore", rule)):
             raise Skipped(reason)
 
     def check_conditions(self, rule: Rule) -> None:
-        # An enabled built-in rule holds on any device, but its code still asks which one it is.
+        # A built-in rule that --enable forces on applies on any device, but its code still asks for the device.
         if self._table.needs_device(rule) or (rule.built_in and rule.device is not None):
             for name in filter(self._run.session.watchlist.cannot_finish_now, self.packages):
                 raise Wait(name)
             if reason := self._table.why_not_on(self._run.device.get(), rule):
                 raise Skipped(reason)
 
-    def steps_aside(self, rule: Rule) -> bool:
-        return self._table.steps_aside(rule)
+    def skips_if_untested(self, rule: Rule) -> bool:
+        return self._table.skips_if_untested(rule)
 
     def make_patch(self, function: Function, original: Any, rule: Rule, tally: Tally) -> Function:
         return forwarding.make_patch(function, original, rule, tally)
 
     def searches_heap_for(self, original: object) -> bool:
-        # The kernels package makes a layer of a function, and builds more layers from the types of its other names.
+        # Hugging Face's kernels package turns a function into a layer, and builds more from the types of its aliases.
         return "kernel_layer_name" not in namespace(type(original))
 
     def tolerates(self, name: str, module: ModuleType, error: Exception) -> bool:
         if name != npu_plugin.NAME or "torch" not in sys.modules:
             return False
         self._run.device.npu_failure = str(error)
-        if npu_plugin.stands_aside(module):
+        if npu_plugin.handle_failed_import(module):
             return True
         self._run.session.try_watchers(name)  # rules on torch have been waiting for it
         return False
@@ -95,8 +95,8 @@ class TrainingHost(Host):
     def failed(self, rule: Rule, problem: RuleProblem) -> None:
         is_harmless = rule.traits.speed_only
         effect = "The stock code runs instead." if is_harmless else f"{rule.target.text} was left unchanged."
-        cure = f"Fix the rule, or skip it: AUTOPATCH_DISABLE={rule.name}"
-        message = f"{rule} cannot apply.\n  {problem}\n  {effect}\n  {cure}"
+        advice = f"Fix the rule, or skip it: AUTOPATCH_DISABLE={rule.name}"
+        message = f"{rule} cannot apply.\n  {problem}\n  {effect}\n  {advice}"
         if not is_harmless:
             raise AutopatchError(message) from None
         self.warn(message)
@@ -112,7 +112,7 @@ class TrainingHost(Host):
         stop_run(str(error), 2 if isinstance(error, UsageError) else 1, self.finish)
 
     def finish(self) -> None:
-        """Gives the warnings that only the whole run can show, and writes the report."""
+        """Prints the end-of-run warnings, and writes the report."""
         if self._finished_in == os.getpid() or process.is_launcher() or process.is_helper():
             return
         self._finished_in = os.getpid()

@@ -1,4 +1,4 @@
-"""What autopatch says on stderr while a script runs."""
+"""Prints autopatch's start-up line, warnings and verbose messages to stderr."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 
 from autopatch.base import process, versions
 from autopatch.base.errors import StrictError
+from autopatch.base.types import Requested
 from autopatch.checks.check_log import CheckLog
 from autopatch.table.rules import Rule
 from autopatch.table.table import Table
@@ -17,8 +18,8 @@ class Messages:
         self._table = table
         self.warnings: dict[str, None] = {}
 
-    def announce(self, device: str) -> None:
-        """The start-up line: once for a whole job, from rank 0."""
+    def announce(self, device: Requested) -> None:
+        """Prints the start-up line, once for the whole job, from rank 0."""
         if os.environ.get(process.ANNOUNCED_VARIABLE) or process.is_launcher() or process.is_helper():
             return
         if process.rank() or self._table.options.log == "quiet":
@@ -59,8 +60,8 @@ class Messages:
 
 
 def _packs_for_other_versions(rules: list[Rule]) -> dict[str, str]:
-    """Those in which no rule accepts the installed versions, each with the reason that most of its rules give."""
-    unconditional = {rule.pack for rule in rules if not rule.requires}  # to read a version takes time
+    """Returns the packs in which no rule accepts the installed versions, each with its most common reason."""
+    unconditional = {rule.pack for rule in rules if not rule.requires}  # spares reading versions, which is slow
     reasons: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for rule in rules:
         if rule.pack not in unconditional and "" not in reasons[rule.pack]:

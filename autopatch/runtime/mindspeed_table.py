@@ -1,4 +1,4 @@
-"""One target of a MindSpeed patch table, and the rules that it becomes."""
+"""Turns the entries of a MindSpeed patch table into rules."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _additions: dict[str, Rule] = {}  # by target: entries share their dummy package
 
 
 class Entry:
-    """``orig_func``, ``patch_func``, ``wrappers`` and ``is_applied`` are public, through ``patches_info``."""
+    """Holds the patches that are registered for one target.
+
+    ``orig_func``, ``patch_func``, ``wrappers`` and ``is_applied`` are public, through ``patches_info``.
+    """
 
     def __init__(self, target: str, new: Any) -> None:
         with located("register_patch()"):
@@ -37,7 +40,7 @@ class Entry:
 
     @property
     def orig_func(self) -> Any:
-        """None until the patch was applied. To read it imports the target's module."""
+        """Returns the unpatched target, importing its module. It is None before ``apply_patches``, and for a dummy."""
         if not self._was_applied or "." not in self._target:
             return None
         found, addition = api.original(self._path()), _additions.get(self._path())
@@ -53,7 +56,7 @@ class Entry:
         elif self.patch_func is None or force_patch:
             self.patch_func = new
         else:
-            # Tables and their tests match MindSpeed's words.
+            # This keeps MindSpeed's wording, which patch tables and their tests match on.
             name = self._target.rpartition(".")[2]
             raise RuntimeError(f"the patch of {name} exist ! To replace {self._target} again, give force_patch=True.")
 
@@ -68,7 +71,7 @@ class Entry:
         self.wrappers.clear()
 
     def new_rules(self) -> list[Rule]:
-        """Additions first. They are skipped where the target is there."""
+        """Builds this entry's rules. The ``add`` rules come first, and are skipped where their target exists."""
         path, parts = self._path(), self._path().split(".")
         self._applied_as, self._was_applied, self.rules = self._contents(), True, []
         if self.patch_func is None and not self.wrappers:
@@ -96,13 +99,13 @@ class Entry:
         return (self.create_dummy, *map(id, (self.patch_func, *self.wrappers)))
 
     def _path(self) -> str:
-        """Under an adapter, torch's modules only forward to its own."""
+        """Returns the path to patch. Where ``torch`` only forwards to a MindSpore adapter, that is the adapter's."""
         package, dot, rest = self._target.partition(".")
         return f"{devices.adapter() or package}{dot}{rest}" if package == "torch" else self._target
 
 
 def refresh_adapter() -> None:
-    """MSAdapter's forwarding modules remember each name that was read."""
+    """Clears the attribute caches of MSAdapter's ``torch`` modules, which would keep returning old objects."""
     for name, module in list(sys.modules.items()) if devices.adapter() else ():
         if name.partition(".")[0] == "torch":
             getattr(getattr(type(module), "__getattr__", None), "cache_clear", lambda: None)()

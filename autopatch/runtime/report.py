@@ -1,4 +1,4 @@
-"""The report: what became of every rule."""
+"""Builds and writes the JSON report, which gives the status of every rule."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TypedDict
 from autopatch._gate import GATE
 from autopatch.base import outcomes, process, versions
 from autopatch.base.errors import nearest
-from autopatch.base.types import Status
+from autopatch.base.types import Requested, Status
 from autopatch.checks.check_log import CheckEntry
 from autopatch.engine.state import RuleState
 from autopatch.runtime.current import Run
@@ -28,10 +28,10 @@ class RuleEntry(TypedDict):
 
 
 class Report(TypedDict):
-    """docs/running.md describes each key."""
+    """Is the JSON that ``--report`` writes and ``status()`` returns. docs/running.md describes each key."""
 
     format: int
-    device: str | None
+    device: Requested | None
     rank: int | None
     versions: dict[str, str]
     cp: int
@@ -87,7 +87,7 @@ def _why_waiting(state: RuleState) -> str:
 
 
 def closing_warnings(run: Run) -> list[str]:
-    """Rules that the user asked for and that silently did nothing."""
+    """Returns a warning for each rule or option that the user asked for and that had no effect."""
     warnings = []
     device = run.device.if_known()
     for rule, state in run.session.states.items():
@@ -106,8 +106,8 @@ def closing_warnings(run: Run) -> list[str]:
         states = [run.session.states[rule] for rule in run.table.select(pattern)]
         if not any(state.status == "applied" and state.tally.calls != 0 for state in states):
             warnings.append(f'"{pattern}" was enabled, but none of its rules ran.')
-    splitting = {pack.name for pack in run.table.packs if pack.traits.context_parallel}
-    was_split = any(entry["fused"] and entry["rule"].partition(".")[0] in splitting for entry in outcomes.layers())
+    cp_packs = {pack.name for pack in run.table.packs if pack.traits.context_parallel}
+    was_split = any(entry["fused"] and entry["rule"].partition(".")[0] in cp_packs for entry in outcomes.layers())
     if run.table.cp > 1 and process.rank() is not None and not was_split:
         warnings.append(f'--cp {run.table.cp} split no sequence. The report has any reasons under "layers".')
     if run.table.options.check and run.checks.is_empty():
@@ -122,13 +122,14 @@ def _is_installed(package: str) -> bool:
 
 
 class ReportFile:
-    """Every process of a job inherits the path. This keeps each from overwriting a better report."""
+    """Writes the report. All processes of a job inherit the path, so none may overwrite a more useful report."""
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._at_start = self._stamp()
 
     def write(self, report: Report, is_idle: bool) -> None:
+        """Writes this rank's file. An idle process, which imported no patched package, overwrites none."""
         import json
 
         stem, extension = os.path.splitext(self._path)

@@ -17,10 +17,10 @@ from autopatch.base.process import say
 
 
 def stop_run(message: str, status: int, at_exit: Callable[[], None]) -> NoReturn:
-    """Unwinds like ``sys.exit``, so that ``finally`` blocks run and ``except Exception`` does not.
+    """Prints a message and exits like ``sys.exit``, so that ``finally`` blocks run and ``except Exception`` does not.
 
-    A bare ``except`` could still swallow that, and a thread would only end itself. So the frames on
-    the stack are watched, and the process ends as soon as one of them goes back to its normal work.
+    A bare ``except`` could still swallow that, and in a thread it would end only the thread. So the frames on the stack
+    are traced, and the process ends as soon as one of them resumes normal execution.
     """
     if hasattr(sys, "ps1"):  # an interactive session outlives its errors
         raise AutopatchError(message) from None
@@ -53,7 +53,7 @@ def _is_being_handled(stop: BaseException) -> bool:
 
 
 def exit_now(status: int) -> NoReturn:
-    """Ends the process where no exception can, without losing what the script has written."""
+    """Flushes all open files and ends the process at once, for where an exception would be swallowed."""
     for item in gc.get_objects():
         if issubclass(type(item), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
             with suppress(Exception):

@@ -1,4 +1,4 @@
-"""The user's choices. Options beat variables, which beat a rule file's ``[settings]``."""
+"""Parses and merges options. The command line overrides the environment, which overrides a file's ``[settings]``."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ FILE_OPTIONS = {
 
 
 def switched_off() -> bool:
+    """Says whether ``AUTOPATCH=0`` turns autopatch off."""
     return _BOOLEANS.get(os.environ.get("AUTOPATCH", "").lower()) is False
 
 
@@ -56,7 +57,7 @@ def parse_assignments(items: Iterable[str], origin: str) -> dict[str, object]:
 
 
 def _split_settings(text: str) -> list[str]:
-    """A comma separates two settings only before "key=", so that a value may be a list. ``\\,`` never does."""
+    """Splits ``AUTOPATCH_SET`` at each unescaped comma before a "key=", so that a value may itself be a list."""
     items = re.findall(r"(?s)(?:\\[,\\]|,(?!\s*[\w.-]+=)|[^,])+", text) if text.strip() else []
     return [re.sub(r"\\([,\\])", r"\1", item) for item in items]
 
@@ -67,7 +68,7 @@ def split_names(items: Iterable[str]) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Options:
-    """One layer of choices; ``None`` leaves a choice to the layer below."""
+    """Holds the options from one source. ``None`` leaves an option to a source of lower priority."""
 
     device: Requested | None = None
     rules: tuple[str, ...] | None = None
@@ -111,10 +112,10 @@ class Options:
             strict=switch("STRICT"),
             check=switch("CHECK"),
             log=read("LOG"),
-        ).anchored()
+        ).with_absolute_paths()
 
-    def anchored(self, folder: str = "") -> Options:
-        """With absolute paths, which still hold after the script or a child changes directory."""
+    def with_absolute_paths(self, folder: str = "") -> Options:
+        """Returns a copy whose paths are absolute, and so survive a change of working directory."""
 
         def absolute(path: str) -> str:
             return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
@@ -126,9 +127,10 @@ class Options:
         )
 
     def over(self, lower: Options) -> Options:
+        """Returns these options merged with ``lower``, which fills in those that are unset."""
         given = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) is not None}
         given["settings"] = {**lower.settings, **self.settings}
-        # Enabling a name lifts a lower layer's disabling of it; the reverse needs nothing, as a tie disables.
+        # Enabling a name cancels its disabling in ``lower``. The reverse needs no code, as disabling wins a tie.
         if self.enable and self.disable is None and lower.disable:
             given["disable"] = tuple(name for name in lower.disable if name not in self.enable)
         return replace(lower, **given)

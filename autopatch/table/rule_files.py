@@ -1,4 +1,4 @@
-"""Reads a rule file as people save it, and checks every key."""
+"""Reads a TOML rule file into a pack of rules, and validates every key. It accepts UTF-8 and UTF-16."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ else:
 
 FORMAT = 1
 MAX_BYTES = 4_000_000
-_MOST_KEY_PARTS = 100
+_MAX_KEY_PARTS = 100
 _KEY_PART = r"""(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
-_LONG_KEY = re.compile(rf"(?m)(?:^|[{{,\[])(?:[ \t]*{_KEY_PART}[ \t]*\.){{{_MOST_KEY_PARTS}}}")
+_LONG_KEY = re.compile(rf"(?m)(?:^|[{{,\[])(?:[ \t]*{_KEY_PART}[ \t]*\.){{{_MAX_KEY_PARTS}}}")
 
 _Key = TypeVar("_Key", bound=str)
 _Types = Mapping[str, tuple[type, ...]]
@@ -64,7 +64,7 @@ _TYPE_NAMES = {
 
 @contextmanager
 def located(place: str) -> Iterator[None]:
-    """Turns a ValueError into a usage error that says where the fault is."""
+    """Turns a ``ValueError`` or ``UsageError`` into a ``UsageError`` whose message starts with ``place``."""
     try:
         yield
     except (ValueError, UsageError) as error:
@@ -124,7 +124,7 @@ def _decode(data: bytes) -> str:
 def _parse(text: str) -> dict[str, Any]:
     if long_key := _LONG_KEY.search(text):  # tomllib's time grows with the square of its parts
         line = text.count("\n", 0, long_key.start()) + 1
-        raise ValueError(f"line {line} has a key with more than {_MOST_KEY_PARTS} dotted parts.")
+        raise ValueError(f"line {line} has a key with more than {_MAX_KEY_PARTS} dotted parts.")
     try:
         document: dict[str, Any] = tomllib.loads(text)
     except ValueError as error:
@@ -149,7 +149,7 @@ def _describe_syntax_error(text: str, error: str) -> str:
 
 
 def _check_format(document: Mapping[str, Any]) -> None:
-    # First of all: a newer format may well have keys that we do not know.
+    # This comes before other checks: a newer format may well have keys that we do not know.
     version = document.get("format")
     if type(version) is int and version > FORMAT:
         raise ValueError(f"format {version} is newer than this autopatch reads ({FORMAT}). Upgrade autopatch.")
@@ -185,7 +185,7 @@ def check_name(name: str) -> str:
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """TOML reads ``a.b = 1`` as nested tables; a setting is called "a.b"."""
+    """Flattens nested tables into dotted names, since TOML reads the setting ``a.b = 1`` as ``{"a": {"b": 1}}``."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
@@ -208,7 +208,7 @@ def _setting(fields: Mapping[str, Any], source: str) -> Setting:
 
 
 def registered_rule(fields: Mapping[str, Any], pack: str) -> Rule:
-    """A rule from ``autopatch.register``, whose action may be the object itself."""
+    """Builds the rule for a call of ``autopatch.register``, whose code may be an object as well as a string."""
     with located(f'register(): rule "{fields["id"]}"'):
         _check_keys({key: value for key, value in fields.items() if key not in ACTIONS}, _RULE_KEYS, ())
         return build_rules(fields, check_name(pack), "register()", None, False, Traits())[0]
@@ -217,7 +217,7 @@ def registered_rule(fields: Mapping[str, Any], pack: str) -> Rule:
 def build_rules(
     fields: Mapping[str, Any], pack: str, source: str, folder: str | None, built_in: bool, traits: Traits
 ) -> list[Rule]:
-    """One rule for ``target``, or one for each entry of ``targets``."""
+    """Returns one rule for ``target``, or one for each entry of ``targets``."""
     name = f"{pack}.{check_name(fields['id'])}"
     action = _exactly_one(fields, ACTIONS)
     code = fields[action]
@@ -244,7 +244,7 @@ def build_rules(
         named = [(name, _target(fields["target"], action, code))]
     else:
         targets = [_target(text, action, code) for text in fields["targets"]]
-        named = [(f"{name}.{_last_word(target)}", target) for target in targets]
+        named = [(f"{name}.{_name_suffix(target)}", target) for target in targets]
         if not named:
             raise ValueError('"targets" is empty.')
     return [
@@ -252,7 +252,7 @@ def build_rules(
     ]
 
 
-def _last_word(target: Target) -> str:
+def _name_suffix(target: Target) -> str:
     if target.key is not None:
         return re.sub(r"[^\w-]", "_", target.key)
     special = target.parts[-1] in ("__init__", "__new__") and len(target.parts) > 1

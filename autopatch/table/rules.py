@@ -1,4 +1,4 @@
-"""What a rule, its target and a setting are."""
+"""Defines the data model: rules, their targets, settings, and packs (one pack for each rule file)."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ def is_dotted(text: str) -> bool:
 
 @dataclass(frozen=True)
 class Target:
+    """Names what a rule patches: ``package.module.name`` or ``package.module:name``, with an optional ``["key"]``."""
+
     text: str
     parts: tuple[str, ...]
     key: str | None
@@ -51,7 +53,7 @@ class Target:
         return ".".join(self.parts)
 
     def possible_modules(self) -> list[str]:
-        """Every leading part of the path that may turn out to be a module, outermost first."""
+        """Returns every prefix of the path that may be a module, outermost first."""
         return [".".join(self.parts[:n]) for n in range(1, (self.module_length or len(self.parts)) + 1)]
 
 
@@ -75,7 +77,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class Traits:
-    """How a pack's rules fail, stack and compile. Each field is a key of ``[pack]``; see docs/writing-a-rule.md."""
+    """Says how a pack's rules fail, nest and compile. Each field is a key of the rule file's ``[pack]`` table."""
 
     speed_only: bool = False  # a script gives the same numbers without the rule, so its failure is only a warning
     order: int = 100  # a higher one wraps around a lower one
@@ -86,26 +88,28 @@ class Traits:
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """Describes one patch: its target, its action and code, and its conditions. See docs/writing-a-rule.md."""
+
     name: str  # pack.id, with one more part for each entry of "targets"
     pack: str
     target: Target
     action: Action
     code: Reference | object  # the object itself when it was registered from Python
     source: str
-    folder: str | None = None  # where its code may lie
+    folder: str | None = None  # the rule file's folder, from which its code may be imported
     built_in: bool = False
     traits: Traits = Traits()
     requires: Mapping[str, str] = field(default_factory=dict)
-    device: tuple[str, ...] | None = None
+    device: tuple[Device, ...] | None = None
     when: Mapping[str, Value] = field(default_factory=dict)
     optional: bool = False
     override: bool = False
     aliases: bool | str = True
     check: bool = False
-    # Upstream's code whose way of working the rule counts on, each with the fingerprints that it was tested on.
+    # Library code whose behaviour the rule depends on, each with the hashes of the sources that it was tested on.
     relies_on: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     why: str = ""
-    warning_if_added: str = ""  # a warning for an ``add`` that should have found its target there
+    warning_if_added: str = ""  # for an ``add`` whose target is expected to exist already
     later_wins: bool = False  # of two such rules that replace one object, the later one is used
 
     @property
@@ -119,7 +123,7 @@ class Rule:
 
     @property
     def selectors(self) -> list[str]:
-        """The names that choose this rule, widest first: its pack, its id, its full name."""
+        """Returns the names that select this rule in ``--enable`` or ``--disable``: pack, pack.id and full name."""
         parts = self.name.split(".")
         return [".".join(parts[: n + 1]) for n in range(len(parts))]
 

@@ -1,4 +1,4 @@
-"""The rule table: the built-in packs, then the user's, with the settings and choices that select rules."""
+"""Builds the rule table from the built-in packs and the user's, and decides which rules the options turn on."""
 
 from __future__ import annotations
 
@@ -9,16 +9,19 @@ from typing import Any
 
 from autopatch.base import layout
 from autopatch.base.errors import UsageError, nearest
+from autopatch.base.types import Requested
 from autopatch.table.options import FILE_OPTIONS, Options, parse_bool, split_names
 from autopatch.table.rule_files import located, read_pack
 from autopatch.table.rules import TABLE_PACK, Pack, Rule, Setting, Value, conflict
 
-_TOWER = "cp."  # and the name of a tower, which only the model knows
-# --enable and --disable have always taken these words, whether or not a pack has the name.
+_TOWER_PREFIX = "cp."  # cp.NAME sets the context-parallel size of one tower of a model, such as its vision encoder
+# For compatibility, --enable and --disable accept these names even if no pack has them.
 _ACCEPTED_NAMES = ("device", "megatron", "kernels", "context-parallel", "compat")
 
 
 class Table:
+    """Holds all rules, settings and options. ``chosen`` is the options without those that rule files set."""
+
     def __init__(self, chosen: Options, registered: Sequence[Rule] = ()) -> None:
         self.chosen = chosen
         self.packs = _built_in_packs() + [read_pack(path) for path in chosen.rules or ()]
@@ -62,7 +65,7 @@ class Table:
         self._certain_replacements = {k: r for k, r in self._certain_replacements.items() if r is not rule}
 
     def why_off(self, rule: Rule) -> str:
-        """Why the user's choices turn a rule off; empty if they do not."""
+        """Says why the options or settings turn a rule off, or returns "" if they do not."""
         closeness, pattern = _closest(rule, self.options.disable)
         if pattern and closeness >= _closest(rule, self.options.enable)[0]:
             return f'disabled by "{pattern}"'
@@ -73,14 +76,16 @@ class Table:
                 return f"needs the setting {name} = {show(wanted)}, and it is {show(value)}"
         return ""
 
-    def steps_aside(self, rule: Rule) -> bool:
-        """Whether it is left off where the code that it relies on is not the code that it was tested on."""
+    def skips_if_untested(self, rule: Rule) -> bool:
+        """Says whether a rule is skipped when its ``relies_on`` code has changed: if speed-only, and not enabled."""
         return rule.traits.speed_only and not _closest(rule, self.options.enable)[1]
 
     def needs_device(self, rule: Rule) -> bool:
+        """Says whether a rule depends on the device: it lists devices, and ``--enable`` does not force it on."""
         return rule.device is not None and not _closest(rule, self.options.enable)[1]
 
-    def why_not_on(self, device: str, rule: Rule) -> str:
+    def why_not_on(self, device: Requested, rule: Rule) -> str:
+        """Says why a rule is off on this device, or returns "" if it is not."""
         if not self.needs_device(rule) or device in (rule.device or ()):
             return ""
         return f"for {' and '.join(rule.device)}, and the device is {device}" if rule.device else "off until enabled"
@@ -99,7 +104,7 @@ class Table:
             if size < 1 or self.cp % size:
                 advice = f"Give --cp {size}, or a multiple of it" if size > 1 else "1 leaves the tower whole"
                 raise UsageError(f"{name}={size}: the size of a tower must divide --cp, which is {self.cp}. {advice}.")
-        return {name.removeprefix(_TOWER): size for name, size in sizes.items()}
+        return {name.removeprefix(_TOWER_PREFIX): size for name, size in sizes.items()}
 
     def _check_selectors(self, options: Options) -> None:
         for pattern in (*(options.enable or ()), *(options.disable or ())):
@@ -120,10 +125,10 @@ class Table:
                 raise ValueError(f'"{name}" holds a NUL character, which no path or name can.')
             else:
                 options[name] = split_names(map(str, value)) if isinstance(value, list) else value
-        return Options(settings=settings, **options).anchored(os.path.dirname(pack.source))
+        return Options(settings=settings, **options).with_absolute_paths(os.path.dirname(pack.source))
 
     def _setting_value(self, name: str, value: object, *, from_text: bool, also: Iterable[str] = ()) -> Value:
-        is_tower = name.startswith(_TOWER) and name.removeprefix(_TOWER).isidentifier()
+        is_tower = name.startswith(_TOWER_PREFIX) and name.removeprefix(_TOWER_PREFIX).isidentifier()
         if name not in self.declared and not is_tower:
             raise UsageError(f'unknown setting "{name}".{nearest(name, [*self.declared, *also])}')
         kind = type(self.declared[name].default) if name in self.declared else int
@@ -138,12 +143,12 @@ class Table:
 
 
 def show(value: Value) -> str:
-    """A value as it is written in TOML."""
+    """Formats a value as it is written in TOML."""
     return f'"{value}"' if isinstance(value, str) else str(value).lower()
 
 
 def _closest(rule: Rule, patterns: Iterable[str] | None) -> tuple[int, str]:
-    """The pattern that names a rule most exactly: a glob, then its pack, then its own name."""
+    """Returns (specificity, pattern) for the pattern that selects a rule most specifically, or else (-1, "")."""
     best = (-1, "")
     for pattern in patterns or ():
         for depth, name in enumerate(rule.selectors):
@@ -164,7 +169,7 @@ def _built_in_packs() -> list[Pack]:
 def _declared_settings(packs: Iterable[Pack]) -> dict[str, Setting]:
     declared: dict[str, Setting] = {}
     for setting in (setting for pack in packs for setting in pack.settings):
-        if setting.name in FILE_OPTIONS and setting.name != "check":  # rule files had that name before the option did
+        if setting.name in FILE_OPTIONS and setting.name != "check":  # allowed, for older rule files
             raise UsageError(f'{setting.source}: setting "{setting.name}" has the name of an option. Rename it.')
         if declared.setdefault(setting.name, setting) is not setting:
             other = declared[setting.name].source

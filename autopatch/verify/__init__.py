@@ -1,1 +1,1 @@
-"""``autopatch verify``: a few steps of a script with the rules that it needs, and with all of them."""
+"""Implements ``autopatch verify``, which compares a few training steps with only the needed rules and with all."""

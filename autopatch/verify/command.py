@@ -1,4 +1,8 @@
-"""Runs both sides, and then as many more runs as it takes to say why they differ."""
+"""Runs a script with only the rules that it needs (the baseline) and with all rules, and compares the two.
+
+If they differ, further runs rule out non-determinism and rounding, and then bisect the *suspects*: the speed-only
+rules, context parallelism and the user's own rules.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +21,14 @@ from autopatch.table.table import Table
 from autopatch.verify import results, search
 from autopatch.verify.results import PRECISIONS, Result
 from autopatch.verify.table import side_by_side
-from autopatch.verify.trials import SPLITTING, Trials, suspects_in
+from autopatch.verify.trials import CONTEXT_PARALLEL, Trials, suspects_in
 
 AGREE, DIFFER, NO_VERDICT = 0, 1, 2
-_MARGIN = 3  # over the differences that the script makes by itself
+_MARGIN = 3  # a widened tolerance is this many times the difference that rounding noise alone causes
 
 
 def run(table: Table, python: list[str], words: list[str], steps: int, ranks: int, keep: tuple[str, ...]) -> int:
+    """Verifies the script and its arguments in ``words``, and returns ``AGREE``, ``DIFFER`` or ``NO_VERDICT``."""
     if switched_off():
         raise UsageError("AUTOPATCH=0 turns autopatch off, so there is nothing to verify.")
     if "TORCHELASTIC_RUN_ID" in os.environ or (process.world_size() or 1) > 1:
@@ -42,10 +47,10 @@ def run(table: Table, python: list[str], words: list[str], steps: int, ranks: in
         signal.signal(number, lambda number, _frame: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(prefix="autopatch-", ignore_cleanup_errors=True) as folder:
         trials = Trials(table, suspects, [*python, *words], ranks, folder)
-        return _Inquiry(trials, suspects, steps, table).run()
+        return _Verification(trials, suspects, steps, table).run()
 
 
-class _Inquiry:
+class _Verification:
     def __init__(self, trials: Trials, suspects: dict[str, list[str]], steps: int, table: Table) -> None:
         self._trials, self._suspects, self._steps, self._table = trials, suspects, steps, table
         self._own = [name for name, rules in suspects.items() if rules and not table.rules[rules[0]].built_in]
@@ -80,7 +85,7 @@ class _Inquiry:
                 return AGREE
         print(f"DIFFERENT: the run with all rules {self._difference(full)}.", flush=True)
         if full.failure:
-            print(full.last_words, flush=True)
+            print(full.log_tail, flush=True)
         print(self._blame(full))
         return DIFFER
 
@@ -88,34 +93,37 @@ class _Inquiry:
         base = self._base
         if base.failure:
             hint = f"\nIf it needs a rule of yours, name that: --keep {self._own[0]}" if self._own else ""
-            return f"No verdict: with only the rules that it needs, the script {base.failure}.\n{base.last_words}{hint}"
+            return f"No verdict: with only the rules that it needs, the script {base.failure}.\n{base.log_tail}{hint}"
         cause = f"It was stopped, as {base.cut_short}." if base.cut_short else "It called no model, either."
         return f"No verdict: the script took no optimizer step. {cause}"
 
-    def _left_out(self, full: Result) -> list[str]:
-        base, things = self._base, []
+    def _not_compared(self, full: Result) -> list[str]:
+        base, omissions = self._base, []
         if base.has_dropout:
-            things.append("dropout, which was off in both runs: a kernel or a shard draws other masks")
+            omissions.append("dropout, which was off in both runs: a kernel or a shard draws other masks")
         if not base.steps:
-            things.append(f"gradients: the script takes no optimizer step, so {len(base.series)} calls were compared")
+            omissions.append(
+                f"gradients: the script takes no optimizer step, so {len(base.series)} calls were compared"
+            )
         if base.cut_short:
-            things.append(f"all after {self._unit} {len(base.series)}: the script was stopped, as {base.cut_short}")
+            omissions.append(f"all after {self._unit} {len(base.series)}: the script was stopped, as {base.cut_short}")
         elif len(base.steps) >= self._steps:
-            things.append(f"all after step {len(base.series)}, such as evaluation and saving (see --steps)")
+            omissions.append(f"all after step {len(base.series)}, such as evaluation and saving (see --steps)")
         if base.steps and all(step.loss is None for step in base.series):
-            things.append("the loss, which was not seen")
+            omissions.append("the loss, which was not seen")
         if unmatched := max((gap.unmatched for gap in results.gaps(base, full)), default=0):
-            things.append(f"{unmatched} tensors that are in one run only, or have other sizes")
+            omissions.append(f"{unmatched} tensors that are in one run only, or have other sizes")
         if idle := [name for name in self._own if name not in self._active(full)]:
-            things.append(f"rules of yours that never ran: {', '.join(idle)}")
-        return [*things, "the rules that the script needs, which both runs had"]
+            omissions.append(f"rules of yours that never ran: {', '.join(idle)}")
+        return [*omissions, "the rules that the script needs, which both runs had"]
 
     def _active(self, full: Result) -> list[str]:
+        """Returns the suspects that ran in ``full``, or all of them if that is not known."""
         ran = None if full.failure else full.rules_that_ran
         return [name for name, rules in self._suspects.items() if ran is None or not rules or ran.intersection(rules)]
 
     def _agreement(self, full: Result) -> str:
-        names = [f"--cp {self._table.cp}" if name == SPLITTING else name for name in self._active(full)]
+        names = [f"--cp {self._table.cp}" if name == CONTEXT_PARALLEL else name for name in self._active(full)]
         usual = PRECISIONS[self._base.precision]
         loss, tensors = map(max, zip(*self._tolerances, strict=True))
         limits = f"{loss:.1e} in the loss and {tensors:.1e} in each gradient" if self._base.steps else f"{tensors:.1e}"
@@ -124,14 +132,14 @@ class _Inquiry:
             origin = f"wider than {origin}: {_MARGIN} times what rounding the weights does to this script"
         tested = f"The second run added {', '.join(names)}." if names else "The second run added no rule that ran."
         verdict = f"The numbers agree, within {limits} ({origin}). That leaves out:"
-        return "\n".join([tested, verdict, *(f"  - {thing}" for thing in self._left_out(full))])
+        return "\n".join([tested, verdict, *(f"  - {thing}" for thing in self._not_compared(full))])
 
     def _first_bad_step(self, result: Result) -> int | None:
         pairs = enumerate(zip(results.gaps(self._base, result), self._tolerances, strict=False), 1)
         return next((number for number, (gap, limits) in pairs if gap.exceeds(*limits)), None)
 
     def _difference(self, result: Result) -> str:
-        """Empty if there is none."""
+        """Describes how a run differs from the baseline, or returns "" if it is within the tolerances."""
         if result.failure:
             return result.failure
         if number := self._first_bad_step(result):
@@ -144,15 +152,18 @@ class _Inquiry:
         return f"ends after {len(result.series)} {self._unit}s of {wanted}" if len(result.series) < wanted else ""
 
     def _is_within_rounding(self, full: Result) -> bool:
-        """A router or a top-k turns rounding into a large difference. The tolerances are raised to allow for that."""
+        """Widens the tolerances by the effect of rounding noise on the weights, and says whether ``full`` is within.
+
+        An MoE router or a top-k can turn a rounding error into a large difference.
+        """
         size = PRECISIONS[self._base.precision].rounding
-        nudged = self._trials.run("the first again, with the weights rounded another way", (), self._steps, size)
-        gaps = results.gaps(self._base, nudged)
-        if nudged.failure or len(gaps) != len(self._tolerances):
+        noisy = self._trials.run("the first again, with the weights rounded another way", (), self._steps, size)
+        gaps = results.gaps(self._base, noisy)
+        if noisy.failure or len(gaps) != len(self._tolerances):
             return False
         losses, tensors = accumulate((gap.loss for gap in gaps), max), accumulate((gap.tensors for gap in gaps), max)
         self._tolerances = [
-            (_raised(limits[0], loss), _raised(limits[1], tensor))
+            (_widened(limits[0], loss), _widened(limits[1], tensor))
             for limits, loss, tensor in zip(self._tolerances, losses, tensors, strict=True)
         ]
         return not self._difference(full)
@@ -169,14 +180,14 @@ class _Inquiry:
             return not self._difference(self._trials.run(title, [*on, *idle], self._steps))
 
         found = search.culprits(active, agrees)
-        rules = [name for name in found if name != SPLITTING]
-        names = ["context parallelism" if name == SPLITTING else f'rule "{name}"' for name in found]
+        rules = [name for name in found if name != CONTEXT_PARALLEL]
+        names = ["context parallelism" if name == CONTEXT_PARALLEL else f'rule "{name}"' for name in found]
         # An option takes the place of its variable, so what was disabled is named again.
         disabled = ",".join([*(self._table.options.disable or ()), *rules])
-        cure = [f"--disable '{disabled}'" if "*" in disabled else f"--disable {disabled}"] * bool(rules)
-        cure += [f"--cp 1, on {self._table.cp} times fewer ranks"] * (SPLITTING in found)
-        return f"At fault: {' and '.join(names)}. The numbers agree with:\n  {' '.join(cure)}"
+        advice = [f"--disable '{disabled}'" if "*" in disabled else f"--disable {disabled}"] * bool(rules)
+        advice += [f"--cp 1, on {self._table.cp} times fewer ranks"] * (CONTEXT_PARALLEL in found)
+        return f"At fault: {' and '.join(names)}. The numbers agree with:\n  {' '.join(advice)}"
 
 
-def _raised(tolerance: float, own_difference: float) -> float:
-    return max(tolerance, _MARGIN * own_difference) if math.isfinite(own_difference) else tolerance
+def _widened(tolerance: float, noise_difference: float) -> float:
+    return max(tolerance, _MARGIN * noise_difference) if math.isfinite(noise_difference) else tolerance

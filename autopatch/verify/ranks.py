@@ -1,4 +1,4 @@
-"""Starts a script's ranks on this machine as torchrun would, follows their records, and ends them."""
+"""Starts a script's ranks on this machine as torchrun would, reads the records that they write, and kills them."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from autopatch.verify.recorder import link
-from autopatch.verify.results import Result
+from autopatch.verify.results import Record, Result
 
-_PATIENCE = 10  # seconds that the other ranks get, once one was about to save
-_SILENCE = 30  # before a sign of life
+_STOP_TIMEOUT = 10  # seconds that the other ranks get, once one has been stopped early
+_PROGRESS_INTERVAL = 30  # seconds without a record before "still running" is printed
 
 
 class Ranks:
-    def __init__(self, job: link.Job, tell: Callable[[str], None]) -> None:
-        self._job, self._tell = job, tell
+    def __init__(self, job: link.Job, log_progress: Callable[[str], None]) -> None:
+        self._job, self._log = job, log_progress
         self._folder = Path(job.folder)
         self._processes: list[subprocess.Popen[bytes]] = []
         self._read: dict[Path, int] = {}
@@ -41,17 +41,17 @@ class Ranks:
                 with open(self._folder / f"{rank}.log", "wb") as log:
                     streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
                     self._processes.append(subprocess.Popen(command, env=own, start_new_session=True, **streams))
-                cleanup.callback(_end, self._processes[-1])
+                cleanup.callback(_kill, self._processes[-1])
             self._follow(timeout)
         return self._result
 
     def _follow(self, timeout: float | None) -> None:
-        start = news = time.monotonic()
+        start = last_activity = time.monotonic()
         deadline: float | None = None
         while True:
             statuses = [process.poll() for process in self._processes]  # first, so that no record comes later
             for record in self._new_records():
-                news = time.monotonic()
+                last_activity = time.monotonic()
                 self._take(record)
             now = time.monotonic()
             if failed := [rank for rank, status in enumerate(statuses) if status]:
@@ -61,17 +61,17 @@ class Ranks:
             if None not in statuses or ranks <= {*ended, *self._stopped}:
                 return None
             # A rank that is about to save may be the only one, with the others waiting for it.
-            deadline = deadline or (now + _PATIENCE if any(self._stopped.values()) else None)
+            deadline = deadline or (now + _STOP_TIMEOUT if any(self._stopped.values()) else None)
             if deadline and now > deadline:
                 return None
             if timeout and now > start + timeout:
                 return self._fail(min(set(range(len(statuses))) - {*self._stopped}, default=0), "hangs")
-            if now > news + _SILENCE:
-                news = now
-                self._tell(f"still running, after {now - start:.0f} s")
+            if now > last_activity + _PROGRESS_INTERVAL:
+                last_activity = now
+                self._log(f"still running, after {now - start:.0f} s")
             time.sleep(0.05)
 
-    def _new_records(self) -> Iterator[dict[str, Any]]:
+    def _new_records(self) -> Iterator[Record]:
         for path in sorted(self._folder.glob("*.records")):
             with open(path, "rb") as file:
                 file.seek(self._read.get(path, 0))
@@ -80,25 +80,25 @@ class Ranks:
                         self._read[path] = self._read.get(path, 0) + len(line)
                         yield json.loads(line)
 
-    def _take(self, record: dict[str, Any]) -> None:
+    def _take(self, record: Record) -> None:
         if record["kind"] == "stop":
             self._stopped[record["rank"]] = record["reason"]
         if record["kind"] == "step" and record["number"] not in self._result.steps:
-            self._tell(f"step {record['number']} of {self._job.steps}")
+            self._log(f"step {record['number']} of {self._job.steps}")
         self._result.add(record)
 
     def _fail(self, rank: int, how: str) -> None:
         lines = (self._folder / f"{rank}.log").read_bytes()[-8000:].decode(errors="replace").strip().splitlines()
         self._result.failure = how + f" on rank {rank}" * (len(self._processes) > 1)
-        self._result.last_words = "\n".join(f"  | {line}" for line in lines[-15:])
+        self._result.log_tail = "\n".join(f"  | {line}" for line in lines[-15:])
 
 
 def _ending(status: int) -> str:
     return f"is killed by {signal.Signals(-status).name}" if status < 0 else f"ends with status {status}"
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    """With its workers. SIGTERM would let a handler save."""
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """Kills a rank and its workers with SIGKILL, since a SIGTERM handler might save a checkpoint."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()

@@ -1,4 +1,4 @@
-"""What one run recorded, and how far two runs are apart."""
+"""Collects what the ranks of one run recorded, and measures the relative error between two runs."""
 
 from __future__ import annotations
 
@@ -7,14 +7,32 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
-Sketch = list[float]
+Sketch = list[float]  # a short random projection of a tensor, which preserves distances approximately
+
+
+class Record(TypedDict, total=False):
+    """Is one JSON line that a rank writes. Each has ``kind`` and ``rank``; the other keys depend on the kind."""
+
+    kind: Literal["step", "call", "rules", "precision", "dropout", "stop"]
+    rank: int
+    number: int  # of the step or call
+    losses: list[float]
+    norms: list[float]
+    tensors: list[list[Any]]  # each is [rank coordinates, name, size, sketch], and for a gradient also is_shard
+    seconds: float | None
+    memory: int
+    ran: list[str]  # names of rules
+    name: str  # of a dtype
+    reason: str  # for a stop
 
 
 class Precision(NamedTuple):
+    """Holds a dtype's relative rounding error, and the relative tolerances for the loss and for tensors."""
+
     rounding: float
-    loss: float  # the tolerances
+    loss: float
     tensors: float
 
 
@@ -27,26 +45,27 @@ PRECISIONS = {
 
 @dataclass
 class Step:
-    """An optimizer step; or, for a script that takes none, a call of its model."""
+    """Holds all ranks' records of one optimizer step, or of one forward call if the script does not train."""
 
     losses: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))  # by rank
     norms: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     seconds: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     ranks: set[int] = field(default_factory=set)
-    replicas: dict[tuple[str, str, int], list[Sketch]] = field(default_factory=dict)  # by name, seat and size
+    # The distinct values that replicas have for a tensor, by its name, rank coordinates and size.
+    replicas: dict[tuple[str, str, int], list[Sketch]] = field(default_factory=dict)
 
-    def add(self, record: dict[str, Any]) -> None:
+    def add(self, record: Record) -> None:
         rank = record["rank"]
         self.ranks.add(rank)
         for loss in record.get("losses", ()):
             self.losses[rank] += loss
         for norm in record.get("norms", ()):
             self.norms[rank] += norm
-        if record.get("seconds"):
-            self.seconds[rank] += record["seconds"]
-        for seat, name, size, values, *is_part in record["tensors"]:
-            known = self.replicas.setdefault((name, seat, size), [])
-            if any(is_part) and known:
+        if seconds := record.get("seconds"):
+            self.seconds[rank] += seconds
+        for coordinates, name, size, values, *is_shard in record["tensors"]:
+            known = self.replicas.setdefault((name, coordinates, size), [])
+            if any(is_shard) and known:
                 known[0] = [a + b for a, b in zip_longest(known[0], values, fillvalue=0.0)]
             elif values not in known:
                 known.append(values)
@@ -70,9 +89,9 @@ class Result:
     memory: int = 0
     cut_short: str = ""  # why we stopped it before its last step
     failure: str = ""  # how it ended, if by an error
-    last_words: str = ""
+    log_tail: str = ""  # of the rank that failed
 
-    def add(self, record: dict[str, Any]) -> None:
+    def add(self, record: Record) -> None:
         kind = record["kind"]
         if kind in ("step", "call"):
             (self.steps if kind == "step" else self.calls).setdefault(record["number"], Step()).add(record)
@@ -88,7 +107,7 @@ class Result:
 
     @property
     def series(self) -> list[Step]:
-        """Without a last step that only some ranks reached."""
+        """Returns the steps in order, without any that only some ranks reached; or the calls, if there is no step."""
         steps = [step for _, step in sorted((self.steps or self.calls).items())]
         return [step for step in steps if step.ranks == steps[0].ranks] if self.steps else steps
 
@@ -99,7 +118,7 @@ class Result:
 
 
 class Gap(NamedTuple):
-    """Relative errors in one step."""
+    """Holds the relative errors of one step: in the loss, and in the worst tensor, which ``where`` names."""
 
     loss: float
     tensors: float
@@ -115,30 +134,30 @@ def gaps(expected: Result, found: Result) -> list[Gap]:
 
 
 def _gap(expected: Step, found: Step) -> Gap:
-    """A tensor counts as at least 1% of the largest: one that should be zero is all rounding."""
+    """Compares two steps. A norm counts as at least 1% of the largest, as a tensor near zero is all rounding error."""
     shared = expected.replicas.keys() & found.replicas.keys()
-    floor = 0.01 * max((_length(expected.replicas[key][0]) for key in shared), default=0.0)
+    floor = 0.01 * max((_norm(expected.replicas[key][0]) for key in shared), default=0.0)
     errors = [
-        (min(_distance(one, other, floor) for one in expected.replicas[key]), key[0])
+        (min(_relative_error(one, other, floor) for one in expected.replicas[key]), key[0])
         for key in shared
         for other in found.replicas[key]
     ]
     if expected.replicas and not shared:
         errors.append((math.inf, "the runs have no tensor in common"))
     if expected.norm is not None and found.norm is not None:
-        errors.append((_distance([expected.norm], [found.norm], 0.0), "the norm before clipping"))
+        errors.append((_relative_error([expected.norm], [found.norm], 0.0), "the norm before clipping"))
     losses = ([] if step.loss is None else [step.loss] for step in (expected, found))
     tensors, where = max(errors, default=(0.0, ""))
     unmatched = len(expected.replicas.keys() ^ found.replicas.keys())
-    return Gap(_distance(next(losses), next(losses), 1e-6), tensors, where, unmatched)
+    return Gap(_relative_error(next(losses), next(losses), 1e-6), tensors, where, unmatched)
 
 
-def _length(values: Sketch) -> float:
+def _norm(values: Sketch) -> float:
     return math.hypot(*filter(math.isfinite, values))
 
 
-def _distance(expected: Sketch, found: Sketch, floor: float) -> float:
+def _relative_error(expected: Sketch, found: Sketch, floor: float) -> float:
     pairs = zip_longest(expected, found, fillvalue=0.0)
     apart = math.hypot(*(a - b for a, b in pairs if math.isfinite(a) or math.isfinite(b)))
-    size = max(_length(expected), floor)
+    size = max(_norm(expected), floor)
     return 0.0 if not apart else apart / size if size and math.isfinite(apart) else math.inf

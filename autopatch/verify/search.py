@@ -1,4 +1,4 @@
-"""Finds the rules at fault by halving."""
+"""Finds the rules that change a script's results, by bisection."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ from collections.abc import Callable
 
 
 def culprits(suspects: list[str], agrees: Callable[[tuple[str, ...]], bool]) -> list[str]:
-    """Those without which the rest agree. It is known that none agree, and that all do not.
+    """Returns the suspects that must be turned off for the run to match the baseline.
 
-    Of rules that are wrong only together, the later is named.
+    ``agrees(on)`` runs the script with only the suspects in ``on``, and says whether it matches. The caller has already
+    seen that it matches with no suspect on, and differs with all of them on. Of rules that are wrong only in
+    combination, the later is returned.
     """
     found, rest = [], list(suspects)
-    good = 0  # so many of the first are known to agree
+    good = 0  # the run is known to match with rest[:good] on
     while True:
         bad = len(rest)
         while bad - good > 1:

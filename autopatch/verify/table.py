@@ -1,4 +1,4 @@
-"""Two runs side by side."""
+"""Formats the losses, errors, step times and peak memory of two runs as a table."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from autopatch.verify.results import Gap, Result
 
-_MOST_CALLS = 5
+_MAX_CALLS = 5
 
 
 def side_by_side(expected: Result, found: Result, gaps: list[Gap]) -> str:
@@ -18,7 +18,7 @@ def side_by_side(expected: Result, found: Result, gaps: list[Gap]) -> str:
         rows.append(_pair("step time", expected.seconds, found.seconds, _duration))
     else:
         rows = [["", "needed rules", "all rules", "error", ""]]
-        worst = sorted(sorted(enumerate(gaps, 1), key=lambda item: -item[1].tensors)[:_MOST_CALLS])
+        worst = sorted(sorted(enumerate(gaps, 1), key=lambda item: -item[1].tensors)[:_MAX_CALLS])
         rows += ([f"call {number}", "", "", f"{gap.tensors:.1e}", _place(gap)] for number, gap in worst)
     rows.append(_pair("peak memory", expected.memory, found.memory, lambda size: f"{size / 2**20:,.0f} MiB"))
     widths = [max(len(row[column]) for row in rows if column < len(row)) for column in range(len(rows[0]))]

@@ -1,1 +1,1 @@
-"""What runs inside the script's ranks, put there by ``rules.toml``."""
+"""Records losses and gradients inside the script's ranks. The ``rules.toml`` in this folder installs it."""

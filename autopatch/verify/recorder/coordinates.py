@@ -1,4 +1,4 @@
-"""Which rank of one run stands for which of another, and what a rank measures of itself."""
+"""Labels each rank with coordinates that match across runs of different world sizes, and measures its memory."""
 
 from __future__ import annotations
 
@@ -13,19 +13,20 @@ from autopatch.verify.recorder import link
 
 
 def megatron_state() -> Any:
+    """Returns Megatron's ``parallel_state`` module if model parallelism is initialized, or else None."""
     state: Any = sys.modules.get("megatron.core.parallel_state")
     return state if state and state.model_parallel_is_initialized() else None
 
 
 def of_rank() -> str:
-    """Ranks that share their sequences have the same."""
+    """Returns this rank's coordinates, which are the same for all ranks of a context-parallel group."""
     if state := megatron_state():
         return f"{of_weights()} dp {state.get_data_parallel_rank()}"
     return str(link.rank() // context.cp_size())
 
 
 def of_weights(are_experts: bool = False) -> str:
-    """Under Megatron, ranks that hold the same weights have the same."""
+    """Returns this rank's coordinates in Megatron's model, which are the same for ranks with the same weights."""
     state = megatron_state()
     stage = state.get_pipeline_model_parallel_rank()
     if are_experts:
@@ -38,13 +39,13 @@ def _accelerator() -> Any:
     return runtime if runtime and runtime.is_initialized() else None
 
 
-def wait_for_device() -> None:
+def synchronize() -> None:
     if runtime := _accelerator():
         runtime.synchronize()
 
 
 def peak_memory() -> int:
-    """Of tensors on an accelerator; on a CPU, of the whole process."""
+    """Returns the peak bytes of tensors on the accelerator, or on a CPU the process's peak resident size."""
     if runtime := _accelerator():
         return int(runtime.max_memory_allocated())
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -29,7 +29,7 @@ def protect(_builtins: ModuleType) -> None:
 
 
 def _users_file(file: Any) -> str | None:
-    """Its real path, if it has contents from before this command, and is no cache."""
+    """Returns a file's real path if it is non-empty, older than this verify command and in no cache; else None."""
     with suppress(OSError, TypeError, ValueError):
         path = os.path.realpath(os.fsdecode(file))
         facts = os.stat(path)
@@ -42,7 +42,7 @@ def _users_file(file: Any) -> str | None:
 
 
 class _Open:
-    """Writes go to a copy, as a script must be able to start its log again. A class, so that it binds no ``self``."""
+    """Replaces ``open``, and redirects writes to a user's file to a copy. It is a class so as to bind no ``self``."""
 
     def __init__(self, original: Function) -> None:
         self.__wrapped__ = original
@@ -71,7 +71,7 @@ def _stop_before_destroying(event: str, args: tuple[Any, ...]) -> None:
 
 
 def stop_before_saving(original: Function) -> Function:
-    """Until training has begun, a new file is data rather than a checkpoint."""
+    """Wraps a save function to stop the run, except for a new file before the first step, which is likely data."""
 
     @wraps(original)
     def save(*args: Any, **kwargs: Any) -> Any:
@@ -85,6 +85,8 @@ def stop_before_saving(original: Function) -> Function:
 
 
 def stop_instead(original: Function) -> Function:
+    """Wraps a checkpoint function to stop the run instead of saving."""
+
     @wraps(original)
     def save(*_args: Any, **_kwargs: Any) -> Any:
         link.stop(f"it was about to save, in {original.__qualname__}")

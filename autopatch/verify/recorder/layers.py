@@ -1,4 +1,4 @@
-"""Watches the script's models until its first step: turns dropout off, and notes precision and results."""
+"""Hooks the script's modules until its first optimizer step: turns dropout off, and records dtypes and outputs."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from autopatch.checks import compare, dropout
 from autopatch.kernels.deferred import Deferred
 from autopatch.verify.recorder import coordinates, link, sketch
 
-_MOST_CALLS = 32
+_MAX_CALLS = 32
 _NOISE_PERIOD = 65521
 
 
-class Watch:
+class ForwardHooks:
     def __init__(self) -> None:
         self._depth = 0
         self._calls = 0
         self._seen: WeakSet[nn.Module] = WeakSet()
-        self._nudged: set[int] = set()
+        self._with_noise: set[int] = set()
         self._precisions: set[str] = set()
         self._hooks = [
             nn.modules.module.register_module_forward_pre_hook(self._enter),
@@ -34,7 +34,7 @@ class Watch:
             hook.remove()
 
     def _enter(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
-        if _is_elsewhere():
+        if _is_compiling_or_other_thread():
             return
         self._depth += 1
         if layer not in self._seen:
@@ -54,9 +54,9 @@ class Watch:
                     link.send("dropout")
                 for parameter in layer.parameters(recurse=False):
                     self._note_precision(parameter.dtype)
-                    if link.job().nudge and id(parameter) not in self._nudged and parameter.is_floating_point():
-                        self._nudged.add(id(parameter))
-                        _nudge(parameter, link.job().nudge)
+                    if link.job().noise and id(parameter) not in self._with_noise and parameter.is_floating_point():
+                        self._with_noise.add(id(parameter))
+                        _add_noise(parameter, link.job().noise)
 
     def _note_precision(self, dtype: torch.dtype) -> None:
         if (name := str(dtype).removeprefix("torch.")) not in self._precisions:
@@ -64,11 +64,11 @@ class Watch:
             link.send("precision", name=name)
 
     def _leave(self, layer: nn.Module, _args: Any, result: Any) -> None:
-        """The results are for a script that never trains."""
-        if _is_elsewhere():
+        """Records the outputs of an outermost no-grad call, which are compared if the script never trains."""
+        if _is_compiling_or_other_thread():
             return
         self._depth -= 1
-        if self._depth or torch.is_grad_enabled() or self._calls >= _MOST_CALLS:
+        if self._depth or torch.is_grad_enabled() or self._calls >= _MAX_CALLS:
             return
         found = [
             [coordinates.of_rank(), f"{name} of {type(layer).__name__}", value.numel(), sketch.of(value)]
@@ -80,12 +80,12 @@ class Watch:
             link.send("call", number=self._calls, tensors=found, memory=coordinates.peak_memory())
 
 
-def _is_elsewhere() -> bool:
+def _is_compiling_or_other_thread() -> bool:
     return bool(torch.compiler.is_compiling()) or threading.current_thread() is not threading.main_thread()
 
 
-def _nudge(parameter: nn.Parameter, size: float) -> None:
-    """The same on every replica."""
+def _add_noise(parameter: nn.Parameter, size: float) -> None:
+    """Multiplies a parameter in place by 1 + uniform noise of at most ``size``, the same on every replica."""
     values = getattr(parameter, "_local_tensor", parameter).data
     if not values.is_meta:
         generator = torch.Generator("cpu").manual_seed(values.numel())

@@ -1,4 +1,4 @@
-"""A rank's line to the verify command: a job in a variable, and a file of records."""
+"""Connects a rank to the verify command: the job comes in an environment variable, and records go out in a file."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ _kinds_sent: set[str] = set()
 class Job(NamedTuple):
     folder: str  # of this run
     steps: int
-    nudge: float  # the relative size of the noise that is put on the weights
-    began_at: float  # when the command did, by the files' clock
-    parent: int
+    noise: float  # the relative size of the noise that is put on the weights
+    began_at: float  # when the verify command started, by the file system's clock
+    parent: int  # the pid of the verify command
 
 
 @cache
@@ -41,7 +41,7 @@ def has_sent(kind: str) -> bool:
 
 
 def rank() -> int:
-    """A script may start ranks of its own."""
+    """Returns this process's rank. torch.distributed is asked first, since a script may spawn ranks of its own."""
     dist: Any = sys.modules.get("torch.distributed")
     return int(dist.get_rank()) if hasattr(dist, "get_rank") and dist.is_initialized() else process.rank() or 0
 
@@ -52,7 +52,7 @@ def send_rules() -> None:
 
 
 def stop(reason: str = "") -> NoReturn:
-    """Waits to be killed. To exit would run the script's handlers, which may save, and break its peers' collectives."""
+    """Reports the stop, and waits to be killed. Exiting could run handlers that save, and break others' collectives."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()

@@ -1,4 +1,4 @@
-"""Records the gradients of Megatron's optimizers where they are whole, or are known parts of the whole."""
+"""Records the gradients at each step of a Megatron optimizer: whole, or as the distributed optimizer's shards."""
 
 from __future__ import annotations
 
@@ -42,6 +42,6 @@ def _gradients(optimizer: Any, models: list[Any]) -> Iterator[steps.Gradient]:
                 values = torch.nn.functional.pad(
                     values.view(-1)[own.start : own.end], (own.start, values.numel() - own.end)
                 )
-            seat = coordinates.of_weights(are_experts=not getattr(parameter, "allreduce", True))
-            name = steps.plain(path) + f" of chunk {number}" * (len(models) > 1)
-            yield steps.Gradient(seat, name, parameter.numel(), values, is_part=bool(sharding))
+            rank_coordinates = coordinates.of_weights(are_experts=not getattr(parameter, "allreduce", True))
+            name = steps.without_wrappers(path) + f" of chunk {number}" * (len(models) > 1)
+            yield steps.Gradient(rank_coordinates, name, parameter.numel(), values, is_shard=bool(sharding))

@@ -1,7 +1,7 @@
-"""A tensor as 248 sums with random signs.
+"""Compresses a tensor into a sketch: a random projection onto 248 sums with random signs.
 
-That is linear, so the sketches of shards add up. It keeps lengths on average, so it tells how far two tensors are
-apart.
+The projection is linear, so the sketches of shards add up. It preserves norms on average, so the distance between two
+sketches estimates that between their tensors.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ def _signs(device: torch.device) -> Tensor:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """A collective, for a tensor that is sharded."""
+    """Returns the full value of a DTensor, which is a collective, and any other tensor unchanged."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-@torch.no_grad()  # type: ignore[untyped-decorator]
+@torch.no_grad()
 def of(tensor: Tensor | None) -> list[float]:
-    """Empty for zeros that were never built."""
+    """Returns a tensor's sketch, or its values if they are fewer. None, a missing gradient, gives an empty list."""
     if tensor is None:
         return []
     flat = whole(tensor).detach().to_dense()

@@ -22,11 +22,11 @@ _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped
 
 
 class Gradient(NamedTuple):
-    seat: str
+    rank_coordinates: str
     name: str
     size: int
     values: Tensor | None
-    is_part: bool = False  # the other ranks with this seat have the rest
+    is_shard: bool = False  # other ranks with the same coordinates have the rest
 
 
 class _Recorder:
@@ -34,7 +34,7 @@ class _Recorder:
         self.losses: list[Tensor] = []
         self.norms: list[Tensor] = []
         self.depth = 0  # of optimizers that are stepping: one may call others
-        self._watch = layers.Watch()
+        self._forward_hooks = layers.ForwardHooks()
         self._counts: Counter[int] = Counter()
         self._names: dict[int, str] = {}
         self._resumed_at: float | None = None
@@ -50,8 +50,8 @@ class _Recorder:
             self.record(optimizer, self._gradients(optimizer))
 
     def record(self, optimizer: object, gradients: Iterable[Gradient]) -> None:
-        self._watch.end()
-        coordinates.wait_for_device()
+        self._forward_hooks.end()
+        coordinates.synchronize()
         seconds = time.perf_counter() - self._resumed_at if self._resumed_at else None
         memory = coordinates.peak_memory()
         self._counts[id(optimizer)] += 1
@@ -59,7 +59,7 @@ class _Recorder:
         if number > last:  # another optimizer steps less often
             link.stop()
         losses, norms = ([float(sketch.whole(item)) for item in items] for items in (self.losses, self.norms))
-        tensors = [[*gradient[:3], sketch.of(gradient.values), gradient.is_part] for gradient in gradients]
+        tensors = [[*gradient[:3], sketch.of(gradient.values), gradient.is_shard] for gradient in gradients]
         link.send("step", number=number, losses=losses, norms=norms, tensors=tensors, seconds=seconds, memory=memory)
         self.losses, self.norms = [], []
         if min(self._counts.values()) == last:
@@ -75,13 +75,15 @@ class _Recorder:
             yield Gradient(coordinates.of_rank(), name, parameter.numel(), parameter.grad)
 
     def _name(self, parameters: list[Tensor]) -> None:
-        """By its path in the outermost model. Two models may have the same paths."""
+        """Names each parameter by its path in the outermost model, with "#2" and so on where models share a path."""
         paths: dict[int, str] = {}
         modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
         children = {id(child) for module in modules for child in module._modules.values()}
         for root in (module for module in modules if id(module) not in children):
             for path, parameter in root.named_parameters():
-                paths[id(parameter)] = max(plain(path), paths.get(id(parameter), ""), key=lambda p: (len(p), p))
+                paths[id(parameter)] = max(
+                    without_wrappers(path), paths.get(id(parameter), ""), key=lambda p: (len(p), p)
+                )
         taken = Counter(name.partition(" #")[0] for name in self._names.values())
         for parameter in parameters:
             name = paths.get(id(parameter), "a parameter of no module")
@@ -93,7 +95,7 @@ def _has_closure(args: Any, kwargs: dict[str, Any]) -> bool:
     return any(map(callable, [*args[1:], kwargs.get("closure")]))
 
 
-def plain(path: str) -> str:
+def without_wrappers(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
 
 
@@ -110,7 +112,7 @@ def watch(_torch: ModuleType) -> None:
 
 @contextmanager
 def recorded(optimizer: object, gradients: Iterable[Gradient]) -> Iterator[None]:
-    """For an optimizer that is none of torch's, around its step."""
+    """Records a step of an optimizer that is not torch's, and ignores the torch optimizers that step inside it."""
     _RECORDER.record(optimizer, gradients)
     _RECORDER.depth += 1
     try:
@@ -125,9 +127,9 @@ def noting_the_loss(original: Function) -> Function:
         roots = args[0] if args else kwargs.get("tensors", kwargs.get("output"))
         if torch._C._current_graph_task_id() == -1 and isinstance(roots, (Tensor, list, tuple)):
             roots = [roots] if isinstance(roots, Tensor) else roots
-            # Megatron leaves one arbitrary number in an output that it has sent on, and gives the gradient for it.
-            upstream = args[1] if len(args) > 1 else kwargs.get("grad_tensors", kwargs.get("grad_output"))
-            if upstream is None or (isinstance(upstream, Tensor) and upstream.numel() == 1):
+            # Megatron shrinks a pipeline stage's output to one element, which only its gradient tells from a loss.
+            grad_output = args[1] if len(args) > 1 else kwargs.get("grad_tensors", kwargs.get("grad_output"))
+            if grad_output is None or (isinstance(grad_output, Tensor) and grad_output.numel() == 1):
                 _RECORDER.losses += (
                     root.detach().clone() for root in roots if getattr(root, "shape", None) in ((), (1,))
                 )

@@ -1,6 +1,6 @@
-"""Finds what a rule's code will fail to get from a library, though not before it runs.
+"""Finds the imports and library attributes that a rule's code would fail on only when it is called.
 
-That is an import inside a function, or an attribute of a library's module. Only code that the rule can reach is read.
+It reads the source of the rule's function, and of each function and class in the same package that this can reach.
 """
 
 from __future__ import annotations
@@ -23,15 +23,16 @@ _Place = tuple[str, str]  # a module, and a name that it defines
 
 
 def missing_for(rule: Rule, code: Any) -> list[str]:
+    """Returns a message for each import or library attribute that a rule's ``code`` uses and that would fail."""
     if not (start := _place_of(code)):
         return []
     home, library = start[0].partition(".")[0], rule.target.parts[0]
     seen, waiting, problems = {start}, [start], []
     while waiting:
-        reading = _read(waiting.pop(), home, library)
-        problems += reading.problems
-        waiting += reading.reached - seen
-        seen |= reading.reached
+        scan = _scan(waiting.pop(), home, library)
+        problems += scan.problems
+        waiting += scan.reached - seen
+        seen |= scan.reached
     return sorted(set(problems))
 
 
@@ -51,11 +52,13 @@ def _definitions(module: str) -> dict[str, ast.AST]:
 
 
 @cache
-def _read(place: _Place, home: str, library: str) -> _Reading:
-    return _Reading(place, home, library)
+def _scan(place: _Place, home: str, library: str) -> _Scan:
+    return _Scan(place, home, library)
 
 
-class _Reading:
+class _Scan:
+    """Scans one top-level definition for ``problems``, and notes in ``reached`` the other definitions that it uses."""
+
     def __init__(self, place: _Place, home: str, library: str) -> None:
         self.problems: list[str] = []
         self.reached: set[_Place] = set()
@@ -132,7 +135,7 @@ class _Reading:
 
 
 def _unguarded(node: ast.AST, is_conditional: bool) -> Iterator[tuple[ast.AST, bool]]:
-    """In the order of the source, without what a ``try`` or a ``suppress`` covers, and without annotations."""
+    """Yields each node in source order, and whether it is under an ``if``. Skips annotations and guarded blocks."""
     yield node, is_conditional
     is_covered = bool(getattr(node, "handlers", None)) or (
         isinstance(node, ast.With) and any("suppress(" in ast.unparse(item) for item in node.items)
