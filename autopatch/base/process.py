@@ -46,15 +46,15 @@ def is_main() -> bool:
     return os.environ.get(MAIN_VARIABLE) == str(os.getpid())
 
 
-def is_helper() -> bool:
+def is_worker() -> bool:
     """Says whether this is a child of a rank's training process, such as a DataLoader worker."""
     pid, _, owner_key = os.environ.get(OWNER_VARIABLE, "").partition(" ")
     return bool(pid) and pid != str(os.getpid()) and owner_key == _rank_key()
 
 
-def claim() -> None:
+def mark_as_training_process() -> None:
     """Marks this process as its rank's training process, so that its children can tell that they are workers."""
-    if not is_launcher() and not is_helper():
+    if not is_launcher() and not is_worker():
         os.environ[OWNER_VARIABLE] = f"{os.getpid()} {_rank_key()}"
 
 

@@ -101,7 +101,7 @@ class Sandbox:
             runtime = getattr(torch, tensor.device.type)
             read, write = runtime.get_rng_state, runtime.set_rng_state
             self._save_rng_state(tensor.device, partial(read, tensor.device), partial(write, device=tensor.device))
-        source = tensor.twin() if isinstance(tensor, Deferred) else tensor.detach()
+        source = tensor.copy_for_check() if isinstance(tensor, Deferred) else tensor.detach()
         if self._cast and source.is_floating_point():
             source = source.to(self._cast)
         if isinstance(source, Deferred):

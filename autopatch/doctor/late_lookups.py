@@ -19,6 +19,12 @@ from autopatch.base.errors import nearest
 from autopatch.rebind.slots import namespace
 from autopatch.table.rules import Rule
 
+_NOT_FOLLOWED = (
+    "autopatch.engine",
+    "autopatch.rebind",
+    "autopatch.runtime.api",
+    "autopatch.table",
+)  # they use no library
 _Place = tuple[str, str]  # a module, and a name that it defines
 
 
@@ -88,7 +94,7 @@ class _Scan:
                     self._names[alias.asname or alias.name] = self._member(module, alias.name, node, may_import=True)
         elif isinstance(node, (ast.Name, ast.Attribute)) and isinstance(node.ctx, ast.Load):
             place = _place_of(self._value_of(node))
-            if place and place[0].partition(".")[0] == self._home and not place[0].startswith("autopatch.engine"):
+            if place and place[0].partition(".")[0] == self._home and not place[0].startswith(_NOT_FOLLOWED):
                 self.reached.add(place)
 
     def _value_of(self, node: ast.expr) -> Any:

@@ -92,7 +92,7 @@ class Deferred(Tensor):
                 return cast("Tensor", _call_materialized(*tree_map_only(Deferred, Deferred.peek, build.args)))
             return build()
 
-    def twin(self) -> Tensor:
+    def copy_for_check(self) -> Tensor:
         """Returns a detached tensor with the same values, for ``--check`` to use. This one stays pending."""
         return self.peek().detach()
 

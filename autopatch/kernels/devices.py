@@ -51,7 +51,7 @@ def _refuse_second_order(_gradient: Tensor) -> None:
         )
 
 
-def product_dtype(tensor: Tensor) -> torch.dtype:
+def matmul_dtype(tensor: Tensor) -> torch.dtype:
     """Returns the dtype that this tensor has as the input of a matmul, after autocast if that is on."""
     device_type = tensor.device.type
     is_cast = torch.is_autocast_enabled(device_type) and tensor.dtype != torch.float64
@@ -59,4 +59,4 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def autocast_inputs(*tensors: Tensor) -> list[Tensor]:
-    return [tensor.to(product_dtype(tensor)) for tensor in tensors]
+    return [tensor.to(matmul_dtype(tensor)) for tensor in tensors]

@@ -71,7 +71,7 @@ def by_formula(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False
     return x * cos + partners * sin
 
 
-def regrouped(x: Tensor) -> Tensor:
+def deinterleave(x: Tensor) -> Tensor:
     """De-interleaves the last dimension, (a0, b0, a1, b1) to (a0, a1, b0, b1), as MLA does before RoPE."""
     pairs: Tensor = x.unflatten(-1, (-1, 2))
     return pairs.transpose(-1, -2).flatten(-2)

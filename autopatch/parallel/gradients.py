@@ -36,7 +36,7 @@ def next_node() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
-def entering(tensor: Tensor) -> Tensor:
+def mark_averaged(tensor: Tensor) -> Tensor:
     """Marks and returns a tensor whose own backward already averages over the group, so that no region does."""
     if tensor.grad_fn is not None:
         tensor.grad_fn.metadata[_INSIDE] = True  # type: ignore[index]
@@ -65,7 +65,7 @@ class Region:
     def shared(self, tensor: Tensor) -> Tensor:
         """Returns a copy of a replicated tensor whose gradient is averaged once, however often shards read it."""
         mean = partial(_mean, group=self._group)
-        return entering(Collective.apply(lambda x: (x.clone(),), lambda x: (mean(x),), tensor)[0])
+        return mark_averaged(Collective.apply(lambda x: (x.clone(),), lambda x: (mean(x),), tensor)[0])
 
     @contextmanager
     def part(self, shards: Sequence[Tensor] = ()) -> Iterator[Callable[[Tensor], Tensor]]:
@@ -140,7 +140,7 @@ class Region:
         return _mean(gradient, self._group)
 
     @contextmanager
-    def with_stand_ins(self, places: Sequence[tuple[nn.Module, str]], shard: Tensor) -> Iterator[Tensor]:
+    def with_parameter_aliases(self, places: Sequence[tuple[nn.Module, str]], shard: Tensor) -> Iterator[Tensor]:
         """Swaps the parameters at ``places`` for aliases, and yields an alias of ``shard`` to use with them.
 
         It is for code that uses different parameters on each rank, as a loop over experts does, where all-reduces would

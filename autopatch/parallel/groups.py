@@ -14,7 +14,7 @@ from autopatch.parallel import rendezvous
 _groups: WeakKeyDictionary[Any, dict[int, dist.ProcessGroup]] = WeakKeyDictionary()
 
 
-def neighbours(size: int, timeout: timedelta | None = None) -> dist.ProcessGroup:
+def context_parallel_group(size: int, timeout: timedelta | None = None) -> dist.ProcessGroup:
     """Returns this rank's group of ``size`` consecutive ranks.
 
     The first call for a size creates all such groups, so every rank of the job must make it.

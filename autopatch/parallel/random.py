@@ -41,7 +41,7 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def of_own_shard(rank: int, device: torch.device) -> Iterator[None]:
+def per_rank(rank: int, device: torch.device) -> Iterator[None]:
     """Gives each rank its own dropout masks inside the block, and keeps the script's generator equal on all ranks.
 
     Shards of unequal length would draw unequal amounts, and the ranks' next shuffles would differ. The seed depends
@@ -58,7 +58,7 @@ def states(device: torch.device) -> list[int]:
 
 
 @contextmanager
-def alike(states_by_rank: list[list[int]], device: torch.device) -> Iterator[None]:
+def same_on_all_ranks(states_by_rank: list[list[int]], device: torch.device) -> Iterator[None]:
     """Makes all ranks of the group draw the same random numbers inside the block, given each rank's ``states``.
 
     If the script seeds each rank differently, replicated code would otherwise drop different entries or layers on each.

@@ -45,7 +45,7 @@ _states: WeakKeyDictionary[dist.ProcessGroup, _GroupState] = WeakKeyDictionary()
 
 
 def prepare(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    """Sets up a new group for ``meet``. ``timeout`` is that of the group's collectives."""
+    """Sets up a new group for ``wait_for_group``. ``timeout`` is that of the group's collectives."""
     store = dist.distributed_c10d._get_default_store()
     visit = store.add(f"autopatch/visits/{dist.get_rank()}", 1)  # a launcher's store outlives a restart of the ranks
     prefix = f"autopatch/{dist.get_global_rank(group, 0)}/{group.size()}/{visit}"
@@ -59,12 +59,12 @@ def count(group: dist.ProcessGroup) -> int:
     return _states[group].completed
 
 
-def part_ways(group: dist.ProcessGroup) -> None:
+def stop_waiting(group: dist.ProcessGroup) -> None:
     """Makes evaluations skip the rendezvous, until one for training or backward succeeds."""
     _states[group].is_apart = True
 
 
-def meet(group: dist.ProcessGroup, purpose: Purpose, payload: Any, eval_timeout: float) -> list[Any] | None:
+def wait_for_group(group: dist.ProcessGroup, purpose: Purpose, payload: Any, eval_timeout: float) -> list[Any] | None:
     """Waits for the group, and returns every rank's ``payload`` in rank order, or None if this rank must go on alone.
 
     ``payload`` must be JSON-serialisable. An evaluation waits for ``eval_timeout`` seconds, and any other purpose as

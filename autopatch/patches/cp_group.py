@@ -22,7 +22,7 @@ def world_size() -> int:
 def group(timeout: timedelta | None = None) -> dist.ProcessGroup:
     """Returns this rank's context-parallel group. The first call creates the groups, so every rank must make it."""
     world_size()
-    cp_group: dist.ProcessGroup = groups.neighbours(context.cp_size(), timeout)
+    cp_group: dist.ProcessGroup = groups.context_parallel_group(context.cp_size(), timeout)
     return cp_group
 
 

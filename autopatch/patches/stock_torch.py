@@ -31,10 +31,10 @@ class Replaced:
                 if not _is_stock(function, name):
                     return f"other code has replaced {label}"
             self._stock = functions
-        return why_in_a_mode()
+        return why_function_mode()
 
 
-def why_in_a_mode() -> str:
+def why_function_mode() -> str:
     """Says which active ``TorchFunctionMode`` may change values, or returns "" if none may."""
     global _reason_in_forward
     # Modes are off in backward, where activation checkpointing must still repeat the forward pass's choice.

@@ -43,7 +43,7 @@ class TrainingHost(Host):
         choice = self._run.device
         if not self._saw_a_module:
             self._saw_a_module = True
-            process.claim()
+            process.mark_as_training_process()
         if choice.npu_failure is not None:
             npu_plugin.hide()  # each time, as the import system forgets the name of a module that raised
         if any(map(self._run.session.watchlist.is_loading, self.packages)):
@@ -53,7 +53,7 @@ class TrainingHost(Host):
             raise UsageError("--cp needs PyTorch, and the device is mindspore.")
         if device := choice.if_certain():
             self._run.messages.announce(device)
-        if (warning := choice.fallback_warning()) and not process.is_helper():
+        if (warning := choice.fallback_warning()) and not process.is_worker():
             self.warn(warning)
 
     def before_lookup(self, rule: Rule) -> None:
@@ -113,7 +113,7 @@ class TrainingHost(Host):
 
     def finish(self) -> None:
         """Prints the end-of-run warnings, and writes the report."""
-        if self._finished_in == os.getpid() or process.is_launcher() or process.is_helper():
+        if self._finished_in == os.getpid() or process.is_launcher() or process.is_worker():
             return
         self._finished_in = os.getpid()
         run, session = self._run, self._run.session

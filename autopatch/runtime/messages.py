@@ -20,7 +20,7 @@ class Messages:
 
     def announce(self, device: Requested) -> None:
         """Prints the start-up line, once for the whole job, from rank 0."""
-        if os.environ.get(process.ANNOUNCED_VARIABLE) or process.is_launcher() or process.is_helper():
+        if os.environ.get(process.ANNOUNCED_VARIABLE) or process.is_launcher() or process.is_worker():
             return
         if process.rank() or self._table.options.log == "quiet":
             return

@@ -96,8 +96,8 @@ def linear(hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 
 def _snapshot(operand: Tensor) -> Tensor:
     if isinstance(operand, Deferred):  # no optimizer changes it, and a copy would double its memory
-        return operand.to(devices.product_dtype(operand))
-    return operand.to(devices.product_dtype(operand), memory_format=torch.contiguous_format, copy=True)
+        return operand.to(devices.matmul_dtype(operand))
+    return operand.to(devices.matmul_dtype(operand), memory_format=torch.contiguous_format, copy=True)
 
 
 def _pointwise(source: Deferred, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor | None:

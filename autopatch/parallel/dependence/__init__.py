@@ -11,11 +11,11 @@ these shadows:
     x - x.mean(0)     111 111 111  each depends on all
 
 The proof follows operators and does not compare values, so it also finds mixing that weights of zero would hide. An
-operator without a rule makes its results depend on all that its operands do. Where the proof fails, ``Doubt`` is raised
-with the reason.
+operator without a rule makes its results depend on all that its operands do. Where the proof fails, ``NotPerToken`` is
+raised with the reason.
 """
 
-from autopatch.parallel.dependence.shadows import Doubt
+from autopatch.parallel.dependence.shadows import NotPerToken
 from autopatch.parallel.dependence.tracker import Tracker
 
-__all__ = ["Doubt", "Tracker"]
+__all__ = ["NotPerToken", "Tracker"]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from autopatch.parallel.dependence.shadows import TOKENS, Doubt, Shadows, union
+from autopatch.parallel.dependence.shadows import TOKENS, NotPerToken, Shadows, union
 
 Place = tuple[CodeType, int]  # a line of code: the function and the line number
 # Packages whose frames are skipped in the search for an operator's caller.
@@ -54,7 +54,7 @@ def place() -> Place:
 class _SeqLen(int):
     """The sequence length, or a number derived from it. It differs on a shard, so it is safe only in shapes.
 
-    It raises ``Doubt`` if the traced code compares it with a constant above 1, takes a remainder, or divides it
+    It raises ``NotPerToken`` if the traced code compares it with a constant above 1, takes a remainder, or divides it
     unevenly.
     """
 
@@ -65,7 +65,7 @@ def _compared(name: str) -> Callable[[int, Any], Any]:
     def compare(self: int, other: Any) -> Any:
         is_internal = package_of(sys._getframe(1)) in PASS_THROUGH
         if not is_internal and isinstance(other, int | float) and not isinstance(other, _SeqLen) and other > 1:
-            raise Doubt(LENGTH)
+            raise NotPerToken(LENGTH)
         return getattr(int, name)(self, other)
 
     return compare
@@ -74,7 +74,7 @@ def _compared(name: str) -> Callable[[int, Any], Any]:
 def _derived(name: str) -> Callable[[int, Any], Any]:
     def derive(self: int, other: Any) -> Any:
         if name == "__mod__" or (name == "__floordiv__" and isinstance(other, int) and int(self) % other):
-            raise Doubt(LENGTH)
+            raise NotPerToken(LENGTH)
         result = getattr(int, name)(self, other)
         return _SeqLen(result) if type(result) is int else result
 

@@ -24,7 +24,7 @@ ARANGES = tuple(1 << bit for bit in range(45, 63))  # the element comes from ara
 MIXES = "it mixes tokens outside the attention interface"
 
 
-class Doubt(BaseException):
+class NotPerToken(BaseException):
     """Says why code could not be proved to treat each token independently.
 
     It is a BaseException, so that an ``except Exception`` in the traced code cannot catch it.
@@ -105,7 +105,7 @@ class Shadows:
         if self._of_storage.get(storage) is None:
             self._of_storage[storage] = scalar().repeat(storage.nbytes() // tensor.itemsize)
         if len(self._of_storage[storage]) != storage.nbytes() // tensor.itemsize:
-            raise Doubt("it writes to a tensor's bytes as another type")
+            raise NotPerToken("it writes to a tensor's bytes as another type")
         own = self.known(tensor)
         assert own is not None
         own.copy_(shadow.expand(tensor.shape).clone())

@@ -24,7 +24,7 @@ class Attributes:
             if isinstance(container, dict | list)
         ]
 
-    def take_back(self, is_unwanted: Callable[[nn.Module, list[Any]], bool]) -> bool:
+    def restore(self, is_unwanted: Callable[[nn.Module, list[Any]], bool]) -> bool:
         """Restores each changed container for which ``is_unwanted(module, new_items)``. Says if there was one."""
         was_any = False
         for module, container, before in self._saved:

@@ -2,7 +2,7 @@
 
 Each tensor has a shadow: for each element, an int64 with one bit for each token that it may depend on. Code from the
 trusted ``libraries`` may route tokens to experts and back. In any other code, the first operator that may mix tokens
-raises ``Doubt``, before that code can store what it has computed.
+raises ``NotPerToken``, before that code can store what it has computed.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from autopatch.parallel.dependence.shadows import (
     POSITIONAL,
     ROW_INDEX,
     TOKENS,
-    Doubt,
+    NotPerToken,
     Shadows,
     union,
 )
@@ -46,7 +46,7 @@ _FETCHES_WEIGHTS = ("torch.distributed.", "deepspeed.", "accelerate.hooks")
 
 
 class Tracker(TorchDispatchMode):
-    """Propagates shadows through every operator inside ``following``.
+    """Propagates shadows through every operator inside ``tracking``.
 
     Call ``mark`` on the inputs before that, and ``require`` on the outputs afterwards.
     """
@@ -67,7 +67,7 @@ class Tracker(TorchDispatchMode):
         self._top: FrameType | None = None  # the frame that started the trace
 
     @contextmanager
-    def following(self) -> Iterator[None]:
+    def tracking(self) -> Iterator[None]:
         """Traces the code in the ``with`` block."""
         self._top = sys._getframe(2)
         try:
@@ -96,7 +96,7 @@ class Tracker(TorchDispatchMode):
             return (shadow := self.shadows.known(tensor)) is not None and bool(union(shadow) & TOKENS)
 
     def require(self, tensor: Tensor, dim: int | None) -> None:
-        """Raises ``Doubt`` unless each token along ``dim`` depends on itself alone.
+        """Raises ``NotPerToken`` unless each token along ``dim`` depends on itself alone.
 
         With a ``dim`` of None, the tensor must not depend on any token.
         """
@@ -110,7 +110,7 @@ class Tracker(TorchDispatchMode):
             (ONE_DRAW, ONE_FOR_ALL),
         ):
             if bits & flags:
-                raise Doubt(cause)
+                raise NotPerToken(cause)
         self._reached |= bits
 
     def counts_in_results(self) -> dict[Place, int]:
@@ -135,12 +135,12 @@ class Tracker(TorchDispatchMode):
 
     def note_host_read(self, is_library: bool) -> None:
         if not is_library:
-            raise Doubt("it reads values of its tokens on the host, or picks tokens by them")
+            raise NotPerToken("it reads values of its tokens on the host, or picks tokens by them")
         self.branches = True
 
     def note_token_slice(self, is_all: bool = False) -> None:
         if not (self.is_library() and (self.routes_tokens or self.branches or is_all)):
-            raise Doubt("it treats some positions differently from others")
+            raise NotPerToken("it treats some positions differently from others")
 
     def __torch_dispatch__(self, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in (Tensor, nn.Parameter) for kind in types):
@@ -178,21 +178,21 @@ class Tracker(TorchDispatchMode):
                     self.has_foreign_code = True
                     is_function = frame.f_back and frame.f_back.f_globals.get("__name__") == "torch.autograd.function"
                     if is_function or _ABOUT_GRADIENTS.intersection(code.co_names):
-                        raise Doubt("it has code of its own for gradients, which may mix tokens")
+                        raise NotPerToken("it has code of its own for gradients, which may mix tokens")
             frame = frame.f_back
         return self._is_library(nearest), fetches_weights
 
     def _guard(self, call: OperatorCall, is_library: bool) -> None:
-        """Raises ``Doubt`` before an operator runs, if it would change state or behave differently on a shard."""
+        """Raises ``NotPerToken`` before an operator runs, if it would change state or behave differently on a shard."""
         if "batch_norm" in call.name and call.arguments.get("training"):  # its schema hides that it updates statistics
-            raise Doubt(MIXES)
+            raise NotPerToken(MIXES)
         changes_values = torch.Tag.inplace_view not in call.operator.tags
         if changes_values and not all(map(self.shadows.was_created, call.written())):
-            raise Doubt(STATE)
+            raise NotPerToken(STATE)
         if call.operator.namespace in ("c10d", "_c10d_functional"):
-            raise Doubt("it communicates with other ranks")
+            raise NotPerToken("it communicates with other ranks")
         if call.name in ("max", "amax") and any(call.args[0] is given for given in self.positions):
-            raise Doubt(POSITIONS)
+            raise NotPerToken(POSITIONS)
         if call.name in ("local_scalar_dense", "equal", "is_nonzero"):
             if any(union(call.shadow_of(operand)) for operand in call.operands):
                 self.note_host_read(is_library)
@@ -228,7 +228,7 @@ class Tracker(TorchDispatchMode):
         found = rule(call)
         if call.routes_tokens:
             if not is_library:
-                raise Doubt("it sorts or picks its tokens")
+                raise NotPerToken("it sorts or picks its tokens")
             self.routes_tokens = True
             self.branches |= call.name == "nonzero"
         for result, shadow in zip(results, found if isinstance(found, list) else [found] * len(results), strict=True):
@@ -240,7 +240,7 @@ class Tracker(TorchDispatchMode):
                 shadow = shadow | POSITIONAL * any(map(self.shadows.is_token_sized, result.shape))
             self.shadows.put(result, shadow)
             if not is_library and shadows.is_mixed(shadow) and not (is_random and result is not results[0]):
-                raise Doubt(MIXES)
+                raise NotPerToken(MIXES)
 
     def _needs_shadow(self, rule: operators.ShadowRule, results: list[Tensor]) -> bool:
         """Says whether results that come from weights or constants alone still need a shadow.

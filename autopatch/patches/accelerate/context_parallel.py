@@ -44,7 +44,7 @@ class _NotTheFirst(int):
         return True
 
 
-def of_groups(original: Function) -> Function:
+def count_groups(original: Function) -> Function:
     """Makes ``Accelerator.num_processes`` or ``process_index`` count groups."""
 
     @wraps(original)

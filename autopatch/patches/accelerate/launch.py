@@ -21,10 +21,11 @@ def find_local_rank(original: Function) -> Function:
     @wraps(original)
     def _prepare_backend(*args: Any, **kwargs: Any) -> Any:
         # A rank's child process inherits the launcher's variables, and must not join the job as that rank.
-        if not process.is_helper() and (found := launchers.missing_variables(os.environ)):
+        if not process.is_worker() and (found := launchers.missing_variables(os.environ)):
             _check_rendezvous({**os.environ, **found})
             os.environ.update(found)
-            process.claim()  # its child processes recognise it by its rank and local rank, which are set only now
+            # Its child processes recognise it by its rank and local rank, which are set only now.
+            process.mark_as_training_process()
             context.note("accelerate gets " + ", ".join(f"{name}={value}" for name, value in found.items()))
         return original(*args, **kwargs)
 

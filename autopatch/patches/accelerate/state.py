@@ -25,7 +25,7 @@ def chosen_device(original: Function) -> Function:
     return __init__
 
 
-def name_what_is_dropped(original: Function) -> Function:
+def warn_of_ignored_options(original: Function) -> Function:
     """Warns of the options that ``Accelerator`` silently ignores on the CPU: fp16 and FSDP."""
 
     @wraps(original)

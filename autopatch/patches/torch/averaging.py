@@ -70,7 +70,7 @@ class Wrappers:
             is_linear = all(getattr(hook, "__module__", "") == _LINEAR_HOOKS for hook, _ in ddp._comm_hooks)
             self._reducer, reducer.will_average = reducer, is_linear and ddp.require_backward_grad_sync
 
-    def reservations(self) -> list[int] | None:
+    def hooked_parameters(self) -> list[int] | None:
         """Returns the indices of the parameters whose gradients cannot wait for DDP's average, or None for all.
 
         Call it as backward starts. A parameter with a hook cannot wait, as the hook would see a partial gradient.
@@ -81,13 +81,13 @@ class Wrappers:
             return None
         return [index for index, parameter in enumerate(reducer.parameters) if _has_hooks(parameter)]
 
-    def start_backward(self, reservations: list[list[int] | None]) -> None:
-        """Leaves to DDP, for this backward pass, each parameter that is in no rank's ``reservations()``."""
+    def start_backward(self, hooked_parameters: list[list[int] | None]) -> None:
+        """Leaves to DDP, for this backward pass, each parameter that is in no rank's ``hooked_parameters()``."""
         if (reducer := self._reducer) is None:
             return
         self._left_to_ddp = set()
-        if None not in reservations:
-            reserved = {index for indices in reservations for index in indices or ()}
+        if None not in hooked_parameters:
+            reserved = {index for indices in hooked_parameters for index in indices or ()}
             self._left_to_ddp = {id(x) for index, x in enumerate(reducer.parameters) if index not in reserved}
 
         def finish() -> None:
@@ -95,7 +95,7 @@ class Wrappers:
 
         torch.autograd.Variable._execution_engine.queue_callback(finish)
 
-    def is_left(self, leaf: Tensor) -> bool:
+    def is_averaged_elsewhere(self, leaf: Tensor) -> bool:
         """Says whether this leaf's gradient can be left to a wrapper, which will average it over the group."""
         if id(leaf) in self._left_to_ddp:
             return True

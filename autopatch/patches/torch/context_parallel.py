@@ -33,7 +33,7 @@ def make_groups(original: Function) -> Function:
     return init_process_group
 
 
-def same_samples_for_peers(original: Function) -> Function:
+def same_samples_in_group(original: Function) -> Function:
     """Makes ``DistributedSampler`` give the same samples to all ranks of a context-parallel group."""
     signature = inspect.signature(original)
 

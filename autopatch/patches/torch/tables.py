@@ -19,7 +19,7 @@ def _needs_its_patch(function: Any) -> list[Any]:
     return [rule for rule in rules if rule.action == "wrap" and rule.traits.torchscript == "patched"]
 
 
-def introduce_patches(torch: ModuleType) -> None:
+def register_patches(torch: ModuleType) -> None:
     """Registers the patched functions with TorchScript, ``__torch_function__``, lazy modules and default devices."""
     builtins = torch.jit._builtins
     functions = type(torch._C._VariableFunctions)

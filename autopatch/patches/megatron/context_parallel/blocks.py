@@ -17,7 +17,7 @@ from torch import Tensor
 
 from autopatch.base import outcomes
 from autopatch.base.types import Function
-from autopatch.parallel.gradients import entering
+from autopatch.parallel.gradients import mark_averaged
 from autopatch.parallel.split import Split
 from autopatch.patches import context
 from autopatch.patches.megatron import process_groups
@@ -138,7 +138,7 @@ def _local_arguments(block: Any, given: dict[str, Any], local: shard.Shard) -> I
     if isinstance(mask := given.get("context_mask"), Tensor) and mask.dim() > 1 and mask.size(-2) > 1:
         arguments["context_mask"] = local.layout.local_part(mask, -2)
     arguments["packed_seq_params"] = local.packed_for_rotary()
-    hidden_states = entering(local.split.scatter(_input(block, given), 0))
+    hidden_states = mark_averaged(local.split.scatter(_input(block, given), 0))
     if block.pre_process:
         arguments["hidden_states"] = hidden_states
     else:

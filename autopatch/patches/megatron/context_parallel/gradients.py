@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autopatch.base.types import Function
-from autopatch.parallel.gradients import Region, entering
+from autopatch.parallel.gradients import Region, mark_averaged
 from autopatch.parallel.split import Collective, summed
 from autopatch.patches import context
 from autopatch.patches.megatron.context_parallel import groups
@@ -31,10 +31,8 @@ def shared(tensor: Any, group: dist.ProcessGroup) -> Any:
         return tuple(shared(item, group) for item in tensor)
     if not getattr(tensor, "requires_grad", False):
         return tensor
-    outputs = Collective.apply(  # type: ignore[no-untyped-call]
-        lambda whole: (whole.view_as(whole),), lambda x: (_mean(x, group),), tensor
-    )
-    return entering(outputs[0])
+    outputs = Collective.apply(lambda whole: (whole.view_as(whole),), lambda x: (_mean(x, group),), tensor)
+    return mark_averaged(outputs[0])
 
 
 def region_of(block: Any, group: dist.ProcessGroup) -> Region:
@@ -44,14 +42,14 @@ def region_of(block: Any, group: dist.ProcessGroup) -> Region:
     """
     block_parameters, wrappers = set(map(id, block.parameters())), Wrappers(group)
 
-    def is_left(leaf: Tensor) -> bool:
+    def is_averaged_elsewhere(leaf: Tensor) -> bool:
         # _is_checkpoint_valid() is false under autograd.grad() and backward(inputs=...), which bypass DDP.
         if hasattr(leaf, "main_grad") and not torch.autograd._is_checkpoint_valid():
             _must_be_replicated(getattr(leaf, "allreduce", True))
             return False
-        return id(leaf) in block_parameters or wrappers.is_left(leaf)
+        return id(leaf) in block_parameters or wrappers.is_averaged_elsewhere(leaf)
 
-    return Region(group, is_left)
+    return Region(group, is_averaged_elsewhere)
 
 
 def _must_be_replicated(is_replicated: bool) -> None:
@@ -95,7 +93,7 @@ def _register_averaging_hook(parameter: Tensor, group: dist.ProcessGroup, is_red
         hooks[key] = hooks.pop(key)
 
 
-def reduce_over_peers(original: Function) -> Function:
+def require_dp_cp_group(original: Function) -> Function:
     """Makes Megatron's DDP raise if its group leaves out ranks of the context-parallel group."""
 
     @wraps(original)

@@ -36,7 +36,7 @@ def current() -> ContextParallelGroups | None:
     return _latest if _latest and _latest.data_parallel is parallel_state._DATA_PARALLEL_GROUP else None
 
 
-def with_peers(original: Function) -> Function:
+def with_context_parallel_groups(original: Function) -> Function:
     """Runs ``initialize_model_parallel`` with ``context_parallel_size`` set to ``--cp``."""
     size, signature = context.cp_size(), inspect.signature(original)
     tower_sizes = sorted({1, *context.tower_sizes().values()} - {size})
@@ -103,7 +103,7 @@ def _subgroup(size: int, stride: int, timeout: timedelta) -> dist.ProcessGroup:
     return next(group for group, ranks in zip(made, members, strict=True) if dist.get_rank() in ranks)
 
 
-def count_peers_once(original: Function) -> Function:
+def count_groups_as_replicas(original: Function) -> Function:
     """Makes ``validate_args`` count each context-parallel group as one rank when it derives the data-parallel size."""
 
     @wraps(original)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _RULE = "megatron-parallel.context-parallel-size"
 
 
-def exchange_heads(original: Function) -> Function:
+def with_all_to_all(original: Function) -> Function:
     """Lets ``DotProductAttention`` take ``context_parallel_size`` above 1, by an all-to-all around its forward."""
     is_counted = context.cp_size() > 1
 

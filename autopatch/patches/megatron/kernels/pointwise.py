@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopatch.base.types import Function
-from autopatch.kernels.rotary import regrouped, rotate
+from autopatch.kernels.rotary import deinterleave, rotate
 from autopatch.kernels.swiglu import swiglu_of_halves
 from autopatch.patches.stock_torch import Replaced
 
@@ -28,7 +28,7 @@ def rotary(original: Function) -> Function:
         rotary_dim = freqs.size(-1)
         rotated = t if rotary_dim == t.size(-1) else t[..., :rotary_dim]
         if next((options[name] for name in _LATENT_OPTIONS if options.get(name) is not None), False):
-            rotated = regrouped(rotated)
+            rotated = deinterleave(rotated)
         mscale, interleaved = options.get("mscale", 1.0), options.get("rotary_interleaved", False)
         bound = None if isinstance(mscale, Tensor) else abs(mscale)
         cos, sin = ((table * mscale).to(t.dtype) for table in (freqs.cos(), freqs.sin()))

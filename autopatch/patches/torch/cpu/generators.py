@@ -47,7 +47,7 @@ streams = _Streams()
 
 
 @contextmanager
-def as_one() -> Iterator[None]:
+def single_stream() -> Iterator[None]:
     """Sends all draws inside the block, the host's too, to torch's default generator."""
     were_separate, streams.are_separate = streams.are_separate, False
     try:
@@ -65,7 +65,7 @@ def on_the_host() -> Iterator[None]:
     device_state = torch.default_generator.get_state()
     torch.default_generator.set_state(streams.host.get_state())
     try:
-        with as_one():
+        with single_stream():
             yield
     finally:
         streams.host.set_state(torch.default_generator.get_state())
@@ -143,7 +143,7 @@ def fork_both(original: Function) -> Function:
     return fork_rng
 
 
-def where_the_tensor_is(original: Function) -> Function:
+def draw_on_tensor_side(original: Function) -> Function:
     """Makes an in-place draw, such as ``normal_``, use the host's stream for a tensor that is marked as on the host.
 
     Weights are initialised that way, and a DataLoader draws its seed that way.

@@ -36,7 +36,7 @@ def sync_batch_norm(original: Function) -> Function:
 
         def all_reduce(part: Tensor) -> Tensor:
             add = partial(_sum_over_ranks, group=self.process_group)
-            return Collective.apply(add, add, part)[0]  # type: ignore[no-any-return, no-untyped-call]
+            return Collective.apply(add, add, part)[0]
 
         x = input.to(torch.promote_types(input.dtype, torch.float32))
         dims, shape = [0, *range(2, x.dim())], (-1, *[1] * (x.dim() - 2))

@@ -84,7 +84,7 @@ class ShardScope(LayerScope):
                 and isinstance(first, Tensor)
                 and (weights := self._trained_weights())
             ):
-                first = stack.enter_context(self.region.with_stand_ins(weights, first))
+                first = stack.enter_context(self.region.with_parameter_aliases(weights, first))
             yield first, close
 
     def _trained_weights(self) -> list[tuple[nn.Module, str]]:

@@ -24,7 +24,7 @@ from autopatch.parallel import random as generators
 from autopatch.parallel.rendezvous import Purpose
 from autopatch.patches import context, cp_group
 from autopatch.patches.torch import averaging
-from autopatch.patches.torch.cpu.generators import as_one
+from autopatch.patches.torch.cpu.generators import single_stream
 from autopatch.patches.transformers.context_parallel import RULE, caches, hooks
 from autopatch.patches.transformers.context_parallel.tokens import tensors_in
 
@@ -121,7 +121,7 @@ class ModelCall:
     @cached_property
     def region(self) -> gradients.Region:
         """The part of the autograd graph that runs on shards. Gradients that leave it are averaged over the group."""
-        return gradients.Region(self.group, self._data_parallel.is_left)
+        return gradients.Region(self.group, self._data_parallel.is_averaged_elsewhere)
 
     @cached_property
     def _is_data_parallel(self) -> bool:
@@ -168,7 +168,7 @@ class ModelCall:
     def _rendezvous(self, why_whole: str) -> str:
         """Compares this call with the other ranks'. Returns the reason not to split it, or ""."""
         timeout = float(context.setting("cp_wait"))
-        infos = rendezvous.meet(self.group, self._purpose, self._own_info(why_whole), timeout)
+        infos = rendezvous.wait_for_group(self.group, self._purpose, self._own_info(why_whole), timeout)
         self._infos, self._rendezvous_count = [_RankInfo(*info) for info in infos or ()], rendezvous.count(self.group)
         all_digests = [info.shared for info in self._infos]
         different = sorted(
@@ -179,7 +179,7 @@ class ModelCall:
         if infos and not different:
             return next(filter(None, (info.why_whole for info in self._infos)), "")
         self._infos = []
-        rendezvous.part_ways(self.group)
+        rendezvous.stop_waiting(self.group)
         context.warn(
             "the ranks that share a sequence did not all make one call with one batch. Until their next training step, "
             f"each runs whole sequences, which takes more memory. An evaluation waits for cp_wait = {timeout:g} s."
@@ -208,8 +208,10 @@ class ModelCall:
         """Makes torch draw the same random numbers on all ranks, in the unsharded parts of a split call."""
         with ExitStack() as stack:
             if not self.why_whole:
-                stack.enter_context(as_one())
-                stack.enter_context(generators.alike([info.generators for info in self._infos], self._device))
+                stack.enter_context(single_stream())
+                stack.enter_context(
+                    generators.same_on_all_ranks([info.generators for info in self._infos], self._device)
+                )
             yield
 
     def finish(self, output: Any) -> None:
@@ -248,7 +250,7 @@ def _backward_rendezvous(
     if torch.is_grad_enabled():
         cause = "a split call has no second derivatives. For create_graph=True, give the call use_cache=True."
         raise context.refusal(RULE, cause)
-    infos = rendezvous.meet(group, Purpose.BACKWARD, [call_number, data_parallel.reservations()], 0)
+    infos = rendezvous.wait_for_group(group, Purpose.BACKWARD, [call_number, data_parallel.hooked_parameters()], 0)
     if infos is None or any(info[0] != call_number for info in infos):
         raise context.refusal(RULE, f"{ranks} have split a call, but not all of them run backward through it.")
     return [info[1] for info in infos]

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from autopatch.base.types import Function
-from autopatch.parallel.dependence import Doubt
+from autopatch.parallel.dependence import NotPerToken
 from autopatch.parallel.ulysses import Heads
 from autopatch.patches.transformers.context_parallel import attention
 
 
 def check(function: Function, module: nn.Module, cp_size: int, /, *tensors: Tensor, **keywords: Any) -> None:
-    """Raises ``Doubt`` unless each rank's heads, run alone on random inputs, give what they give among all heads.
+    """Raises ``NotPerToken`` unless each rank's heads, run alone on random inputs, give what they give among all heads.
 
     ``tensors`` are the query, key and value, each [batch, heads, seq, head_dim], and the mask.
     """
@@ -38,4 +38,4 @@ def check(function: Function, module: nn.Module, cp_size: int, /, *tensors: Tens
     errors = (torch.cat(parts, 2) - expected).float().flatten(2).norm(dim=-1)
     limits = (3e-2 if is_half else 3e-3) * expected.float().flatten(2).norm(dim=-1)  # float32 may run in TF32
     if not (errors <= limits).all():
-        raise Doubt("its attention mixes heads")
+        raise NotPerToken("its attention mixes heads")

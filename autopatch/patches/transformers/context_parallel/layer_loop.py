@@ -195,7 +195,7 @@ class LayerLoopScope(scope.Scope):
                 return self._shared(tensor)
             if tensor is arguments.first or tensor.requires_grad:
                 is_own = self.call.inputs_differ and layer is self._first_split
-                return gradients.entering(whole.shard_of(tensor, split, dim, is_own))
+                return gradients.mark_averaged(whole.shard_of(tensor, split, dim, is_own))
             shard = self._shards.get(tensor, (split, dim), partial(whole.shard_of, tensor, split, dim))
             shard_scope.wholes[id(shard)] = shard, tensor
             return shard
@@ -214,7 +214,7 @@ class LayerLoopScope(scope.Scope):
         shards = arguments.edited(
             lambda name, value: map_tensors(self._shared if is_for_attention(name) else cut, value)
         )
-        generator = random.of_own_shard(split.rank, arguments.first.device) if layer.training else nullcontext()
+        generator = random.per_rank(split.rank, arguments.first.device) if layer.training else nullcontext()
         with (
             generator,
             shard_scope.running(shards.first) as (first, close),

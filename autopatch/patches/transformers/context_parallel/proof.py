@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from autopatch.base import outcomes
 from autopatch.base.types import Function
-from autopatch.parallel.dependence import Doubt, Tracker, callers, shadows, traces, tracker
+from autopatch.parallel.dependence import NotPerToken, Tracker, callers, shadows, traces, tracker
 from autopatch.patches.transformers.context_parallel import attention, heads, recorded
 from autopatch.patches.transformers.context_parallel.attention import FLAT, SplitPlan
 from autopatch.patches.transformers.context_parallel.tokens import (
@@ -55,7 +55,7 @@ class DryRunScope(attention.LayerScope):
     attention_calls: int = 0
 
     def must_be_per_token(self, tensor: Tensor) -> int | None:
-        """Raises ``Doubt`` unless each token depends on itself alone. Returns the sequence dimension, FLAT or None."""
+        """Returns the sequence dimension, FLAT or None. Raises ``NotPerToken`` if a token depends on another."""
         if self.tokens.is_flat(tensor):
             with self.tracker.paused():
                 tensor = tensor.unflatten(0, self.tokens)
@@ -77,11 +77,11 @@ class DryRunScope(attention.LayerScope):
     def _check(self, module: nn.Module, /, *tensors: Any, **keywords: Any) -> None:
         query, key, value, mask = tensors
         if any(part.dim() != 4 for part in tensors[:3]) or Tokens(len(query), query.size(2)) != self.tokens:
-            raise Doubt("it regroups its tokens for attention")
+            raise NotPerToken("it regroups its tokens for attention")
         self.tracker.require(query, 2)
         has_own_keys = key.size(2) == self.tokens.length
         if not has_own_keys and (self.tracker.has_tokens(key) or self.tracker.has_tokens(value)):
-            raise Doubt("its attention has more or fewer keys than tokens")
+            raise NotPerToken("its attention has more or fewer keys than tokens")
         for part in (key, value):
             self.tracker.require(part, 2 if has_own_keys else None)
         if not has_own_keys:
@@ -91,7 +91,7 @@ class DryRunScope(attention.LayerScope):
             if not isinstance(item, Tensor) or any(item is given for given in self.masks):
                 continue
             if item is mask or (item.is_floating_point() and (item.dim() > 2 or self.tracker.has_tokens(item))):
-                raise Doubt("it builds a mask or a bias of its own for attention")
+                raise NotPerToken("it builds a mask or a bias of its own for attention")
             self.must_be_per_token(item)
 
 
@@ -137,10 +137,10 @@ class Prover:
             try:
                 with _without_side_effects(arguments.first.device):
                     outcome: SplitPlan | str = self._run(run_tracker, layer, forward, arguments, tokens)
-            except Doubt as doubt:
+            except NotPerToken as doubt:
                 outcome = str(doubt)
             finally:
-                has_state = attributes.take_back(run_tracker.is_state)
+                has_state = attributes.restore(run_tracker.is_state)
                 has_drawn = run_tracker.has_foreign_code and random.getstate() != draws
                 random.setstate(draws) if has_drawn else None
                 self.code.update(run_tracker.code)
@@ -183,7 +183,7 @@ class Prover:
             DryRunScope(run_tracker, tokens._replace(length=length), masks, self._cp_size),
             arguments.edited(argument),
         )
-        with dry_run.entered(), recorded.taken_back(layer) as records, run_tracker.following():
+        with dry_run.entered(), recorded.taken_back(layer) as records, run_tracker.tracking():
             output = resized.pass_to(forward)
         dims = tuple(map(dry_run.must_be_per_token, tensors_in(output)))
         for record in tensors_in(records):

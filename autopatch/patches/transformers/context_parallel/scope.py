@@ -37,7 +37,7 @@ def current() -> Scope | None:
     return None if torch.compiler.is_compiling() else _current.get()
 
 
-def kept_for_recomputation(original: Function) -> Function:
+def restore_scope_in_recomputation(original: Function) -> Function:
     """Wraps ``torch.utils.checkpoint.checkpoint``, so that recomputation has the scope of the forward pass."""
 
     @wraps(original)

@@ -48,7 +48,7 @@ def rebalance_among_groups(original: Function) -> Function:
     return __init__
 
 
-def groups_for_other_code(original: Function) -> Function:
+def count_groups_outside_transformers(original: Function) -> Function:
     """Makes ``TrainingArguments.world_size`` or ``process_index`` count groups, for callers outside transformers.
 
     transformers itself gets the real values, by which it names files and picks its main process. Only its DeepSpeed

@@ -84,7 +84,7 @@ def why_no_kernel(*tensors: Any, replaces: stock_torch.Replaced | None = None) -
             return "it was given float64, meta or nested tensors, or tensors on two devices"
     if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "it ran under torch.jit.trace or torch.func"
-    return stock_torch.why_in_a_mode() if replaces is None else replaces.why_changed()
+    return stock_torch.why_function_mode() if replaces is None else replaces.why_changed()
 
 
 def random_tensors(**shapes: Iterable[int]) -> dict[str, Tensor]:

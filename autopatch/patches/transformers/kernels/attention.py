@@ -92,7 +92,7 @@ def _why_not(tensors: tuple[Any, ...], keywords: dict[str, Any], cuts_mask: bool
     if not query.dim() == key.dim() == value.dim() == 4 or not (query.numel() and key.numel()):
         return "its inputs are empty, or not 4-D"
     fit = key.shape[:3] == value.shape[:3] and (len(query), query.size(3)) == (len(key), key.size(3))
-    if not fit or query.size(1) % key.size(1) or len(set(map(devices.product_dtype, (query, key, value)))) > 1:
+    if not fit or query.size(1) % key.size(1) or len(set(map(devices.matmul_dtype, (query, key, value)))) > 1:
         return "its keys or values do not match its queries"
     mask = tensors[3] if len(tensors) == 4 else keywords["attention_mask"]
     if mask is None:

@@ -166,7 +166,7 @@ _KERNEL_AND_REFERENCE = _named(chunks.losses_and_gradients), _named(chunks.by_fo
 
 def _why_not_worth_it(operands: list[Tensor]) -> str:
     hidden_states, weight = operands[:2]
-    if hidden_states.shape[-1:] != weight.shape[1:] or len(set(map(devices.product_dtype, operands))) > 1:
+    if hidden_states.shape[-1:] != weight.shape[1:] or len(set(map(devices.matmul_dtype, operands))) > 1:
         return "its input does not fit its output layer"
     # The kernel holds a copy of the weight, which would then be the larger tensor.
     return "it had fewer tokens than its hidden size" if hidden_states.numel() < weight.size(1) ** 2 else ""

@@ -44,9 +44,9 @@ class Mask(Deferred):
         result.pattern, result.shared = self.pattern, self.shared
         return result
 
-    def twin(self) -> Tensor:
+    def copy_for_check(self) -> Tensor:
         if not self.is_pending:
-            return super().twin()
+            return super().copy_for_check()
         twin = Mask(self._form, self.device, self.peek)
         twin.pattern, twin.shared = self.pattern, {}
         return twin

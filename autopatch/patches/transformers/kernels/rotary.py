@@ -50,7 +50,7 @@ class _Variant(NamedTuple):
             rotated, kept = x.split([rotary_dim, x.size(-1) - rotary_dim], -1)
             return torch.cat([self.apply(rotate, rotated, cos, sin), kept], -1)
         if self.pairs == "regrouped":
-            x = rotary.regrouped(x)
+            x = rotary.deinterleave(x)
         return rotate(x, cos, sin, interleaved=self.pairs == "neighbours")
 
 

@@ -100,7 +100,7 @@ class _Scores(Weights):
 
     @classmethod
     def after(cls, formula: Formula, query: Tensor, key: Tensor, mask: Tensor | None) -> _Scores:
-        form = shaped(*query.shape[:3], key.size(2), dtype=devices.product_dtype(query))
+        form = shaped(*query.shape[:3], key.size(2), dtype=devices.matmul_dtype(query))
         inputs = (query, key) if mask is None else (query, key, mask)
         scores = cls.of(lambda: formula.weights(query, key, mask), form, *inputs)
         scores.query, scores.key, scores.mask, scores.formula = query, key, mask, formula

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,9 +20,8 @@ def records(layer: nn.Module) -> list[dict[str, Any]]:
 
 
 def _active_collector() -> Any:
-    from transformers.utils.output_capturing import _active_collector
-
-    return _active_collector
+    # By name, as doctor would report an import statement on the releases that lack the module and never come here.
+    return importlib.import_module("transformers.utils.output_capturing")._active_collector
 
 
 def _held_by(forward: Any) -> Iterator[dict[str, Any]]:
