@@ -1,7 +1,7 @@
 """What the compatibility rules cost and save, in one process on one thread, the two sides in turns.
 
-    python tests/benchmarks/compat.py operators
-    $(python tests/environments.py vision) tests/benchmarks/compat.py images [FOLDER OF PHOTOGRAPHS]
+    python benchmarks/compat.py operators
+    $(python tests/helpers/environments.py vision) benchmarks/compat.py images [FOLDER OF PHOTOGRAPHS]
 
 Each figure is the median of the rounds' ratios.
 """
@@ -14,13 +14,14 @@ from pathlib import Path
 
 import torch
 import transformers
+from rows import duration, header, row
 
 import autopatch
 
 PHOTOGRAPHS = "astronaut chelsea coffee rocket hubble_deep_field immunohistochemistry retina"
 LLAMAS = {
-    "width 256, 4 layers, 512 tokens": (256, 4, 512),
-    "width 64, 2 layers, 64 tokens": (64, 2, 64),
+    "Llama step: hidden size 256, 4 layers, 512 tokens": (256, 4, 512),
+    "Llama step: hidden size 64, 2 layers, 64 tokens": (64, 2, 64),
 }
 
 
@@ -43,7 +44,7 @@ def compare(job, pack, rounds, repeats=1):
 
 def spread(ratios):
     low, middle, high = statistics.quantiles(ratios)
-    return f"{middle:.3f}x (quartiles {low:.3f} and {high:.3f})"
+    return f"{middle:.2f}x ({low:.2f} to {high:.2f})"
 
 
 def train_step(model, optimizer, ids):
@@ -53,15 +54,17 @@ def train_step(model, optimizer, ids):
 
 
 def operators(rounds):
-    for name, (width, layers, tokens) in LLAMAS.items():
-        sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "num_hidden_layers": layers}
+    header("Job", "Stock", "Time with the wraps (quartiles)")
+    for name, (hidden_size, layers, tokens) in LLAMAS.items():
+        sizes = {"hidden_size": hidden_size, "intermediate_size": hidden_size * 11 // 4, "num_hidden_layers": layers}
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=4096, num_attention_heads=4, **sizes))
         step = partial(train_step, model, torch.optim.AdamW(model.parameters()), torch.randint(4096, (1, tokens)))
         stock, ratios, *_ = compare(step, "compat-operators", rounds, 512 // tokens)
-        print(f"a Llama step, {name}: {stock * 1e3:.1f} ms; with the wraps {spread([1 / x for x in ratios])} the time")
+        row(name, duration(stock), spread([1 / ratio for ratio in ratios]))
     x = torch.ones(1, 1)
     stock, ratios, *_ = compare(lambda: torch.nn.functional.linear(x, x), "compat-operators", 9, 10_000)
-    print(f"a wrap adds {stock * (1 / statistics.median(ratios) - 1) * 1e6:.2f} microseconds to a call of linear")
+    added = stock * (1 / statistics.median(ratios) - 1)
+    row("One call of `linear`", f"{stock * 1e6:.1f} µs", f"{added * 1e6:.1f} µs more")
 
 
 def images(rounds, folder):
@@ -73,7 +76,6 @@ def images(rounds, folder):
         batch = [Image.open(path).convert("RGB") for path in sorted(folder.iterdir())]
     else:
         batch = [Image.fromarray(getattr(skimage.data, name)()) for name in PHOTOGRAPHS.split()]
-    print(f"transformers {transformers.__version__};", ", ".join("{}x{}".format(*image.size) for image in batch))
     kind = getattr(transformers, "Qwen2VLImageProcessor" + "Fast" * transformers.__version__.startswith("4."))
     as_released = {"size": {"shortest_edge": 3136, "longest_edge": 12845056}}
     qwen3 = {"patch_size": 16, "size": {"shortest_edge": 65536, "longest_edge": 16777216}}
@@ -88,13 +90,14 @@ def images(rounds, folder):
         "Qwen2-VL, at most 12.8 megapixels": patches(**as_released),
         "Qwen2-VL, at most 1 megapixel": patches(size={"shortest_edge": 3136, "longest_edge": 1003520}),
         "Qwen3-VL": patches(**qwen3, image_mean=[0.5] * 3, image_std=[0.5] * 3),
-        "normalize, as decoded": lambda: [normalize(x) for x in floats],
-        "normalize, contiguous": lambda: [normalize(x) for x in planar],
+        "`normalize`, on images as they are decoded": lambda: [normalize(x) for x in floats],
+        "`normalize`, on contiguous images": lambda: [normalize(x) for x in planar],
     }
+    header("Job", "Stock", "Speed-up (quartiles)", "Largest difference")
     for name, job in jobs.items():
         stock, ratios, expected, found = compare(job, "compat-data", rounds)
         error = max((a - b).abs().max().item() for a, b in zip(found, expected, strict=True))
-        print(f"{name}: {stock * 1e3:.0f} ms; {spread(ratios)} as fast; largest difference {error:.1e}", flush=True)
+        row(name, duration(stock), spread(ratios), f"{error:.1e}" if error else "0")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A training step on one process, and split over two: time, and the activation memory of each rank.
 
-    python tests/benchmarks/context_parallel.py [--device DEVICE] [--cp N] [--tokens N] [CASE ...]
+    python benchmarks/context_parallel.py [--device DEVICE] [--cp N] [--tokens N] [CASE ...]
 
 Forward and backward on one sequence, in float32, under DDP. Both sides run under autopatch, with its kernels, and on
 a CPU with one thread for each process. Activation memory is the peak during a step, less what was held before it:
@@ -17,6 +17,8 @@ import sys
 import time
 from pathlib import Path
 
+from rows import duration, header, mebibytes, row
+
 LLAMA = {
     "vocab_size": 4096, "hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "num_attention_heads": 4,
     "num_key_value_heads": 2,
@@ -27,7 +29,7 @@ CASES = {  # the model, its fields, and how many tokens are left padding
     "shallow": ("llama", {**LLAMA, "num_hidden_layers": 2}, 0),
     "SmolLM2-135M": ("HuggingFaceTB/SmolLM2-135M", None, 0),
 }
-ROUNDS, MIB = 3, 2**20
+ROUNDS = 3
 
 
 def resident(field):
@@ -100,11 +102,9 @@ def measure(case, ranks, size, device, tokens, repeats, **variables):
 def compare_memory(case, size, device, tokens):
     # A run of its own, in which malloc returns each tensor at once: so the peak is of what was in use, but it is slow.
     whole, split = (measure(case, n, n, device, tokens, 1, MALLOC_MMAP_THRESHOLD_="65536") for n in (1, size))
-    return (
-        f"{split['memory'] / whole['memory']:.3f}x the activation memory "
-        f"({split['memory'] / MIB:,.0f} and {whole['memory'] / MIB:,.0f} MiB); "
-        f"loss {split['loss']:.6f} and {whole['loss']:.6f}, gradient norm {split['norm']:.6f} and {whole['norm']:.6f}"
-    )
+    error = max(abs(split[name] / whole[name] - 1) for name in ("loss", "norm"))
+    sizes = mebibytes(whole["memory"]), mebibytes(split["memory"])
+    return *sizes, f"{split['memory'] / whole['memory']:.3f}x", f"{error:.1e}"
 
 
 def compare_speed(case, size, device, tokens, rounds):
@@ -114,10 +114,7 @@ def compare_speed(case, size, device, tokens, rounds):
         for layout, seconds in zip(((1, 1), (size, size), (size, 1)), sides, strict=True):
             seconds += measure(case, *layout, device, tokens, 1 if CASES[case][1] is None else 3)["seconds"]
     alone, split, busy = map(statistics.median, sides)
-    return (
-        f"{alone / split:.2f}x as fast as one process ({split:.2f} s and {alone:.2f} s), "
-        f"and {busy / split:.2f}x as fast as {size} unsplit ranks side by side ({busy:.2f} s)"
-    )
+    return duration(alone), duration(split), f"{alone / split:.2f}x", duration(busy)
 
 
 def main():
@@ -134,13 +131,16 @@ def main():
         return step(*arguments.step)
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"there is no case {min(unknown)}")
-    for case in arguments.cases:
-        job = case, arguments.cp, arguments.device, arguments.tokens
-        print(f"{case}, {arguments.tokens:,} tokens, --cp {arguments.cp}:", flush=True)
-        if arguments.only != "speed":
-            print(" ", compare_memory(*job), flush=True)
-        if arguments.only != "memory":
-            print(" ", compare_speed(*job, arguments.rounds), flush=True)
+    size, job = arguments.cp, (arguments.cp, arguments.device, arguments.tokens)
+    if arguments.only != "speed":
+        header("Model", "Tokens", "Activation memory, one process", f"Each rank of `--cp {size}`", "Ratio", "Error")
+        for case in arguments.cases:
+            row(case, f"{arguments.tokens:,}", *compare_memory(case, *job))
+        print()
+    if arguments.only != "memory":
+        header("Model", "Tokens", "Step, one process", f"`--cp {size}`", "Speed-up", f"{size} unsplit ranks")
+        for case in arguments.cases:
+            row(case, f"{arguments.tokens:,}", *compare_speed(case, *job, arguments.rounds))
 
 
 if __name__ == "__main__":

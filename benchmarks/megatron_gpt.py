@@ -1,9 +1,10 @@
-"""Megatron with autopatch's kernels, beside ``--disable 'kernels*'``. It takes no arguments, and 15 minutes.
+"""Megatron with autopatch's kernels, beside ``--disable 'kernels*'``. It takes 15 minutes.
 
-Two layers, hidden size 512, 8 heads in 2 groups, rotary positions, 1,024 words, fp32, one sequence, one thread.
-The rest is Megatron's default (LayerNorm, a GELU MLP of width 2,048), but for dropout where the table says so.
+Two layers, hidden size 512, 8 heads in 2 groups, rotary positions, vocabulary size 1,024, fp32, one sequence, one
+thread. The rest is Megatron's default (LayerNorm, a GELU MLP of size 2,048), but for dropout where the table says so.
 """
 
+import argparse
 import json
 import os
 import statistics
@@ -11,8 +12,10 @@ import subprocess
 import sys
 import time
 
+from rows import duration, header, mebibytes, row
+
 LAYERS, HIDDEN, VOCABULARY = 2, 512, 1024
-ROUNDS, MIB = 3, 2**20
+ROUNDS = 3
 
 
 def build(length, dropout=0.0):
@@ -69,7 +72,7 @@ def decode(length, new_tokens=24, chunk=1024):
     model, tokens, positions = build(length + new_tokens)
     model.eval()
     context, seconds = StaticInferenceContext(1, length + new_tokens), []
-    sizes = [chunk] * (length // chunk) + [1] * new_tokens
+    sizes = [min(chunk, length - start) for start in range(0, length, chunk)] + [1] * new_tokens
     with torch.no_grad():
         for piece, places in zip(tokens.split(sizes, 1), positions.split(sizes, 1), strict=True):
             start = time.perf_counter()
@@ -83,7 +86,7 @@ def measure(task, *arguments, options=()):
     variables = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo")}
     if task == "memory":
         variables["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors leave the process
-    command = [sys.executable, "-m", "autopatch", "-q", *options, __file__, task, json.dumps(arguments)]
+    command = [sys.executable, "-m", "autopatch", "-q", *options, __file__, "--task", json.dumps([task, *arguments])]
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=1800)
     if done.returncode:
         sys.exit(done.stderr)
@@ -94,35 +97,56 @@ def both(task, *arguments):
     return measure(task, *arguments, options=["--disable", "kernels*"]), measure(task, *arguments)
 
 
-def compare_time(label, task, *arguments, rounds=ROUNDS):
+def error_of(stock, ours):
+    return f"{abs(ours['loss'] / stock['loss'] - 1):.1e}"
+
+
+def compare_time(label, rounds, task, *arguments):
     pairs = [both(task, *arguments) for _ in range(rounds)]
     stock, ours = (statistics.median(pair[side]["seconds"] for pair in pairs) for side in (0, 1))
-    ratios = " ".join(f"{one['seconds'] / other['seconds']:.2f}" for one, other in pairs)
-    results = " and ".join(f"{side['loss']:.6f}" for side in pairs[0])
-    print(
-        f"{label}: {stock * 1000:,.1f} ms to {ours * 1000:,.1f} ms, {stock / ours:.2f}x ({ratios}); results {results}"
-    )
+    ratios = [one["seconds"] / other["seconds"] for one, other in pairs]
+    spread = f" ({min(ratios):.1f}x to {max(ratios):.1f}x)" if rounds > 1 else ""
+    print(f"{label}: the results differ by {error_of(*pairs[0])}", file=sys.stderr)
+    row(label, duration(stock), duration(ours), f"{stock / ours:.1f}x as fast{spread}")
+
+
+def compare_kernels(tokens, rounds):
+    header("Measurement", "`--disable 'kernels*'`", "With the kernels", "Ratio")
+    for dropout in (0.0, 0.1):
+        case = f"{tokens:,} tokens" + f", dropout {dropout}" * bool(dropout)
+        compare_time(f"Training step, {case}", 1 if dropout else rounds, "train", tokens, dropout)
+        stock, ours = both("memory", tokens, dropout)
+        for kind, label in (("peak", "Peak memory"), ("kept", "Saved activations")):
+            row(f"{label}, {case}", mebibytes(stock[kind]), mebibytes(ours[kind]), f"{ours[kind] / stock[kind]:.3f}x")
+    compare_time(f"Decoding one token, {4 * tokens:,} tokens in the KV cache", rounds, "decode", 4 * tokens)
+
+
+def show_growth(tokens):
+    header("Measurement, with the kernels", "Bytes")
+    found = {length: measure("memory", length) for length in (tokens, tokens * 5 // 2, tokens * 5, tokens * 10)}
+    for kind, label in (("kept", "Saved activations"), ("peak", "Peak memory")):
+        sizes = [round(sizes[kind] / length) for length, sizes in found.items()]
+        span = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
+        row(f"{label} per token, from {tokens:,} to {tokens * 10:,} tokens", span)
+    saving = found[tokens]["kept"] - measure("memory", tokens, options=["--set", "recompute_norm=1"])["kept"]
+    row(f"Activations freed by `recompute_norm` at {tokens:,} tokens, measured", f"{saving:,}")
+    formula = 2 * LAYERS * tokens * (HIDDEN * 4 + 8)
+    row(f"Activations freed by `recompute_norm` at {tokens:,} tokens, by the formula", f"{formula:,}")
 
 
 def main():
-    compare_time("training step, 4,096 tokens", "train", 4096)
-    compare_time("the same with dropout 0.1", "train", 4096, 0.1, rounds=1)
-    compare_time("one token after 16,384", "decode", 16384)
-    for dropout in (0.0, 0.1):
-        stock, ours = both("memory", 4096, dropout)
-        for kind in ("kept", "peak"):
-            sizes = f"{stock[kind] / MIB:,.0f} MiB to {ours[kind] / MIB:,.0f} MiB"
-            print(f"{kind}, 4,096 tokens, dropout {dropout}: {sizes}, {ours[kind] / stock[kind]:.3f}x")
-    for length in (4096, 10240, 20480, 40960):
-        found = measure("memory", length)
-        print(f"bytes a token at {length:,}: {found['kept'] / length:,.0f} kept, {found['peak'] / length:,.0f} at peak")
-    saving = measure("memory", 4096)["kept"] - measure("memory", 4096, options=["--set", "recompute_norm=1"])["kept"]
-    formula = 2 * LAYERS * 4096 * (HIDDEN + 2) * 4
-    print(f"norm recompute saves {saving:,} bytes; 2 x layers x tokens x (hidden + 2) x 4 is {formula:,}")
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--tokens", type=int, default=4096, help="of the training step; other lengths scale with it")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--task", type=json.loads, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.task:
+        task, *values = arguments.task
+        return print(json.dumps({"train": train, "memory": memory, "decode": decode}[task](*values)))
+    compare_kernels(arguments.tokens, arguments.rounds)
+    print()
+    show_growth(arguments.tokens)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        main()
-    else:
-        print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))
+    main()

@@ -1,6 +1,6 @@
 """A training step of transformers models: stock, under torch.compile, under autopatch, and on a GPU under Liger-Kernel.
 
-    python tests/benchmarks/transformers_step.py [--device DEVICE] [--plot FILE] [--without SIDE] [CASE ...]
+    python benchmarks/transformers_step.py [--device DEVICE] [--plot FILE] [--without SIDE] [CASE ...]
 
 Forward and backward on one sequence, in float32, each side in a process of its own. On a CPU it uses one thread, and
 memory is the peak of the whole process. It needs matplotlib for the plot.
@@ -16,6 +16,8 @@ import subprocess
 import sys
 import time
 
+from rows import duration, header, mebibytes, row
+
 SMALL = {
     "vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
     "num_key_value_heads": 2, "initializer_range": 0.1, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
@@ -28,18 +30,19 @@ LATENT = {
 }  # fmt: skip
 CASES = {  # the model, what differs from SMALL, and the tokens
     "SmolLM2-135M": ("HuggingFaceTB/SmolLM2-135M", None, 2048),
-    "vocabulary": ("qwen2", {"hidden_size": 128, "vocab_size": 151936}, 2048),
+    "qwen2": ("qwen2", {"hidden_size": 128, "vocab_size": 151936}, 2048),
     "gpt_oss": ("gpt_oss", dict(EXPERTS, head_dim=64, sliding_window=128), 4096),
     "deepseek_v3": ("deepseek_v3", LATENT, 4096),
 }
 PLOTTED = {
     "SmolLM2-135M": (512, 1024, 2048, 4096),
-    "vocabulary": (512, 1024, 2048, 4096, 8192),
+    "qwen2": (512, 1024, 2048, 4096, 8192),
     "gpt_oss": (1024, 2048, 4096, 8192),
     "deepseek_v3": (1024, 2048, 4096, 8192),
 }
-TITLES = {"vocabulary": "qwen2, 152,000 words", "gpt_oss": "small gpt_oss", "deepseek_v3": "small deepseek_v3"}
-ROUNDS, MIB = 3, 2**20
+TITLES = {"qwen2": "qwen2, 152k vocabulary", "gpt_oss": "small gpt_oss", "deepseek_v3": "small deepseek_v3"}
+SIDES = {"stock": "Stock", "compile": "`torch.compile`", "autopatch": "autopatch", "liger": "Liger-Kernel"}
+ROUNDS = 3
 
 
 def step(case, side, device, tokens, repeats):
@@ -91,30 +94,26 @@ def measure(case, side, device, tokens, repeats):
     if done.returncode and side in ("stock", "autopatch"):
         sys.exit(done.stderr)
     if done.returncode:
-        print(f"{case}, {side}: failed with {done.stderr.strip().splitlines()[-1:]}")
+        print(f"{case}, {side}: failed with {done.stderr.strip().splitlines()[-1:]}", file=sys.stderr)
         return None
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def compare(case, sides, device):
-    _, fields, tokens = CASES[case]
-    rounds = [
-        {side: measure(case, side, device, tokens, 1 if fields is None else 3) for side in sides} for _ in range(ROUNDS)
-    ]
+def compare(case, sides, device, tokens, count):
+    repeats, tokens = 1 if CASES[case][1] is None else 3, tokens or CASES[case][2]
+    rounds = [{side: measure(case, side, device, tokens, repeats) for side in sides} for _ in range(count)]
     medians = {
         side: {name: statistics.median(results[side][name] for results in rounds) for name in rounds[0][side]}
         for side in sides
         if all(results[side] for results in rounds)
     }
-    for side, found in medians.items():
-        stock = medians["stock"]
-        each = " ".join(f"{results['stock']['seconds'] / results[side]['seconds']:.2f}" for results in rounds)
-        print(
-            f"{case}, {tokens:,} tokens, {side}: {found['seconds']:.3f} s, {stock['seconds'] / found['seconds']:.2f}x "
-            f"as fast ({each}); {found['peak'] / MIB:,.0f} MiB, {found['peak'] / stock['peak']:.3f}x; "
-            f"loss {found['loss']:.6f}, gradient norm {found['norm']:.6f}",
-            flush=True,
-        )
+    stock, ours = medians["stock"], medians["autopatch"]
+    cells = {side: f"{duration(found['seconds'])}, {mebibytes(found['peak'])}" for side, found in medians.items()}
+    error = max(abs(found[name] / stock[name] - 1) for found in medians.values() for name in ("loss", "norm"))
+    row(
+        TITLES.get(case, case), f"{tokens:,}", *(cells.get(side, "failed") for side in sides),
+        f"{stock['seconds'] / ours['seconds']:.2f}x", f"{ours['peak'] / stock['peak']:.2f}x", f"{error:.1e}",
+    )  # fmt: skip
 
 
 def plot(cases, device, path):
@@ -125,13 +124,13 @@ def plot(cases, device, path):
     for axes, case in zip(rows[0], cases, strict=True):
         for side, colour in (("stock", "tab:gray"), ("autopatch", "tab:blue")):
             peaks = [measure(case, side, device, tokens, 0)["peak"] / 2**30 for tokens in PLOTTED[case]]
-            print(f"{case}, {side}: {dict(zip(PLOTTED[case], (round(peak, 2) for peak in peaks), strict=True))} GiB")
             axes.plot(PLOTTED[case], peaks, "o-", color=colour, label=side)
         axes.set(title=TITLES.get(case, case), xlabel="tokens", xlim=(0, None), ylim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
     rows[0][0].set_ylabel(f"peak memory on {device.upper()}, GiB")
     rows[0][0].legend(frameon=False)
     figure.savefig(path, metadata={"Date": None})
+    print(f"![Peak memory against sequence length, stock and under autopatch]({path})")
 
 
 def main():
@@ -139,6 +138,8 @@ def main():
     parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--device", choices=["cpu", "cuda", "npu"])
     parser.add_argument("--plot", metavar="FILE", help="draws memory against length, in place of the comparison")
+    parser.add_argument("--tokens", type=int, help="the sequence length, in place of each case's own")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--without", action="append", default=[], choices=["compile", "liger"])
     parser.add_argument("--step", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -154,9 +155,11 @@ def main():
     if device == "cuda" and importlib.util.find_spec("liger_kernel"):
         sides.append("liger")
     elif device == "cuda":
-        print("Liger-Kernel is left out: pip install liger-kernel")
+        print("Liger-Kernel is left out: pip install liger-kernel", file=sys.stderr)
+    sides = [side for side in sides if side not in arguments.without]
+    header("Model", "Tokens", *map(SIDES.get, sides), "Speed-up", "Memory ratio", "Error")
     for case in arguments.cases:
-        compare(case, [side for side in sides if side not in arguments.without], device)
+        compare(case, sides, device, arguments.tokens, arguments.rounds)
 
 
 if __name__ == "__main__":
