@@ -1,0 +1,18 @@
+"""Trains a small Llama on the bytes of one sentence. It is written for a GPU, and knows nothing of autopatch."""
+
+import torch
+from optimizers import build_optimizer
+from transformers import LlamaConfig, LlamaForCausalLM
+
+torch.manual_seed(0)
+config = LlamaConfig(vocab_size=256, hidden_size=64, intermediate_size=176, num_hidden_layers=2, num_attention_heads=4)
+model = LlamaForCausalLM(config).cuda()
+optimizer = build_optimizer(model.parameters())
+tokens = torch.tensor([list(b"The night train to the coast leaves from platform nineteen. " * 4)], device="cuda")
+
+for step in range(1, 4):
+    loss = model(tokens, labels=tokens).loss
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    print(f"step {step} loss {loss.item():.6f}")
