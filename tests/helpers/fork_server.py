@@ -40,7 +40,7 @@ def become_a_new_process(job, variables):
     if process := sys.modules.get("autopatch.base.process"):  # or it takes this fork for a worker, which has no report
         os.environ[process.MAIN_VARIABLE] = str(os.getpid())
         os.environ.pop(process.OWNER_VARIABLE, None)
-        process.claim()
+        process.mark_as_training_process()
 
 
 def run_as_python_would(arguments):
