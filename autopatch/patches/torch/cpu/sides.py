@@ -1,6 +1,7 @@
 """Tracks, in a run on the CPU, each tensor's side: whether on CUDA it would be on the host or on the device.
 
-The side is marked on the storage, so views share it. Operators' results are unmarked, as marking them would be slow.
+The side is marked on the storage, so views share it. Copies and casts of a host tensor keep it too. The results of
+other operators are unmarked, as marking them would be slow.
 """
 
 from __future__ import annotations
@@ -74,6 +75,11 @@ def mark(tensor: Tensor, side: Side | None) -> Tensor:
 
 def is_on_host(tensor: Any) -> bool:
     return not torch.compiler.is_compiling() and of(tensor) in ON_HOST
+
+
+def mark_copy(source: Tensor, copy: Tensor) -> Tensor:
+    """Returns a copy or a cast of ``source``, marked as on the host if ``source`` is."""
+    return mark(copy, Side.HOST) if is_on_host(source) and copy is not source else copy
 
 
 def finish_transfer(source: Tensor, result: Tensor, side: Side | None, by_script: bool) -> Tensor:

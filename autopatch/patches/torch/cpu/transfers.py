@@ -74,7 +74,7 @@ def tensor_to(original: Function) -> Function:
     @wraps(original)
     def to(self: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if (device := _device_in(args, kwargs)) is None:
-            return original(self, *args, **kwargs)
+            return sides.mark_copy(self, original(self, *args, **kwargs))
         if "device" in kwargs:
             result = original(self, *args, **{**kwargs, "device": map_device(device, "cpu")})
         else:
@@ -101,6 +101,16 @@ def tensor_cpu(original: Function) -> Function:
         )
 
     return cpu
+
+
+def copy_or_cast(original: Function) -> Function:
+    """Wraps ``clone`` or a cast such as ``float``, so that the result for a host tensor is a host tensor."""
+
+    @wraps(original)
+    def copy(self: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        return sides.mark_copy(self, original(self, *args, **kwargs))
+
+    return copy
 
 
 def to_either_side(original: Function) -> Function:
