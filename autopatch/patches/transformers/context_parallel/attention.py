@@ -63,6 +63,7 @@ class ShardScope(LayerScope):
     batch: int
     plan: SplitPlan
     wholes: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # id(shard) -> (shard, whole tensor)
+    attention_calls: int = 0
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -112,6 +113,7 @@ class ShardScope(LayerScope):
 
     def attend(self, function: Function, module: nn.Module, *tensors: Any, **keywords: Any) -> Any:
         _were_split.add(module)
+        self.attention_calls += 1
         query, key, value, mask = tensors
         exchange = Exchange(self.split, query.size(1), key.size(1))
         # Under autocast they may still be float32, though attention would cast them. Cast first, to send less.

@@ -224,6 +224,8 @@ class LayerLoopScope(scope.Scope):
         outcomes.count_layer(RULE, type(layer).__name__)
         if len(list(tensors_in(output))) != len(plan.output_dims):
             raise refusal(self.call.model, layer, "it gave other results than it did when it was proven")
+        if shard_scope.attention_calls < plan.attention_calls:
+            raise refusal(self.call.model, layer, "it has bypassed the attention interface, unlike when it was proven")
         dims = iter(plan.output_dims)
         return map_tensors(lambda tensor: join(tensor, next(dims)), output)
 

@@ -77,6 +77,11 @@ def why_no_kernel(*tensors: Any, replaces: stock_torch.Replaced | None = None) -
 
     ``replaces`` names the torch functions that the kernel would bypass, which other code must not have changed.
     """
+    return why_not_plain(*tensors) or (replaces.why_changed() if replaces else stock_torch.why_function_mode())
+
+
+def why_not_plain(*tensors: Any) -> str:
+    """Returns the reason that these are not ordinary floating-point tensors in eager mode, or "" if they are."""
     for tensor in tensors:
         if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
             return f"it was given a {type(tensor).__name__}"
@@ -84,7 +89,7 @@ def why_no_kernel(*tensors: Any, replaces: stock_torch.Replaced | None = None) -
             return "it was given float64, meta or nested tensors, or tensors on two devices"
     if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "it ran under torch.jit.trace or torch.func"
-    return stock_torch.why_function_mode() if replaces is None else replaces.why_changed()
+    return ""
 
 
 def random_tensors(**shapes: Iterable[int]) -> dict[str, Tensor]:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from autopatch.base.types import Function
 
+# torch's own. If a script has wrapped torch.matmul, its wrapper has run already, and must not run again in the replay.
+MATMUL = torch._C._VariableFunctions.matmul
 _OPERATIONS = {"truediv": "div", "iadd": "add_", "imul": "mul_", "idiv": "div_", "itruediv": "div_"}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _MASK = "mask"  # in place of the arguments of the operation that adds the mask
@@ -34,7 +36,7 @@ class Formula(NamedTuple):
 
     def weights(self, query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
         """Replays the operations, and returns the weights, [batch, num_heads, q_len, kv_len]."""
-        result = torch.matmul(query, key.mT)
+        result = MATMUL(query, key.mT)
         for function, args, kwargs in self.operations:
             result = function(result, *((mask,) if args is _MASK else args), **kwargs)
         return result

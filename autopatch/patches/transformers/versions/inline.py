@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -24,11 +23,12 @@ from autopatch.kernels import devices
 from autopatch.kernels.deferred import shaped
 from autopatch.patches.transformers.fusing import layers, recognition
 from autopatch.patches.transformers.fusing.weights import Weights
-from autopatch.patches.transformers.versions.formula import Formula
+from autopatch.patches.transformers.versions.formula import MATMUL, Formula
 
 # Takes an attention function and whether it is the model's eager one, and returns the function to call in its place.
 Route = Callable[[Function, bool], Function]
 _MATMULS = ("matmul", "__matmul__")
+_SDPA = torch._C._nn.scaled_dot_product_attention  # torch's own, for the same reason as MATMUL
 _ROUTES = "_autopatch_routes"
 _watching: ContextVar[bool] = ContextVar("autopatch_watching", default=False)
 
@@ -42,7 +42,7 @@ def by_formula(
     """
     weights = formula.weights(query, key, mask[..., : key.size(2)] if cuts_mask else mask)
     # Under --cp, the all-to-all has sent the query, key and value in one dtype.
-    return torch.matmul(weights, value.to(formula.value_dtype)).transpose(1, 2), weights
+    return MATMUL(weights, value.to(formula.value_dtype)).transpose(1, 2), weights
 
 
 def by_sdpa(
@@ -51,7 +51,7 @@ def by_sdpa(
     """Computes attention by the layer's own call of SDPA. Returns [batch, seq, heads, head_dim] and no weights."""
     mask = mask[..., : key.size(2)] if cuts_mask else mask
     keywords = {"scale": given["scaling"], "enable_gqa": given["enable_gqa"]}
-    output = F.scaled_dot_product_attention(query, key, value, mask, given["dropout"], given["is_causal"], **keywords)
+    output = _SDPA(query, key, value, mask, given["dropout"], given["is_causal"], **keywords)
     return output.transpose(1, 2), None
 
 
@@ -199,7 +199,7 @@ class _AttentionFinder(TorchFunctionMode):
 
 def _are_heads(query: Any, other: Any) -> bool:
     """Says whether both are 4-D [batch, heads, ...], and ``other`` has as many heads as ``query``, or one."""
-    if recognition.why_no_kernel(query, other) or not query.dim() == other.dim() == 4:
+    if recognition.why_not_plain(query, other) or not query.dim() == other.dim() == 4:
         return False
     return len(query) == len(other) and other.size(1) in (1, query.size(1))
 
