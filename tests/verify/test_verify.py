@@ -129,7 +129,8 @@ def test_trainer_leaves_no_part_of_a_checkpoint(project):
         transformers.Trainer(llama.build(), settings, train_dataset=rows).train()
     """
     result = verify(project.write({"main.py": script}), "main.py", env={"PYTHONPATH": HELPERS}).ok()
-    assert "stopped after step 2, as it was about to save" in result.out and not list(project.folder.glob("out/*"))
+    assert "all after step 2: the script was stopped, as it was about to save" in result.out
+    assert not list(project.folder.glob("out/*"))
 
 
 @pytest.mark.slow
