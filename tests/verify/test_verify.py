@@ -108,7 +108,7 @@ def test_inference_is_compared_by_its_results_and_a_crash_is_traced(toy):
             torch.nn.Linear(4, 4)(library.activation(torch.ones(4)))
     """
     toy.write({"infer.py": script}).rules(rule("library.activation", wrap="mine:same"))
-    assert "1 calls of its model were compared" in verify(toy, "infer.py").ok().out
+    assert "no optimizer step, so 1 calls were compared" in verify(toy, "infer.py").ok().out
     result = verify(toy.rules(rule("library.activation", wrap="mine:crashes")), "infer.py")
     assert result.status == 1 and "no_such_operator" in result.out and "--disable toy.r1" in result.out
 
