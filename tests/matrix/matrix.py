@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -55,7 +56,9 @@ def tests(python, *options):
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.xml")
         common = ["--numprocesses=2", "--dist=loadgroup", "-q", f"--junitxml={results}"]
-        subprocess.run([python, "-m", "pytest", *common, *options], cwd=ROOT)
+        # A package that an older release hides may still announce a plugin of its own.
+        variables = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        subprocess.run([python, "-m", "pytest", "-p", "xdist.plugin", *common, *options], cwd=ROOT, env=variables)
         counts = {
             name: int(value)
             for name, value in ElementTree.parse(results).find("testsuite").items()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import ROOT, SCRIPTS
+from support import ROOT, SCRIPTS, torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -19,3 +19,13 @@ def test_splitting(project):
     project.start("runner", "--cp=2", "--strict", script, "split.json", *ways, ranks=2).ok()
     for way in ways:
         assert project.report("split.json")[way] == pytest.approx(project.report("whole.json")[way], rel=1e-5)
+
+
+def test_splitting_layers_that_write_attention_out_or_have_a_cache_of_their_own(project):
+    project.python(*torchrun(2), ROOT / "tools/sweeps/context_parallel.py", "gptj", "lfm2").ok()
+    assert [row["verdict"] for row in project.report("split_sweep.json").values()] == ["matches", "partly"]
+
+
+def test_a_rotary_table_that_is_indexed_by_position_is_split_rightly_or_refused(project):
+    project.python(*torchrun(2), ROOT / "tools/sweeps/context_parallel.py", "phimoe", timeout=120)
+    assert project.report("split_sweep.json")["phimoe"]["verdict"] in ("matches", "refused")

@@ -229,6 +229,8 @@ class Tracker(TorchDispatchMode):
         if call.routes_tokens:
             if not is_library:
                 raise NotPerToken("it sorts or picks its tokens")
+            if any(map(self._is_position_input, call.operands[1:])):  # they count from the start of the whole sequence
+                raise NotPerToken(POSITIONS)
             self.routes_tokens = True
             self.branches |= call.name == "nonzero"
         for result, shadow in zip(results, found if isinstance(found, list) else [found] * len(results), strict=True):
@@ -241,6 +243,10 @@ class Tracker(TorchDispatchMode):
             self.shadows.put(result, shadow)
             if not is_library and shadows.is_mixed(shadow) and not (is_random and result is not results[0]):
                 raise NotPerToken(MIXES)
+
+    def _is_position_input(self, tensor: Tensor) -> bool:
+        """Says whether a tensor is one of the integer inputs, such as the position ids, or a view of one."""
+        return any(torch._C._is_alias_of(tensor, given) for given in self.positions)
 
     def _needs_shadow(self, rule: operators.ShadowRule, results: list[Tensor]) -> bool:
         """Says whether results that come from weights or constants alone still need a shadow.

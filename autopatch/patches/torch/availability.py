@@ -82,7 +82,7 @@ def tensor_type(original: Function) -> Function:
         if dtype is not None:
             result = original(self, map_tensor_type(dtype, target), *args, **kwargs)
             may_move = result is self and not isinstance(dtype, torch.dtype) and sides.is_on_host(self)
-            return result.clone() if may_move else result
+            return sides.mark(result.clone(), None) if may_move else result
         name = original(self, None, *args, **kwargs)
         on_device = _is_on(target, self) and not name.startswith("torch.cuda.")
         return name.replace(prefix, "torch.cuda.", 1) if on_device and called_by_script() else name

@@ -26,11 +26,12 @@ def test_gathered_logits_give_the_loss_of_split_ones(models):
 
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("fraction", [0.5, 1.0])
-def test_an_offloaded_optimizer_trains_as_a_plain_one(fraction, overlaps):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_offloaded_optimizer_trains_as_a_plain_one(fraction, overlaps, dtype):
     from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 
-    def train(build):
-        weights = [torch.nn.Parameter(torch.full((3,), value, device="cuda")) for value in (1.0, 2.0)]
+    def train(build, dtype):
+        weights = [torch.nn.Parameter(torch.full((3,), value, dtype=dtype, device="cuda")) for value in (1.0, 2.0)]
         optimizer = build(weights, lr=0.1)
         for _ in range(3):
             optimizer.zero_grad()
@@ -40,6 +41,7 @@ def test_an_offloaded_optimizer_trains_as_a_plain_one(fraction, overlaps):
 
     def offloaded(weights, **options):
         classes = {"cpu_optimizer_cls": torch.optim.AdamW, "gpu_optimizer_cls": torch.optim.AdamW}
-        return HybridDeviceOptimizer(weights, fraction, overlap_cpu_optimizer_d2h_h2d=overlaps, **classes, **options)
+        options.update(overlap_cpu_optimizer_d2h_h2d=overlaps, param_update_in_fp32=dtype is not torch.float32)
+        return HybridDeviceOptimizer(weights, fraction, **classes, **options)
 
-    assert_close(train(offloaded), train(torch.optim.AdamW))
+    assert_close(train(offloaded, dtype), [weight.to(dtype) for weight in train(torch.optim.AdamW, torch.float32)])

@@ -57,6 +57,13 @@ def test_a_move_to_the_device_of_another_tensor():
     assert torch.ones(2).type(torch.cuda.FloatTensor).is_cuda
 
 
+@pytest.mark.parametrize("derive", [lambda x: x.clone().half(), lambda x: x.to(torch.int8).float(), copy.deepcopy])
+def test_copies_and_casts_stay_where_they_are(derive):
+    on_device = torch.ones(2).cuda()
+    assert derive(on_device).is_cuda and not derive(on_device.cpu()).is_cuda
+    assert not derive(on_device.cpu().pin_memory()).is_cuda and derive(on_device.cpu()).cuda().is_cuda
+
+
 def test_where_new_tensors_are():
     assert not torch.ones(1).is_cuda and not torch.zeros_like(torch.ones(1)).is_cuda
     with torch.device("cuda"):

@@ -96,6 +96,26 @@ def test_attention_that_a_layer_writes_out(function, outcome):
 
 
 @pytest.mark.patched
+@pytest.mark.parametrize("name", ["matmul", "scaled_dot_product_attention"])
+def test_a_scripts_own_wrapper_runs_once_in_attention_that_a_layer_writes_out(name, monkeypatch):
+    import torch
+
+    from autopatch.patches.transformers.kernels import attention
+
+    def forward(self, x, attention_mask=None):
+        if name == "matmul":
+            return torch.matmul(torch.matmul(x, x.mT).softmax(-1), x)
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+    layer, x = type(name, (torch.nn.Module,), {"forward": forward})(), torch.linspace(-1, 1, 96).view(1, 2, 6, 8)
+    attention.in_every_model(lambda _model: None)(layer)
+    owner = torch if name == "matmul" else torch.nn.functional
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: original(*args, **kwargs) * 2)
+    torch.testing.assert_close(layer(x), forward(layer, x))
+
+
+@pytest.mark.patched
 def test_a_deferred_mask_that_needs_vmap_can_be_read():
     import torch
     from transformers import masking_utils

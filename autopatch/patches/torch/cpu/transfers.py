@@ -119,7 +119,7 @@ def to_either_side(original: Function) -> Function:
     @wraps(original)
     def convert(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
-        return result.clone() if result is self and sides.is_on_host(self) else result
+        return sides.mark(result.clone(), None) if result is self and sides.is_on_host(self) else result
 
     return convert
 
