@@ -246,7 +246,7 @@ class Tracker(TorchDispatchMode):
 
     def _is_position_input(self, tensor: Tensor) -> bool:
         """Says whether a tensor is one of the integer inputs, such as the position ids, or a view of one."""
-        return any(torch._C._is_alias_of(tensor, given) for given in self.positions)
+        return any(torch._C._is_alias_of(tensor, given) for given in self.positions)  # type: ignore[attr-defined]
 
     def _needs_shadow(self, rule: operators.ShadowRule, results: list[Tensor]) -> bool:
         """Says whether results that come from weights or constants alone still need a shadow.
