@@ -26,6 +26,8 @@ def test_splitting_layers_that_write_attention_out_or_have_a_cache_of_their_own(
     assert [row["verdict"] for row in project.report("split_sweep.json").values()] == ["matches", "partly"]
 
 
-def test_a_rotary_table_that_is_indexed_by_position_is_split_rightly_or_refused(project):
-    project.python(*torchrun(2), ROOT / "tools/sweeps/context_parallel.py", "phimoe", timeout=120)
-    assert project.report("split_sweep.json")["phimoe"]["verdict"] in ("matches", "refused")
+# In older releases, one indexes its rotary table by position, and the other shares keys and values through the cache.
+@pytest.mark.parametrize("model_type", ["phimoe", "gemma3n_text"])
+def test_a_model_is_split_rightly_or_refused(project, model_type):
+    project.python(*torchrun(2), ROOT / "tools/sweeps/context_parallel.py", model_type, timeout=120)
+    assert project.report("split_sweep.json")[model_type]["verdict"] in ("matches", "refused")

@@ -18,6 +18,7 @@ from autopatch.kernels.memo import TensorMemo
 from autopatch.parallel import gradients, random
 from autopatch.parallel.split import Split
 from autopatch.patches import context
+from autopatch.patches.transformers import versions
 from autopatch.patches.transformers.context_parallel import RULE, caches, proof, recorded, scope, whole
 from autopatch.patches.transformers.context_parallel.attention import FLAT, ShardScope, SplitPlan
 from autopatch.patches.transformers.context_parallel.call import ModelCall
@@ -97,6 +98,7 @@ class LayerLoopScope(scope.Scope):
         self._wholes: dict[int, tuple[Tensor, Tensor]] = {}  # id -> (unsharded argument, its copy from _shared)
         self._why_whole: dict[nn.Module, str] = {}  # for each layer that was not split, the reason
         self._first_split: nn.Module | None = None
+        self._shares_kv = bool(getattr(call.model.config.get_text_config(), "num_kv_shared_layers", 0))
         inner = {part for layer in layers for part in layer.modules() if part is not layer}
         # A hook or output_hidden_states may keep a layer's output for one rank to read, too late for a collective.
         self._gathers_outputs = bool(call.hooked - inner) or call.wants_hidden_states
@@ -151,6 +153,8 @@ class LayerLoopScope(scope.Scope):
         if tokens is None or scope.current() is not self:
             outcomes.count_layer(RULE, type(layer).__name__, "its input is not the batch's sequences")
             return forward(*args, **kwargs)
+        if self._shares_kv and caches.is_given(arguments.values) and versions.shares_kv_through_cache(layer):
+            raise refusal(self.call.model, layer, "it shares keys and values through the cache. Upgrade transformers")
         arguments = arguments.edited(lambda _name, value: caches.left_out(value))
         for name, value in arguments.values.items():  # gather an encoder's output, say, before the dry run reads it
             for tensor in tensors_in(value):

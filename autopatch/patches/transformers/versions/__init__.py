@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from functools import cache, wraps
 from typing import Any
@@ -26,6 +27,15 @@ def sdpa_cuts_mask() -> bool:
 def sdpa_obeys_causal_flag() -> bool:
     """Says whether ``sdpa_attention_forward`` passes ``is_causal=True`` on even with a mask, or for a single query."""
     return is_before(5)
+
+
+def shares_kv_through_cache(layer: Any) -> bool:
+    """Says whether a layer hands keys and values to another through the KV cache, as Gemma 3n's do in older releases.
+
+    Such a layer computes something else when it gets no cache, even in training.
+    """
+    sharing = (part for part in layer.modules() if "is_kv_shared_layer" in vars(part))
+    return any("shared_layers" in inspect.unwrap(type(part).forward).__code__.co_names for part in sharing)
 
 
 def refuse_to_split(original: Function) -> Function:
