@@ -69,12 +69,12 @@ def pickled_as_torch_does(original: Function) -> Function:
     """Pickles a plain NPU tensor in torch's own format, since that of older torch_npu ignores ``map_location``."""
 
     @wraps(original)
-    def __reduce_ex__(self: Any, protocol: int) -> Any:
+    def __reduce_ex__(self: Any, proto: int) -> Any:
         import torch_npu
 
         is_plain = type(self) is torch.Tensor and self.device.type == "npu" and self.layout is torch.strided
         if is_plain and not vars(self) and int(torch_npu.get_npu_format(self)) in _PLAIN_FORMATS:
-            return self._reduce_ex_internal(protocol)
-        return original(self, protocol)
+            return self._reduce_ex_internal(proto)
+        return original(self, proto)
 
     return __reduce_ex__

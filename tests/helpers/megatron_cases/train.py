@@ -112,7 +112,8 @@ class Run:
     def everything(self, loading):
         state = self.weights()
         together = {f"{part}.{name}": shard for part, shards in state.items() for name, shard in shards.items()}
-        state["optimizer"] = self.optimizer.sharded_state_dict(together, is_loading=loading, metadata=self.metadata)
+        options = {} if models.RELEASE < 13 else {"metadata": self.metadata}
+        state["optimizer"] = self.optimizer.sharded_state_dict(together, is_loading=loading, **options)
         streams = (torch.cuda.get_rng_state(), tensor_parallel.get_cuda_rng_tracker().get_states())
         state["random"] = ShardedObject("random", streams, (dist.get_world_size(),), (dist.get_rank(),))
         return state
