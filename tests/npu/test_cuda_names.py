@@ -1,5 +1,6 @@
 """Parts of CUDA's interface that torch_npu has in another form, or lacks."""
 
+import inspect
 import io
 import pickle
 import re
@@ -118,6 +119,14 @@ def test_the_profilers_watch_the_npu(npu):
         averages = profile.key_averages()
         assert "aten::matmul" in averages.table(sort_by="cuda_time_total")
         assert sum(event.device_time_total for event in averages) > 0 or torch.version.cuda
+
+
+@pytest.mark.needs("torch>=2.9")
+def test_a_pool_takes_cudas_options_or_names_the_one_it_lacks(npu):
+    assert torch.cuda.MemPool(None, use_on_oom=False).id
+    if "use_on_oom" not in inspect.signature(torch.npu.MemPool).parameters:
+        with pytest.raises(autopatch.AutopatchError, match="use_on_oom"):
+            torch.cuda.MemPool(use_on_oom=True)
 
 
 def test_memory_history_and_pools(npu, tmp_path):

@@ -71,10 +71,12 @@ def in_every_model(post_init: Function) -> Function:
             seen.add(type(layer))
             visit_class(layer)
         # Some releases keep the function on each layer too. pickle needs that to be the object that has its name.
-        if inspect.isfunction(kept := vars(layer).get("rotary_fn")):
-            current = getattr(sys.modules.get(kept.__module__), kept.__name__, None)
-            if getattr(current, "__wrapped__", None) is kept:
-                vars(layer)["rotary_fn"] = current
+        for holder in (vars(layer), vars(layer).get("_hidden_kernels", {})):
+            for key, kept in holder.items():
+                if inspect.isfunction(kept):
+                    current = getattr(sys.modules.get(kept.__module__), kept.__name__, None)
+                    if getattr(current, "__wrapped__", None) is kept and not layers.lacks(current, RULE):
+                        holder[key] = current
 
     def visit_class(layer: nn.Module) -> None:
         bases = [base for base in type(layer).__mro__ if not base.__module__.startswith("torch.")]
