@@ -217,7 +217,7 @@ def test_other_patchers(toy):
 TORCH_ONLY = ["--disable", "*", "--enable", "device-torch"]
 
 
-def test_the_real_torch_npu_without_cann_and_with_its_transfer(project):
+def test_the_real_torch_npu_without_cann_and_with_its_transfer(project, fake_npu):
     variables = {"PYTHONPATH": build.wheel(), "TORCH_TRANSFER_TO_NPU": 1}
     report = doctor(project, "--device", "npu", *TORCH_ONLY, env=variables)
     if report["device"] == "npu":

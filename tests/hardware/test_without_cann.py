@@ -29,7 +29,7 @@ print(trainer.train().global_step, trainer.model.device)
 
 
 @pytest.fixture(scope="module")
-def installed():
+def installed(fake_npu):
     return {"PYTHONPATH": build.wheel()}
 
 

@@ -140,6 +140,9 @@ class Project:
             path = self.folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(textwrap.dedent(text), encoding="utf-8")
+            # Python would take a file that was rewritten within a second, at the same size, for unchanged.
+            for bytecode in path.parent.glob(f"__pycache__/{path.stem}.*"):
+                bytecode.unlink()
         return self
 
     def rules(self, *rules, **options):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
 
 from autopatch.base import outcomes
 from autopatch.base.types import Function
@@ -132,12 +133,13 @@ def _sdpa(cuts_mask: bool, obeys_flag: bool, layer: nn.Module, /, *tensors: Any,
             key, value = key[:, :, : query.size(2)], value[:, :, : query.size(2)]
         options = replace(options, right=0)
     if mask is not None and mask.dtype != torch.bool:
-        # SDPA falls back to its unfused math when it has to broadcast a single KV head.
-        is_broadcast = keywords.get("enable_gqa") is False and key.size(1) < query.size(1)
-        if not devices.is_npu(query) and not is_broadcast:
-            return _with_bias(query, key, value, replace(options, bias=mask))
-        if not devices.is_npu(query) and mask.isinf().any():
-            return Stock(_BIAS)
+        if not devices.is_npu(query):
+            # To broadcast a single KV head, SDPA takes its unfused math in some releases of torch.
+            is_broadcast = keywords.get("enable_gqa") is False and key.size(1) < query.size(1)
+            if not is_broadcast or torch._fused_sdp_choice(query, key, value) != SDPBackend.MATH.value:
+                return _with_bias(query, key, value, replace(options, bias=mask))
+            if mask.isinf().any():
+                return Stock(_BIAS)
         if isinstance(_as_attn_mask(mask), Stock):  # on an NPU, transformers would mask out every nonzero entry
             attn_mask = mask == -torch.inf
             options = replace(options, attn_mask=attn_mask, bias=mask.masked_fill(attn_mask, 0))
