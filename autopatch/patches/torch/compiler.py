@@ -6,6 +6,7 @@ import inspect
 import os
 from functools import partial, wraps
 from importlib import metadata
+from types import MethodDescriptorType
 from typing import Any
 
 import torch
@@ -27,6 +28,18 @@ def is_cuda(original: Function) -> Function:
         return original(self, tx)
 
     return attribute
+
+
+def with_wrapped_methods(original: Function) -> Function:
+    """Makes Dynamo know a C++ method of ``Tensor`` that it meets inside our wrapper of that method."""
+
+    @wraps(original)
+    def is_operator(obj: Any) -> Any:
+        if isinstance(obj, MethodDescriptorType) and obj.__objclass__ is torch._C.TensorBase:
+            return inspect.unwrap(getattr(torch.Tensor, obj.__name__)) is obj or original(obj)
+        return original(obj)
+
+    return is_operator
 
 
 def eager_without_triton(original: Function) -> Function:

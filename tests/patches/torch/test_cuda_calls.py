@@ -1,5 +1,6 @@
 """Calls that a CUDA script makes, each with the result that it expects. They run on the CPU."""
 
+import contextlib
 import copy
 import io
 import os
@@ -340,6 +341,26 @@ def test_compile():
         torch.testing.assert_close(compiled(x), step(x))
         with torch.compiler.set_stance("fail_on_recompile"):
             compiled(x)
+
+
+class PassOn(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, PassOn, lambda: torch.device("cuda")])
+def test_compile_tensor_methods_that_are_called_as_functions(mode):
+    """A function mode calls them so, and transformers 4.57 builds its masks in one."""
+
+    def step(x):
+        y = x.new_ones(2) + x.new_full((2,), 3.0).to(torch.float64).float() + x.new_zeros(2).type(torch.float32)
+        return torch.Tensor.to(y + torch.Tensor.new_ones(x, 2), torch.float64)
+
+    x = torch.rand(2).cuda()
+    torch.compiler.reset()
+    with mode():
+        found = torch.compile(step, backend="aot_eager", fullgraph=True)(x)
+    assert found.tolist() == [5, 5] and found.dtype == torch.float64 and found.device == x.device
 
 
 @pytest.mark.needs("torch>=2.13")
