@@ -98,3 +98,17 @@ def test_the_documented_command_needs_no_autopatch_and_leaves_the_wheel_as_it_is
     for file in (file for file in wheel.files if file.hash and file.parts[0] == "torch_npu"):
         digest = hashlib.new(file.hash.mode, file.read_binary()).digest()
         assert base64.urlsafe_b64encode(digest).rstrip(b"=").decode() == file.hash.value, file
+
+
+@inside
+def test_torch_compile_does_not_trace_the_fakes_kernels():
+    untraced = torch.compiler.disable(lambda x: x.sin(), recursive=False)
+    graphs = []
+
+    def record(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    x = torch.zeros(2).cuda()
+    assert torch.compile(lambda x: untraced(x) + 1, backend=record)(x).tolist() == [1, 1]
+    assert len(graphs) == 1

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
+from torch._C._dynamo import eval_frame
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fake_cann
@@ -190,6 +191,9 @@ def _register() -> None:
     _libraries["aten"].impl("one_hot", torch.library.fallthrough_kernel, "AutogradPrivateUse1")
 
 
+# After a graph break, torch.compile would trace these kernels as if they were the script's own Python.
+_SKIP = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(_Operator.__call__.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
     _register()
