@@ -11,7 +11,8 @@ from support import SCRIPTS, Project
 SCRIPT = SCRIPTS / "split_training.py"
 WAYS = [
     "ddp", "fsdp2", "fsdp2, in parts", "fsdp2, bf16", "accelerate", "accelerate, dispatched",
-    "accelerate, split batches", "trainer", "trainer, streamed", "trainer, rebalanced",
+    "accelerate, split batches", "trainer", "trainer, streamed",
+    pytest.param("trainer, rebalanced", marks=pytest.mark.needs("transformers>=5")),
 ]  # fmt: skip
 ONE_DEVICE = """
     import os, sys, torch, transformers

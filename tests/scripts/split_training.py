@@ -18,12 +18,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 STEPS = 3
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
 
 def build():
     torch.manual_seed(0)
     sizes = {"vocab_size": 96, "hidden_size": 32, "moe_intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8}
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.1}
+    if IS_TRANSFORMERS_4:  # each expert is a module there, and DDP needs every module to get a gradient
+        experts["num_experts_per_tok"] = 4
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.Qwen3MoeConfig(**sizes, **experts, **heads, initializer_range=0.1)
     return transformers.Qwen3MoeForCausalLM(config).cuda()
@@ -169,6 +172,8 @@ WAYS = {
     ),
     "trainer, rebalanced": lambda: with_trainer(documents(16), max_steps=2, train_sampling_strategy="batch_rebalance"),
 }
+if IS_TRANSFORMERS_4:
+    del WAYS["trainer, rebalanced"]
 
 if __name__ == "__main__":
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
