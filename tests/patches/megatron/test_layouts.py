@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from importlib.metadata import version
 
 import pytest
 
@@ -40,6 +41,8 @@ def errors(reference, launch):
 
 @pytest.fixture(scope="module")
 def resumed(request, launch):
+    if version("megatron-core").startswith("0.12.") and version("torch").startswith(("2.9.", "2.10.")):
+        pytest.skip("this torch drops the metadata that this megatron-core needs to load a distributed optimizer")
     return launch(megatron(), *TRAIN, "resumed", *selected(request, test_resume), ranks=2).report("resumed2.json")
 
 
