@@ -5,6 +5,7 @@ already loaded, and lies outside the engine's package because even an empty one 
 For the same reason ``start``, which decides whether the engine is needed yet, is here too.
 """
 
+import _imp
 import atexit
 import os
 import sys
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
         def after_load(self, name: str, module: ModuleType) -> None: ...
         def tolerates(self, name: str, module: ModuleType, error: Exception) -> bool: ...
         def spec_of_added(self, name: str) -> ModuleSpec | None: ...
+        def spec_to_load(self, name: str, installed: ModuleSpec | None) -> ModuleSpec | None: ...
         def code_for_main(self, name: str, loader: Any, code: CodeType) -> CodeType: ...
         def patch_main(self, name: str, module: Any) -> None: ...
         def finish(self) -> None: ...
@@ -33,9 +35,14 @@ else:
     from _frozen_importlib import module_from_spec
 
 # The packages that rules/ patches, listed here so that start-up parses no TOML. A test compares them.
+STOOD_IN_FOR = (
+    "amp_C", "apex", "bitsandbytes", "flash_attn", "flash_attn_3", "flash_attn_interface", "liger_kernel", "nvidia_smi",
+    "py3nvml", "pynvml", "triton", "xformers",
+)  # fmt: skip
 BUILT_IN_PACKAGES = (
-    "accelerate", "datasets", "deepspeed", "megatron", "mindspeed", "mindspore", "mindtorch", "msadapter", "torch",
-    "torch_npu", "torchvision", "transformers",
+    "accelerate", "datasets", "deepspeed", "lightning", "lightning_fabric", "megatron", "mindspeed", "mindspore",
+    "mindtorch", "msadapter", "pytorch_lightning", "torch", "torch_npu", "torchvision", "transformers", "trl",
+    *STOOD_IN_FOR,
 )  # fmt: skip
 # Holds "<fingerprint> <package> ..." once a process has validated the options.
 CHECKED_VARIABLE = "_AUTOPATCH_CHECKED"
@@ -80,11 +87,29 @@ class Gate:
         if (get_ident(), name) in self._finding:
             return None
         spec = self._ask(sys.meta_path[:], name, path, target)
+        if name in STOOD_IN_FOR and get_ident() not in self.threads_barred_from_importing:
+            spec = self._real_or_stand_in(name, spec)
         if spec is None:
             return self.listener.spec_of_added(name) if self.listener else None
         if spec.loader is None or hasattr(spec.loader, "exec_module"):
             spec.loader = Loader(spec)  # type: ignore[assignment]
         return spec
+
+    def _real_or_stand_in(self, name: str, installed: "ModuleSpec | None") -> "ModuleSpec | None":
+        """Asks the engine which of the two to load. That imports modules, so the global import lock is let go."""
+        depth = 0
+        try:
+            while True:
+                _imp.release_lock()
+                depth += 1
+        except RuntimeError:  # this thread holds it no longer
+            pass
+        try:
+            listener = self.ready_listener()
+            return listener.spec_to_load(name, installed) if listener else installed
+        finally:
+            for _ in range(depth):
+                _imp.acquire_lock()
 
     def find_unhooked(self, name: str, path: "Sequence[str] | None") -> "ModuleSpec | None":
         """Returns the spec that the other finders give for a module. Nothing is imported."""

@@ -17,7 +17,7 @@ from autopatch.base.errors import (
     Wait,
     nearest,
 )
-from autopatch.engine import reliance, rule_code
+from autopatch.engine import reliance, rule_code, stand_ins
 from autopatch.engine.host import Host
 from autopatch.engine.ledger import Ledger
 from autopatch.engine.resolve import Resolver
@@ -66,6 +66,13 @@ class Attempt:
             self._check_conditions(state.rule)
             self._add(state, Slot(sys.modules, state.rule.target.path))
 
+    def is_on(self, state: RuleState) -> bool:
+        """Says whether a rule's conditions are known to hold. If they never will, it is marked as skipped."""
+        with self._outcome_of(state):
+            self._check_conditions(state.rule)
+            return True
+        return False
+
     def retract(self, rules: Collection[Rule]) -> None:
         """Removes the patches of these rules, and updates the status of the other rules on the same targets."""
         self._settle(self._ledger.retract(rules))
@@ -89,7 +96,10 @@ class Attempt:
         rule = state.rule
         # A top-level module is added only when it is imported.
         if len(rule.target.parts) == 1 and rule.target.key is None:
-            if rule.target.path in sys.modules and sys.modules[rule.target.path] is not state.added:
+            if rule.finder and stand_ins.is_loaded(rule):
+                stand_ins.finder_of(rule).loaded(rule.target.path)
+                self._applied(state)
+            elif rule.target.path in sys.modules and sys.modules[rule.target.path] is not state.added:
                 raise Skipped(f"{rule.target.text} exists already")
             return
         slot = self._locate(state, lambda target: self._resolver.slot(target, must_exist=False))

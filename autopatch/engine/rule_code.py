@@ -51,9 +51,9 @@ def _publish() -> None:
             os.environ.pop(_RUNNING_VARIABLE, None)
 
 
-def load(rule: Rule, cannot_finish_now: Callable[[str], bool]) -> Any:
-    """Returns the object that a rule's code reference names, and imports its module if need be."""
-    reference = rule.code
+def load(rule: Rule, cannot_finish_now: Callable[[str], bool], other: Reference | None = None) -> Any:
+    """Returns the object that a rule's code, or its ``other`` reference, names. Imports its module if need be."""
+    reference = other or rule.code
     if not isinstance(reference, Reference):
         return reference
     name, folder = _where(reference.module, None if rule.built_in else rule.folder)

@@ -6,13 +6,14 @@ import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
+from functools import partial
 from itertools import count
 from types import CodeType, ModuleType
 from typing import Any
 
 from autopatch._gate import GATE
 from autopatch.base.errors import AutopatchError
-from autopatch.engine import rule_code
+from autopatch.engine import rule_code, stand_ins
 from autopatch.engine.attempt import Attempt
 from autopatch.engine.hooks import Hooks
 from autopatch.engine.host import Host
@@ -104,12 +105,28 @@ class Session:
 
     def spec_of_added(self, name: str) -> ModuleSpec | None:
         """Returns a spec for a module that is not installed, if an ``add`` rule provides it."""
-        for state in self.watchlist.watchers_of(name):
-            rule = state.rule
-            provides_it = rule.adds_module and rule.target.path == name
-            if provides_it and state.status != "skipped" and not self._host.why_off_so_far(rule):
+        for state in self._providers(name):
+            if state.rule.finder is None:
                 return ModuleSpec(name, _AddedModuleLoader(self, state))  # type: ignore[arg-type]
         return None
+
+    def spec_to_load(self, name: str, installed: ModuleSpec | None) -> ModuleSpec | None:
+        """Returns the spec of the installed package, or of its stand-in. A user's own ``add`` rule comes first."""
+        states = self._providers(name)
+        if not states or any(state.rule.finder is None for state in states):
+            return installed
+        rule, applies = states[0].rule, partial(self._attempt().is_on, states[0])
+        with self._stopping_the_run():
+            return stand_ins.finder_of(rule).choose(installed, stand_ins.spec_of(rule), applies)
+
+    def _providers(self, name: str) -> list[RuleState]:
+        """Returns the rules that would add the module of this name."""
+        return [
+            state
+            for state in self.watchlist.watchers_of(name)
+            if state.rule.adds_module and state.rule.target.path == name
+            if state.status != "skipped" and not self._host.why_off_so_far(state.rule)
+        ]
 
     def provide(self, state: RuleState) -> None:
         """Puts the module of an ``add`` rule into ``sys.modules``, as it is being imported."""

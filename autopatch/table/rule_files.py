@@ -52,6 +52,7 @@ _RULE_KEYS: _Types = {
     "relies_on": (dict,),
     "why": (str,),
 }
+_BUILT_IN_RULE_KEYS: _Types = {**_RULE_KEYS, "finder": (str,)}
 _TYPE_NAMES = {
     bool: "true or false",
     int: "a whole number",
@@ -88,7 +89,7 @@ def read_pack(path: str, *, built_in: bool = False) -> Pack:
         ids: set[str] = set()
         for number, fields in enumerate(_tables(document, "rule"), 1):
             with located(f'rule "{fields["id"]}"' if "id" in fields else f"rule number {number}"):
-                _check_keys(fields, _RULE_KEYS, required=("id",))
+                _check_keys(fields, _BUILT_IN_RULE_KEYS if built_in else _RULE_KEYS, required=("id",))
                 if fields["id"] in ids:
                     raise ValueError("duplicate id: an earlier rule in this file has it too.")
                 ids.add(fields["id"])
@@ -239,6 +240,7 @@ def build_rules(
         device=_devices(fields["device"]) if "device" in fields else None,
         when=flatten(fields.get("when", {})),
         relies_on=_fingerprints(fields.get("relies_on", {})),
+        finder=Reference.parse(fields["finder"]) if "finder" in fields else None,
     )
     if _exactly_one(fields, ("target", "targets")) == "target":
         named = [(name, _target(fields["target"], action, code))]

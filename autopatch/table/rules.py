@@ -109,6 +109,7 @@ class Rule:
     # Library code whose behaviour the rule depends on, each with the hashes of the sources that it was tested on.
     relies_on: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     why: str = ""
+    finder: Reference | None = None  # built-in rules only: decides which imports get an added package
     warning_if_added: str = ""  # for an ``add`` whose target is expected to exist already
     later_wins: bool = False  # of two such rules that replace one object, the later one is used
 
