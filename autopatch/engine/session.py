@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
 from functools import partial
+from importlib.machinery import ModuleSpec
 from itertools import count
 from types import CodeType, ModuleType
 from typing import Any

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from autopatch.base.types import Function
 from autopatch.patches import context
+from autopatch.patches.fusing import layers
 from autopatch.patches.transformers.context_parallel import RULE, scope
 from autopatch.patches.transformers.context_parallel.attention import ShardScope
 from autopatch.patches.transformers.context_parallel.proof import DryRunScope
-from autopatch.patches.transformers.fusing import layers
 
 
 def adapt(layer: nn.Module) -> None:

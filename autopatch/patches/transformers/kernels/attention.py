@@ -18,13 +18,13 @@ from autopatch.kernels.attention import AttentionOptions, attend, attend_packed,
 from autopatch.kernels.deferred import shaped
 from autopatch.kernels.gradients import with_second_derivatives
 from autopatch.kernels.stock import Stock
+from autopatch.patches.fusing import layers, recognition
 from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers import versions
-from autopatch.patches.transformers.fusing import layers, recognition
-from autopatch.patches.transformers.fusing.weights import Weights
 from autopatch.patches.transformers.kernels import eager
 from autopatch.patches.transformers.kernels.masks import Mask
 from autopatch.patches.transformers.versions import inline, interface
+from autopatch.patches.transformers.weights import Weights
 
 RULE = "kernels-transformers.attention"
 _BIAS = "its mask is a bias, which SDPA takes as it is"

@@ -11,8 +11,8 @@ from torch import Tensor, fx, nn
 from autopatch.base.types import Function
 from autopatch.kernels.attention import AttentionOptions
 from autopatch.kernels.attention.blocks import by_formula
-from autopatch.patches.transformers.fusing import recognition
-from autopatch.patches.transformers.fusing.tracing import PLAIN, NotStandard, Opaque, Trace, operation
+from autopatch.patches.fusing import recognition
+from autopatch.patches.fusing.tracing import PLAIN, NotStandard, Opaque, Trace, operation
 
 _OPERATIONS = recognition.COMMON_OPERATIONS | {
     "matmul", "softmax", "dropout", "cat", "max", "values", "repeat_interleave",

@@ -10,8 +10,8 @@ from torch import Tensor
 from autopatch.base.types import Function
 from autopatch.kernels.grouped import grouped_matmul_by_ends
 from autopatch.kernels.stock import Stock
+from autopatch.patches.fusing import layers, recognition
 from autopatch.patches.stock_torch import Replaced
-from autopatch.patches.transformers.fusing import layers, recognition
 
 RULE = "kernels-transformers.experts"
 _REPLACED = Replaced("grouped_mm", "_grouped_mm")

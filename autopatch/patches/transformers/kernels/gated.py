@@ -11,9 +11,9 @@ from torch import Tensor, fx, nn
 from autopatch.base.types import Function
 from autopatch.kernels.stock import Stock
 from autopatch.kernels.swiglu import swiglu, swiglu_of_halves
+from autopatch.patches.fusing import layers, recognition
+from autopatch.patches.fusing.tracing import NotStandard, Trace, operation
 from autopatch.patches.stock_torch import Replaced
-from autopatch.patches.transformers.fusing import layers, recognition
-from autopatch.patches.transformers.fusing.tracing import NotStandard, Trace, operation
 
 RULE = "kernels-transformers.swiglu"
 _OPERATIONS = recognition.COMMON_OPERATIONS | {"call_child", "silu", "chunk", "split", "dropout", "clamp"}

@@ -17,8 +17,8 @@ from autopatch.kernels import devices, loss
 from autopatch.kernels.deferred import Deferred
 from autopatch.kernels.loss import chunks
 from autopatch.patches import context
+from autopatch.patches.fusing import layers, recognition
 from autopatch.patches.stock_torch import Replaced
-from autopatch.patches.transformers.fusing import layers, recognition
 
 RULE = "kernels-transformers.loss"
 _REPLACED = Replaced("forward", "linear", "cross_entropy", "log_softmax", "nll_loss")

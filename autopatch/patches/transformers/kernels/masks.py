@@ -17,7 +17,7 @@ from autopatch.base.types import Function
 from autopatch.kernels import devices
 from autopatch.kernels.attention import Packing
 from autopatch.kernels.deferred import Deferred, shaped
-from autopatch.patches.transformers.fusing import recognition
+from autopatch.patches.fusing import recognition
 from autopatch.patches.transformers.kernels import intervals
 from autopatch.patches.transformers.versions import mask_requests
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from autopatch.base.types import Function
 from autopatch.kernels.norm import rms_norm
 from autopatch.kernels.stock import Stock
+from autopatch.patches.fusing import layers, recognition
+from autopatch.patches.fusing.tracing import NotStandard, Trace
 from autopatch.patches.stock_torch import Replaced
-from autopatch.patches.transformers.fusing import layers, recognition
-from autopatch.patches.transformers.fusing.tracing import NotStandard, Trace
 
 RULE = "kernels-transformers.rms-norm"
 _OPERATIONS = recognition.COMMON_OPERATIONS | {"mean", "square", "rsqrt", "sqrt", "rms_norm"}

@@ -20,9 +20,9 @@ from autopatch.base.types import Function
 from autopatch.kernels import rotary
 from autopatch.kernels.stock import Stock
 from autopatch.patches import context
+from autopatch.patches.fusing import layers, recognition
+from autopatch.patches.fusing.tracing import PLAIN, NotStandard, Opaque, Trace
 from autopatch.patches.stock_torch import Replaced
-from autopatch.patches.transformers.fusing import layers, recognition
-from autopatch.patches.transformers.fusing.tracing import PLAIN, NotStandard, Opaque, Trace
 
 RULE = "kernels-transformers.rotary"
 _OPERATIONS = recognition.COMMON_OPERATIONS | {"cat", "concat", "stack", "chunk", "unbind", "repeat_interleave"}

@@ -21,9 +21,9 @@ from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.kernels import devices
 from autopatch.kernels.deferred import shaped
-from autopatch.patches.transformers.fusing import layers, recognition
-from autopatch.patches.transformers.fusing.weights import Weights
+from autopatch.patches.fusing import layers, recognition
 from autopatch.patches.transformers.versions.formula import MATMUL, Formula
+from autopatch.patches.transformers.weights import Weights
 
 # Takes an attention function and whether it is the model's eager one, and returns the function to call in its place.
 Route = Callable[[Function, bool], Function]

@@ -15,8 +15,8 @@ from torch import nn
 
 from autopatch.base.types import Function
 from autopatch.patches import context
+from autopatch.patches.fusing import layers
 from autopatch.patches.transformers import versions
-from autopatch.patches.transformers.fusing import layers
 from autopatch.patches.transformers.versions import inline
 from autopatch.patches.transformers.versions.inline import Route
 

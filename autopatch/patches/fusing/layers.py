@@ -17,7 +17,7 @@ from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.kernels.stock import Stock
 from autopatch.patches import context
-from autopatch.patches.transformers.fusing import tracing
+from autopatch.patches.fusing import tracing
 
 COMPILED = "torch.compile traced it"
 

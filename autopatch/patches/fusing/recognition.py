@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from autopatch.base import outcomes
 from autopatch.patches import stock_torch
-from autopatch.patches.transformers.fusing.tracing import NotStandard, Trace
+from autopatch.patches.fusing.tracing import NotStandard, Trace
 
 Plan = TypeVar("Plan")
 DIFFERS = "its values or gradients differ from the standard layer's"
