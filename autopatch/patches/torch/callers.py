@@ -1,7 +1,7 @@
 """Tells whether a patched function was called by the user's script or by a library.
 
 A script that asks whether CUDA is available wants to know if it can train, and is told yes. A library asks in order to
-choose a CUDA-only kernel, and is told no.
+choose a CUDA-only kernel, and is told no. An installed package may be either, which ``installed`` reads from its source.
 """
 
 from __future__ import annotations
@@ -10,12 +10,14 @@ import os
 import site
 import sys
 from collections.abc import Callable
+from functools import cache
 from types import CodeType, FrameType
 from typing import Any
 
 from autopatch.base import layout
 from autopatch.base.compiling import at_trace_time
 from autopatch.patches import context
+from autopatch.patches.torch import installed
 
 _AUTOPATCH_DIR = layout.PACKAGE + os.sep
 # These count as libraries even when they run from a source checkout.
@@ -23,8 +25,8 @@ _LIBRARIES = {
     "torch", "torch_npu", "torchvision", "torchaudio", "torchao", "triton", "transformers", "accelerate",
     "datasets", "diffusers", "peft", "trl", "deepspeed", "bitsandbytes", "safetensors", "transformers_modules",
 }  # fmt: skip
-# Megatron has no path for any other device: like a script, it asserts that its tensors are CUDA's.
-_WRITTEN_FOR_CUDA = {"megatron"}
+# These have no path for an NPU. Like a script, they put tensors on "cuda" and check that they are there.
+_WRITTEN_FOR_CUDA = {"megatron", "lightning", "lightning_fabric", "pytorch_lightning"}
 # The frames in which torch.compile calls a function on behalf of the code that it is tracing.
 _COMPILER_CALLS = ("call_function", "invoke_and_store_as_constant")
 
@@ -57,37 +59,65 @@ def is_torch(module: str) -> bool:
     return module == "torch" or module.startswith("torch.")
 
 
+def is_known_library(module: str) -> bool:
+    """Says whether a module belongs to one of the libraries that find the chosen device without being told of CUDA."""
+    return module.partition(".")[0] in _LIBRARIES
+
+
+@cache
+def _package_of_command(file: str) -> str:
+    """Returns the package whose console script this file is, or "" if it is none."""
+    if os.path.basename(os.path.dirname(file)) not in ("bin", "Scripts"):
+        return ""
+    from importlib.metadata import entry_points
+
+    commands = entry_points(group="console_scripts", name=os.path.basename(file))
+    return next((command.module.partition(".")[0] for command in commands), "")
+
+
+def _started_package() -> str:
+    """Returns the package that the user started, with ``-m`` or through its console script, or else ""."""
+    main = sys.modules.get("__main__")
+    name = getattr(getattr(main, "__spec__", None), "name", "")
+    # A spawned process has no main file until it has imported the script.
+    return name.partition(".")[0] or _package_of_command(getattr(main, "__file__", None) or "".join(sys.argv[:1]))
+
+
+def is_installed(file: str) -> bool:
+    folders = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages())
+    in_environment = any(file.startswith(folder + os.sep) for folder in folders)
+    return in_environment or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
 class Audience:
-    """The code that is told that the chosen device is CUDA: the script, Megatron and ``cuda_visible_to``'s packages."""
+    """The code that is told that the chosen device is CUDA: the script, trainers and ``cuda_visible_to``'s packages."""
 
     def __init__(self) -> None:
         self._listed_packages = _WRITTEN_FOR_CUDA | set(
             str(context.setting("cuda_visible_to")).replace(",", " ").split()
         )
-        self._by_file: dict[str, bool] = {}
+        self._by_file: dict[str, bool | frozenset[str]] = {}
 
     def includes(self, code: CodeType | None, module_globals: dict[str, Any]) -> bool:
         if code is None:
             return False
-        is_script = self._by_file.get(code.co_filename)
-        if is_script is None:
-            is_script = self._by_file[code.co_filename] = self._is_script(code.co_filename, module_globals)
-        return is_script
+        told = self._by_file.get(code.co_filename)
+        if told is None:
+            told = self._by_file[code.co_filename] = self._who_is_told(code.co_filename, module_globals)
+        return told if isinstance(told, bool) else code.co_name in told
 
-    def _is_script(self, file: str, module_globals: dict[str, Any]) -> bool:
-        module = str(module_globals.get("__name__"))
-        main = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "")
-        package = (main if module == "__main__" and main else module).partition(".")[0]
+    def _who_is_told(self, file: str, module_globals: dict[str, Any]) -> bool | frozenset[str]:
+        """Returns whether a file's code is told, or the names of its functions that are."""
+        module, started = str(module_globals.get("__name__")), _started_package()
+        package = (started if module == "__main__" and started else module).partition(".")[0]
         if package in self._listed_packages:
             return True
         # A package that pip is building asks in order to compile its CUDA extensions.
         if package in _LIBRARIES or os.path.basename(str(module_globals.get("__file__"))) == "setup.py":
             return False
-        if package in ("__main__", "__mp_main__", main.partition(".")[0]):
+        if package in ("__main__", "__mp_main__", started) or not is_installed(file):
             return True
-        installed = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages())
-        in_environment = any(file.startswith(folder + os.sep) for folder in installed)
-        return not in_environment and {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+        return installed.is_trainer(file, module) or installed.choosers(file)
 
 
 def script_test() -> Callable[[], bool]:

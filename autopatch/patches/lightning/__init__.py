@@ -1,0 +1,1 @@
+"""Patches for Lightning and Fabric, under both of the names that each is installed as."""

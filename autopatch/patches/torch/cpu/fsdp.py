@@ -1,0 +1,31 @@
+"""Lets FSDP 1 compute on the CPU. It can, but unless it is handed that device it takes the CPU for the host."""
+
+from __future__ import annotations
+
+from functools import wraps
+from typing import Any
+
+import torch
+
+from autopatch.base.types import Function
+from autopatch.patches.arguments import editing
+
+
+def cpu_by_default(original: Function) -> Function:
+    return editing(original, device_id=lambda device: torch.device("cpu") if device is None else device)
+
+
+def no_check_of_devices(module_states: Any) -> None:
+    """Replaces the check that keeps ``sync_module_states`` from broadcasting CPU tensors, which gloo can send."""
+
+
+def copy_to_host(original: Function) -> Function:
+    """Makes a move of the flat parameter a copy, as it is on CUDA. FSDP frees the old storage straight afterwards."""
+
+    @wraps(original)
+    def flat_param_to(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.uses_sharded_strategy and not self.is_sharded(self.flat_param):
+            self.flat_param.data = self.flat_param.data.clone()
+        return original(self, *args, **kwargs)
+
+    return flat_param_to
