@@ -40,7 +40,7 @@ STOOD_IN_FOR = (
     "py3nvml", "pynvml", "triton", "xformers",
 )  # fmt: skip
 BUILT_IN_PACKAGES = (
-    "accelerate", "datasets", "deepspeed", "lightning", "lightning_fabric", "megatron", "mindspeed", "mindspore",
+    "accelerate", "datasets", "deepspeed", "diffusers", "lightning", "lightning_fabric", "megatron", "mindspeed", "mindspore",
     "mindtorch", "msadapter", "pytorch_lightning", "torch", "torch_npu", "torchvision", "transformers", "trl",
     *STOOD_IN_FOR,
 )  # fmt: skip

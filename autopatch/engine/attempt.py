@@ -97,7 +97,8 @@ class Attempt:
         # A top-level module is added only when it is imported.
         if len(rule.target.parts) == 1 and rule.target.key is None:
             if rule.finder and stand_ins.is_loaded(rule):
-                stand_ins.finder_of(rule).loaded(rule.target.path)
+                stand_ins.finder_of(rule).loaded(rule.target.path, rule.name)
+                state.tally.calls = None
                 self._applied(state)
             elif rule.target.path in sys.modules and sys.modules[rule.target.path] is not state.added:
                 raise Skipped(f"{rule.target.text} exists already")

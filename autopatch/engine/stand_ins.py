@@ -24,7 +24,7 @@ class Finder(Protocol):
     ) -> ModuleSpec | None:
         """Returns the spec to import. ``applies`` tests the rule's conditions."""
 
-    def loaded(self, name: str) -> None:
+    def loaded(self, name: str, rule: str) -> None:
         """Is called once the stand-in has been imported."""
 
 

@@ -7,6 +7,7 @@ query whose keys are all masked gives zeros.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,9 +18,10 @@ from torch import Tensor
 
 from autopatch.kernels import devices
 from autopatch.kernels.attention import blocks, cpu, npu, padding, sdpa
+from autopatch.kernels.attention.blocks import log_sum_exp
 from autopatch.kernels.attention.options import AttentionOptions
 
-__all__ = ["AttentionOptions", "Packing", "attend", "attend_packed"]
+__all__ = ["AttentionOptions", "Packing", "attend", "attend_packed", "log_sum_exp", "packed_log_sum_exp"]
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, *, inference: bool = False) -> Tensor:
@@ -78,6 +80,9 @@ def _check(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions)
             )
     if options.attn_mask is not None and options.attn_mask.dtype != torch.bool:
         raise ValueError(f"the attention mask is {options.attn_mask.dtype}; it must be bool, where True hides a key")
+    slopes = options.alibi_slopes
+    if slopes is not None and tuple(slopes.shape) not in ((1, query.size(1)), tuple(query.shape[:2])):
+        raise ValueError(f"the ALiBi slopes are {tuple(slopes.shape)}, for queries of {tuple(query.shape)}")
     if min(options.left or 0, options.right or 0) < 0:
         raise ValueError(f"the attention window ({options.left}, {options.right}) has a negative side")
 
@@ -115,13 +120,33 @@ def attend_packed(
         if output is not None:
             return output
 
-    # Split once: the backward of a slice per sequence would fill a full-size tensor with zeros each time.
-    sequences = zip(
-        query.split(query_sizes)[1::2], key.split(key_sizes)[1::2], value.split(key_sizes)[1::2], strict=True
-    )
     outputs = [query.new_zeros(query_sizes[0], query.size(1), value.size(2))]
-    for parts, gap in zip(sequences, query_sizes[2::2], strict=True):
-        one_query, one_key, one_value = (part.transpose(0, 1)[None] for part in parts)
-        output = attend(one_query, one_key, one_value, options)[0].transpose(0, 1)
+    each = zip(_each(query, query_sizes), _each(key, key_sizes), _each(value, key_sizes), strict=True)
+    for index, (parts, gap) in enumerate(zip(each, query_sizes[2::2], strict=True)):
+        output = attend(*parts, _of_sequence(options, index, queries))[0].transpose(0, 1)
         outputs.append(F.pad(output, (0, 0, 0, 0, 0, gap)) if gap else output)
     return torch.cat(outputs)
+
+
+def packed_log_sum_exp(
+    query: Tensor, key: Tensor, queries: Packing, keys: Packing, options: AttentionOptions
+) -> Tensor:
+    """Returns ``log_sum_exp`` for the arguments of ``attend_packed``, as [num_heads, total_tokens]."""
+    dtype = torch.promote_types(query.dtype, torch.float32)
+    result = query.new_full((query.size(1), len(query)), -torch.inf, dtype=dtype)
+    each = zip(_each(query, queries.split_sizes(len(query))), _each(key, keys.split_sizes(len(key))), strict=True)
+    for index, (start, length, parts) in enumerate(zip(*queries, each, strict=True)):
+        result[:, start : start + length] = log_sum_exp(*parts, _of_sequence(options, index, queries))[0]
+    return result
+
+
+def _each(packed: Tensor, sizes: list[int]) -> list[Tensor]:
+    """Returns each sequence as [1, heads, length, head_dim]."""
+    # Split once: the backward of a slice per sequence would fill a full-size tensor with zeros each time.
+    return [part.transpose(0, 1)[None] for part in packed.split(sizes)[1::2]]
+
+
+def _of_sequence(options: AttentionOptions, index: int, queries: Packing) -> AttentionOptions:
+    if options.alibi_slopes is None:
+        return options
+    return replace(options, alibi_slopes=options.alibi_slopes.expand(len(queries.starts), -1)[index, None])

@@ -42,15 +42,46 @@ def _block(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions)
     return by_formula(query, key, value, options) if output is None else output
 
 
+def scores_of(query: Tensor, key: Tensor, options: AttentionOptions) -> Tensor:
+    """Returns the softmax's input before masking, [batch, num_heads, q_len, kv_len], in float32 or wider."""
+    batch, num_heads, q_len, head_dim = query.shape
+    num_kv_heads, kv_len = key.shape[1:3]
+    rows = num_heads // num_kv_heads * q_len  # fold each GQA group into the rows, to repeat no key
+    precise = torch.promote_types(query.dtype, torch.float32)
+    if options.changes_scores:  # these stand in for kernels that never round a score to half precision
+        query, key = query.to(precise), key.to(precise)
+    scores = (query * options.scale).reshape(batch, num_kv_heads, rows, head_dim) @ key.transpose(-1, -2)
+    scores = scores.view(batch, num_heads, q_len, kv_len).to(precise)
+    if options.softcap > 0:
+        scores = (scores / options.softcap).tanh() * options.softcap
+    if options.alibi_slopes is not None:
+        own_keys = torch.arange(kv_len - q_len, kv_len, device=query.device) - options.shift
+        distances = (own_keys[:, None] - torch.arange(kv_len, device=query.device)).abs()
+        scores = scores - options.alibi_slopes.to(precise)[:, :, None, None] * distances
+    return scores if options.bias is None else scores + options.bias.to(precise)
+
+
+@torch.no_grad()
+def log_sum_exp(query: Tensor, key: Tensor, options: AttentionOptions) -> Tensor:
+    """Returns the logsumexp of each query's visible scores, [batch, num_heads, q_len], and -inf if it has none."""
+    precise = torch.promote_types(query.dtype, torch.float32)
+    query, key = query.to(precise), key.to(precise)
+    result = query.new_full(query.shape[:3], -torch.inf)
+    with torch.autocast(query.device.type, enabled=False):
+        for rows, columns, block in _blocks(query, key, options):
+            scores = scores_of(query[:, :, rows], key[:, :, columns], block)
+            if (attn_mask := block.mask(scores.size(2), scores.size(3), query.device)) is not None:
+                scores = scores.masked_fill(attn_mask, -torch.inf)
+            result[:, :, rows] = scores.logsumexp(-1)
+    return result
+
+
 def by_formula(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     """Computes attention from matmuls and a softmax. It builds all the scores, and can be differentiated twice."""
-    batch, num_heads, q_len, head_dim = query.shape
+    batch, num_heads, q_len, _ = query.shape
     num_kv_heads, kv_len, v_head_dim = value.shape[1:]
-    rows = num_heads // num_kv_heads * q_len  # fold each GQA group into the rows, to repeat no key
-    scores = (query * options.scale).reshape(batch, num_kv_heads, rows, head_dim) @ key.transpose(-1, -2)
-    scores = scores.view(batch, num_heads, q_len, kv_len).to(torch.promote_types(query.dtype, torch.float32))
-    if options.bias is not None:
-        scores = scores + options.bias.to(scores.dtype)
+    rows = num_heads // num_kv_heads * q_len
+    scores = scores_of(query, key, options)
     fully_masked = None
     if (attn_mask := options.mask(q_len, kv_len, query.device)) is not None:
         attn_mask, fully_masked = unmask_empty_rows(attn_mask)

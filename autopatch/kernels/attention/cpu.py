@@ -27,6 +27,8 @@ def should_handle(query: Tensor, key: Tensor, options: AttentionOptions) -> bool
     """Says whether this backend should take a call: one with sinks, or for which SDPA needs a [q_len, kv_len] mask."""
     if query.device.type != "cpu" or query.size(2) == 1 or options.dropout or options.bias is not None:
         return False
+    if options.changes_scores:
+        return False
     is_beyond_sdpa = options.sinks is not None or sdpa.needs_square_mask(options, query.size(2), key.size(2))
     return is_beyond_sdpa and not torch.compiler.is_compiling() and _kernel_supports_gqa()
 

@@ -68,6 +68,7 @@ def infer(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) 
     limits = {
         "a dtype other than float16 or bfloat16": query.dtype not in _HALF,
         "a bias, sinks or dropout": options.bias is not None or options.sinks is not None or options.dropout > 0,
+        "soft-capping or ALiBi": options.changes_scores,
         "a mask for each head": options.attn_mask is not None and options.attn_mask.size(1) > 1,
         "unequal head sizes": head_dim != value.size(-1),
         "a head size over 512, or no multiple of 16": head_dim > 512 or (q_len > 1 and head_dim % 16 > 0),
@@ -88,6 +89,7 @@ def _training_limits(query: Tensor, value: Tensor, options: AttentionOptions) ->
     return {
         devices.NOT_AN_NPU_FLOAT: query.dtype not in devices.NPU_FLOATS,
         "a bias": options.bias is not None,
+        "soft-capping or ALiBi": options.changes_scores,
         "sinks, which need CANN 8.5 and a torch_npu that takes them": options.sinks is not None and not _has_sinks(),
         "a dropout of 1": options.dropout >= 1,
         "values wider than queries": value.size(-1) > query.size(-1),

@@ -37,6 +37,14 @@ class AttentionOptions:
     # A cache for calls with the same window, mask and shapes. Only the first of them then inspects the mask (a host
     # sync) and converts it for the operator.
     shared: dict[Hashable, Any] | None = None
+    softcap: float = 0.0  # above 0, the scaled scores become softcap * tanh(scores / softcap), before any bias
+    alibi_slopes: Tensor | None = None  # [batch or 1, num_heads]: each key's distance times this is subtracted
+    shift: int = 0  # in a block of the scores, how far the last query's own key lies before the block's last key
+
+    @property
+    def changes_scores(self) -> bool:
+        """Says whether there is soft-capping or ALiBi, which no fused operator of ours has."""
+        return self.softcap > 0 or self.alibi_slopes is not None
 
     @property
     def has_window(self) -> bool:
@@ -65,6 +73,7 @@ class AttentionOptions:
         right = None if self.right is None else self.right - shift
         return replace(
             self,
+            shift=self.shift + shift,
             left=None if left is None or left >= columns.stop - columns.start - 1 else left,
             right=None if right is None or right >= rows.stop - rows.start - 1 else right,
             attn_mask=None if self.attn_mask is None else slice_scores(self.attn_mask, rows, columns),

@@ -26,7 +26,7 @@ def real_keys(query: Tensor, key: Tensor, options: AttentionOptions) -> list[sli
     attn_mask, seq_len = options.attn_mask, key.size(2)
     if attn_mask is None or attn_mask.shape[1:] != (1, 1, seq_len) or options.bias is not None:
         return None
-    if query.size(2) != seq_len or seq_len < SHORTEST:
+    if query.size(2) != seq_len or seq_len < SHORTEST or options.changes_scores:
         return None
     return options.once("real keys", lambda: _visible_ranges(~attn_mask[:, 0, 0].expand(len(query), -1).cpu()))
 

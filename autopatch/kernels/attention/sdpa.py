@@ -31,7 +31,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions)
     """Runs SDPA, or returns None if no fused kernel fits. SDPA's math fallback would build all the scores."""
     batch, num_heads, q_len, head_dim = query.shape
     num_kv_heads, kv_len, v_head_dim = value.shape[1:]
-    if query.device.type not in ("cpu", "cuda"):
+    if query.device.type not in ("cpu", "cuda") or options.changes_scores:
         return None
     if q_len == 1 and (head_dim != v_head_dim or options.sinks is not None):
         return None  # padding head_dim would copy the whole KV cache to save one row of scores

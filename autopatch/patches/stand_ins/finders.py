@@ -23,6 +23,7 @@ from autopatch.patches.stand_ins import probes
 from autopatch.patches.torch import callers
 
 _loaded: dict[str, Finder] = {}  # the stand-ins that have been imported
+_rules: dict[str, str] = {}  # the rule of each
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,11 @@ class Finder:
             return False
         return callers.Audience().includes(frame.f_code, frame.f_globals)
 
-    def loaded(self, name: str) -> None:
+    def loaded(self, name: str, rule: str) -> None:
         """Keeps a stand-in hidden from probes, which the import system would now answer from ``sys.modules``."""
-        _loaded[name] = self
+        _loaded[name], _rules[name] = self, rule
+        if _Unserved not in sys.meta_path:
+            sys.meta_path.append(_Unserved)
         if not getattr(builtins.__import__, "_hides_stand_ins", False):
             _hide_from_probes()
 
@@ -82,6 +85,12 @@ unless_ascend_port = Finder(
     ascend_ports={"apex": "apex.optimizers.npu_fused_adam", "liger_kernel": "triton.backends.ascend"},
 )
 only_if_required = Finder(answers_script_probes=False)
+
+
+def has_stand_in(package: str) -> bool:
+    return (
+        package not in ("finders", "probes") and PathFinder.find_spec(package, [os.path.dirname(__file__)]) is not None
+    )
 
 
 def _is_in_environment(spec: ModuleSpec) -> bool:
@@ -100,12 +109,27 @@ def _is_installed(module: str) -> bool:
     return True
 
 
+def _is_stand_in(name: str) -> bool:
+    return name in _loaded and str(getattr(sys.modules.get(name), "__file__", "")).startswith(os.path.dirname(__file__))
+
+
 def _is_hidden(module: object) -> bool:
     name = module.partition(".")[0] if isinstance(module, str) else ""
-    if name not in _loaded:
-        return False
-    is_ours = str(getattr(sys.modules.get(name), "__file__", "")).startswith(os.path.dirname(__file__))
-    return is_ours and not _loaded[name].is_wanted()
+    return _is_stand_in(name) and not _loaded[name].is_wanted()
+
+
+class _Unserved:
+    """Is the last finder on ``sys.meta_path``, and explains why a part of a package is missing."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        package = name.partition(".")[0]
+        if package != name and _is_stand_in(package) and not probes.is_find_spec():
+            # Without a name attribute, "from package import x" passes this message on.
+            raise ModuleNotFoundError(
+                f'autopatch: rule "{_rules[package]}" stands in for {package}, and does not serve {name}. '
+                "Replace the code that needs it with a rule of your own."
+            )
 
 
 def _absent(module: str) -> ModuleNotFoundError:

@@ -1,0 +1,3 @@
+"""Stands in for xformers."""
+
+__version__ = "0.0.32"
