@@ -40,9 +40,9 @@ STOOD_IN_FOR = (
     "py3nvml", "pynvml", "triton", "xformers",
 )  # fmt: skip
 BUILT_IN_PACKAGES = (
-    "accelerate", "datasets", "deepspeed", "diffusers", "lightning", "lightning_fabric", "megatron", "mindspeed", "mindspore",
-    "mindtorch", "msadapter", "pytorch_lightning", "torch", "torch_npu", "torchvision", "transformers", "trl",
-    *STOOD_IN_FOR,
+    "accelerate", "datasets", "deepspeed", "diffusers", "lightning", "lightning_fabric", "megatron", "mindspeed",
+    "mindspore", "mindtorch", "msadapter", "pytorch_lightning", "torch", "torch_npu", "torchvision", "transformers",
+    "trl", *STOOD_IN_FOR,
 )  # fmt: skip
 # Holds "<fingerprint> <package> ..." once a process has validated the options.
 CHECKED_VARIABLE = "_AUTOPATCH_CHECKED"

@@ -13,6 +13,7 @@ from torch import Tensor
 from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.kernels import devices
+from autopatch.kernels.attention import flex
 from autopatch.patches import context
 
 _RULE = "device-attention.flex"
@@ -47,8 +48,6 @@ def flex_attention(original: Function) -> Function:
         if is_left_to_torch(query, key, value) and not (with_stats and query.device.type == "cpu"):
             arguments = (score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options)
             return original(query, key, value, *arguments, **keywords)
-        from autopatch.kernels.attention import flex  # it imports the compiler
-
         for name in keywords:
             if name != "return_aux":
                 raise context.refusal(_RULE, f"flex_attention cannot take {name} on this device.")

@@ -93,6 +93,11 @@ class Packing(NamedTuple):
     starts: Sequence[int]
     lengths: Sequence[int]
 
+    @classmethod
+    def from_edges(cls, edges: Sequence[int]) -> Packing:
+        """Takes the running sum of the lengths, which flash-attn calls cu_seqlens."""
+        return cls(edges[:-1], [stop - start for start, stop in pairwise(edges)])
+
     def split_sizes(self, tokens: int) -> list[int]:
         """Returns the lengths [padding, sequence, padding, ..., sequence, padding], which sum to ``tokens``."""
         ends = (edge for start, length in zip(*self, strict=True) for edge in (start, start + length))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from autopatch.kernels import attention
@@ -56,6 +56,22 @@ def attend(
     return Result(*(torch.cat(pieces, 2) for pieces in zip(*results, strict=True)))
 
 
+class _TensorIndices(TorchFunctionMode):
+    """Keeps ``table[index]`` a tensor operation. torch reads a 0-d index as a number, which vmap and tracing lack."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__getitem__:
+            table, indices = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(isinstance(each, Tensor) for each in indices) and all(
+                isinstance(each, (Tensor, int)) for each in indices
+            ):
+                as_tensors = [
+                    each if isinstance(each, Tensor) else table.new_full((), each, dtype=torch.long) for each in indices
+                ]
+                return torch.ops.aten.index(table, as_tensors)
+        return func(*args, **(kwargs or {}))
+
+
 def _frozen(score_mod: _Mod, query: Tensor) -> tuple[_Mod, list[Tensor]]:
     """Traces ``score_mod``, and returns it with the tensors that it reads.
 
@@ -65,7 +81,7 @@ def _frozen(score_mod: _Mod, query: Tensor) -> tuple[_Mod, list[Tensor]]:
 
     score = query.new_zeros((), dtype=torch.promote_types(query.dtype, torch.float32))
     indices = [query.new_zeros((), dtype=torch.long) for _ in range(4)]
-    with torch.no_grad(), TransformGetItemToIndex():
+    with torch.no_grad(), _TensorIndices():
         graph = make_fx(lambda *five: score_mod(*five), _allow_non_fake_inputs=True)(score, *indices)
     return graph, [getattr(graph, node.target) for node in graph.graph.nodes if node.op == "get_attr"]
 
@@ -76,7 +92,7 @@ def _on_grid(mod: _Mod, query: Tensor, num_keys: int, first_row: int, first_colu
     indices = [torch.arange(start, start + count, device=query.device) for start, count in spans]
     for axis in (3, 2, 1, 0):
         mod = torch.vmap(mod, in_dims=(*[0] * len(scores), *[0 if each == axis else None for each in range(4)]))
-    with TransformGetItemToIndex():
+    with _TensorIndices():
         return mod(*scores, *indices)
 
 

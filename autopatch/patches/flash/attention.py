@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -115,10 +115,8 @@ def varlen_lse(
 
 
 def packing(cu_seqlens: Tensor, seqused: Tensor | None = None) -> Packing:
-    edges = cu_seqlens.tolist()
-    return Packing(
-        edges[:-1], [stop - start for start, stop in pairwise(edges)] if seqused is None else seqused.tolist()
-    )
+    whole = Packing.from_edges(cu_seqlens.tolist())
+    return whole if seqused is None else Packing(whole.starts, seqused.tolist())
 
 
 def unpaged(key: Tensor, value: Tensor, block_table: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:

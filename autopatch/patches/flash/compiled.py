@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -26,10 +25,7 @@ def varlen(query: Tensor, key: Tensor, value: Tensor, cu_q: Tensor, cu_k: Tensor
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, *settings: Any) -> Tensor:
     scale, left, right, softcap = settings
-    queries, keys = (
-        Packing(edges[:-1], [stop - start for start, stop in pairwise(edges)])
-        for edges in (cu_q.tolist(), cu_k.tolist())
-    )
+    queries, keys = Packing.from_edges(cu_q.tolist()), Packing.from_edges(cu_k.tolist())
     with torch.autocast(q.device.type, enabled=False):
         return attend_packed(q, k, v, queries, keys, AttentionOptions(scale, left, right, softcap=softcap)).contiguous()
 

@@ -98,6 +98,6 @@ def _for_each(value: int | Tensor, batch: int) -> list[int]:
 
 
 def _rotated(x: Tensor, rotation: Rotation, first: list[int], step: int) -> Tensor:
-    """Rotates [batch, seq, heads, head_dim]. With a ``step`` of 0, all of a sequence's tokens have its first position."""
+    """Rotates [batch, seq, heads, head_dim]. With a ``step`` of 0, every token has its sequence's first position."""
     positions = torch.tensor(first, device=x.device)[:, None] + step * torch.arange(x.size(1), device=x.device)
     return rotary.at_positions(x, rotation.cos[positions], rotation.sin[positions], rotation.interleaved)

@@ -13,8 +13,8 @@ from autopatch.patches.flash import attention
 
 _RULE = "device-attention.varlen"
 _SERVED = (
-    "query", "key", "value", "cu_seq_q", "cu_seq_k", "max_q", "max_k", "is_causal", "return_aux", "scale", "window_size",
-    "enable_gqa", "seqused_k", "block_table", "num_splits",
+    "query", "key", "value", "cu_seq_q", "cu_seq_k", "max_q", "max_k", "is_causal", "return_aux", "scale",
+    "window_size", "enable_gqa", "seqused_k", "block_table", "num_splits",
 )  # fmt: skip
 
 

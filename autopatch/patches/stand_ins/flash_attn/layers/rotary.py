@@ -133,7 +133,7 @@ class RotaryEmbedding(nn.Module):
         max_seqlen: int | None = None,
         num_heads_q: int | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Rotates packed ``qkv``, or else queries and ``kv``. Offsets in a tensor need ``max_seqlen`` at the first call."""
+        """Rotates packed ``qkv``, or else queries and ``kv``. A tensor of offsets needs ``max_seqlen`` too."""
         if max_seqlen is None and isinstance(seqlen_offset, int):
             max_seqlen = seqlen_offset + qkv.size(1)
         if max_seqlen is not None:

@@ -29,7 +29,7 @@ class CrossEntropyLoss(nn.Module):
         self.process_group, self.return_z_loss = process_group, return_z_loss
 
     def forward(self, input: Tensor, target: Tensor, precomputed_lse: Tensor | None = None) -> Any:
-        """Takes logits [tokens, vocabulary] and labels [tokens]. It returns the loss, and if asked for the z-loss too."""
+        """Takes logits [tokens, vocabulary] and labels [tokens]. Returns the loss, and perhaps the z-loss."""
         loss, z_loss = cross_entropy_loss(
             input, target, precomputed_lse, self.label_smoothing, self.logit_scale, self.lse_square_scale,
             self.ignore_index, self.inplace_backward, self.process_group,

@@ -29,7 +29,7 @@ def dropout_add_layer_norm(
     *,
     _is_rms_norm: bool = False,
 ) -> Any:
-    """Normalises ``dropout(x0 * rowscale * layerscale) + residual``. It may also return that sum, and dropout's mask."""
+    """Normalises ``dropout(x0 * rowscale * layerscale) + residual``. It may also return that sum, and the mask."""
     output, total, kept, _ = layer_norm_fn(
         x0 if layerscale is None else x0.float() * layerscale, weight, bias, residual, eps=epsilon, dropout_p=dropout_p,
         rowscale=rowscale, prenorm=True, residual_in_fp32=residual_in_fp32, is_rms_norm=_is_rms_norm,

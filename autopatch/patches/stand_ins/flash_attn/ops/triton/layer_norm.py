@@ -36,8 +36,8 @@ def layer_norm_fn(
 ) -> Any:
     """Normalises ``dropout(x * rowscale) + dropout(x1) + residual``.
 
-    It returns the output; then a second one, if there is ``weight1``; then the sum, with ``prenorm``; then the two masks
-    of what dropout kept, with ``return_dropout_mask``.
+    It returns the output; then a second one, if there is ``weight1``; then the sum, with ``prenorm``; then the two
+    masks of what dropout kept, with ``return_dropout_mask``.
     """
     attention.refuse_given(_RULE, "layer_norm_fn", out=out, residual_out=residual_out)
     precise = torch.promote_types(x.dtype, torch.float32)
@@ -64,7 +64,10 @@ def layer_norm_fn(
 
 
 def _dropout(x: Tensor, probability: float) -> tuple[Tensor, Any]:
-    return torch.native_dropout(x, probability, True) if probability > 0 else (x, None)
+    if not probability:
+        return x, None
+    kept = torch.rand_like(x) >= probability  # the mask of an NPU's own dropout is packed into bits
+    return x * kept / (1 - probability), kept
 
 
 def _normalised(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, is_rms_norm: bool) -> Tensor:

@@ -68,7 +68,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | AttentionBias | None
     left, right = bias._window()
     banded = replace(options, left=left, right=right)
     if isinstance(bias, BlockDiagonalMask):
-        queries, keys = bias.q_seqinfo._packing(), bias.k_seqinfo._packing()
+        queries, keys = (attention.Packing.from_edges(each.seqstart_py) for each in (bias.q_seqinfo, bias.k_seqinfo))
         if (len(q), sum(queries.lengths), sum(keys.lengths)) != (1, q.size(2), k.size(2)):
             raise ValueError(f"a {type(bias).__name__} needs a batch of 1 that has all of its sequences' tokens")
         if not bias._is_top_left or queries == keys:

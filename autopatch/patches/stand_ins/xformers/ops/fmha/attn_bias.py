@@ -10,8 +10,6 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from autopatch.kernels.attention import Packing
-
 _Window = tuple[int | None, int | None]
 _Self = TypeVar("_Self", bound="AttentionBias")
 
@@ -125,9 +123,6 @@ class _SeqLenInfo:
         edges = [self.seqstart_py[index] for index in (0, *accumulate(batch_sizes))]
         batches = x.split([stop - start for start, stop in pairwise(edges)], 1)
         return [batch.reshape(size, -1, *x.shape[2:]) for size, batch in zip(batch_sizes, batches, strict=True)]
-
-    def _packing(self) -> Packing:
-        return Packing(self.seqstart_py[:-1], [stop - start for start, stop in self.intervals()])
 
 
 def _joined(batches: Sequence[Tensor]) -> Tensor:
