@@ -112,10 +112,10 @@ class AttributeSlot(Slot):
 
     @property
     def in_c_extension(self) -> bool:
-        """Says whether this is ``__new__`` or a non-dunder attribute of a C class outside the standard library."""
+        """Says whether this is a C extension class's ``__new__``, ``__str__`` or non-dunder attribute."""
         if not is_c_class(self.owner) or self.key not in namespace(self.owner):
             return False
-        is_operator = self.key.startswith("__") and self.key != "__new__"
+        is_operator = self.key.startswith("__") and self.key not in ("__new__", "__str__")
         return not is_operator and self.owner.__module__.partition(".")[0] not in sys.stdlib_module_names
 
     def write(self, value: Any) -> None:

@@ -60,3 +60,13 @@ def tensor_type_prefix(device: str) -> str:
 def map_tensor_type(name: Any, target: str) -> Any:
     is_cuda_type = isinstance(name, str) and name.startswith("torch.cuda.")
     return name.replace("torch.cuda.", tensor_type_prefix(target), 1) if is_cuda_type else name
+
+
+def visible_devices(listed: str) -> list[str]:
+    """Parses ``CUDA_VISIBLE_DEVICES``. As in CUDA, the list ends at the first invalid or repeated entry, such as -1."""
+    entries: list[str] = []
+    for entry in map(str.strip, listed.split(",")):
+        if not (entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))) or entry in entries:
+            break
+        entries.append(entry)
+    return entries

@@ -14,7 +14,7 @@ from autopatch.patches.arguments import editing
 from autopatch.patches.torch import callers
 from autopatch.patches.torch.cpu import sides, transfers
 from autopatch.patches.torch.cpu.sides import Side
-from autopatch.patches.torch.names import map_device, map_keeping_type, map_tensor_type
+from autopatch.patches.torch.names import WAS_CUDA, map_device, map_keeping_type, map_tensor_type
 
 # torch itself builds CUDA devices as keys and for comparisons, and those must stay what they are.
 # Only these of its modules build them from the user's arguments.
@@ -30,7 +30,10 @@ def device_constructor(original: Function) -> Function:
 
     def mapped(cls: type, name: Any, index: int | None) -> Any:
         device = original(cls, map_device(name, target))
-        return sides.mark_device(device, Side.DEVICE, index) if target == "cpu" else device
+        if target != "cpu":
+            return device
+        sides.script.has_used_cuda |= called_by_script()  # libraries build CUDA devices as they are imported
+        return sides.mark_device(device, Side.DEVICE, index)
 
     def construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
@@ -40,6 +43,8 @@ def device_constructor(original: Function) -> Function:
         if device.type == target == "cpu" and len(given) == 1 and (side := sides.of_device(given[0])):
             is_known = side is Side.DEVICE or called_by_script()
             return sides.mark_device(device, side, sides.index_of(given[0])) if is_known else device
+        if given[0] is WAS_CUDA:  # torch.device(device.type, rank)
+            return mapped(cls, WAS_CUDA, device.index)
         if device.type != "cuda":
             return device
         module = callers.calling_module()

@@ -72,10 +72,15 @@ def cuda_arguments(original: Function) -> Function:
     return construct
 
 
+def counterpart_of(name: str) -> Any:
+    """Returns the chosen device's form of a name in ``torch.cuda`` or ``torch.cuda.memory``, or None if it has none."""
+    return getattr(backend(), name, None) or getattr(getattr(backend(), "memory", None), name, None)
+
+
 def forward(original: Function) -> Function:
     """Replaces a function of ``torch.cuda`` by the chosen device's function of the same name."""
     target, name = context.device(), original.__name__
-    counterpart = getattr(backend(), name, None) or getattr(getattr(backend(), "memory", None), name, None)
+    counterpart = counterpart_of(name)
 
     def edit(value: Any) -> Any:
         # An int may be a seed. The CPU's functions read the index from CUDA's own name.

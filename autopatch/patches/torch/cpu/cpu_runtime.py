@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import os
 import platform
-import resource
-import sys
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from autopatch.patches import context
-from autopatch.patches.torch.cpu import generators, gloo, sides
+from autopatch.patches.torch.cpu import generators, gloo, memory, sides
+from autopatch.patches.torch.names import visible_devices
 
 _GPU_RNG_STATE_BYTES = 16  # a seed and an offset
 
@@ -26,8 +24,12 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
 
-init = empty_cache = ipc_collect = set_stream = set_sync_debug_mode = _nothing
-set_per_process_memory_fraction = reset_accumulated_memory_stats = record_stream = _nothing
+init = ipc_collect = set_stream = set_sync_debug_mode = record_stream = _nothing
+mem_get_info = memory.mem_get_info
+
+
+def get_sync_debug_mode() -> int:
+    return 0
 
 
 def synchronize(device: Any = None) -> None:
@@ -42,7 +44,9 @@ def _lazy_call(function: Callable[[], object], **kwargs: Any) -> None:
 
 
 def device_count() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    """Returns how many GPUs the CPU poses as, which is never fewer than there are local ranks."""
+    listed = visible_devices(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    return max(int(context.setting("cpu_devices")) or len(listed), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def current_device() -> int:
@@ -190,49 +194,3 @@ class StreamContext:
 
 def stream(stream: Any) -> StreamContext:
     return StreamContext(stream)
-
-
-# Memory: the resident set of the whole process, as torch keeps no count of CPU tensors.
-
-
-def _read_proc_bytes(file: str, label: str) -> int | None:
-    with suppress(OSError), open(file) as lines:
-        return next((int(line.split()[1]) * 1024 for line in lines if line.startswith(label)), None)
-    return None
-
-
-def max_memory_allocated(device: Any = None) -> int:
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = _read_proc_bytes("/proc/self/status", "VmHWM:")
-    return peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def memory_allocated(device: Any = None) -> int:
-    return _read_proc_bytes("/proc/self/status", "VmRSS:") or max_memory_allocated()
-
-
-def reset_peak_memory_stats(device: Any = None) -> None:
-    with suppress(OSError), open("/proc/self/clear_refs", "w") as control:
-        control.write("5")
-
-
-memory_reserved = memory_cached = memory_allocated
-max_memory_reserved = max_memory_cached = max_memory_allocated
-reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
-
-
-def mem_get_info(device: Any = None) -> tuple[int, int]:
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return _read_proc_bytes("/proc/meminfo", "MemAvailable:") or total - memory_allocated(), total
-
-
-def memory_stats(device: Any = None) -> dict[str, int]:
-    figures = {"current": memory_allocated(), "peak": max_memory_allocated()}
-    kinds = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
-    stats = {f"{kind}.all.{moment}": value for kind in kinds for moment, value in figures.items()}
-    return {**stats, "num_alloc_retries": 0, "num_ooms": 0}
-
-
-def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
-    now, peak = memory_allocated() >> 20, max_memory_allocated() >> 20
-    return f"CPU process memory: {now} MiB now, {peak} MiB at its peak"

@@ -28,13 +28,14 @@ _CPU_LITERAL = "cpu"  # all "cpu" literals are this one interned object, and x.d
 _devices: dict[tuple[Side, int | None], torch.device] = {}
 _side_and_index: dict[int, tuple[Side, int | None]] = {}  # by id, as a torch.device takes no attribute
 script = SimpleNamespace(has_used_cuda=False, has_cuda_as_default=False)
+# What the script gets for x.device if x is on the host. Only its name shows that: as a destination it is unmarked.
+HOST_TENSORS_DEVICE = torch.empty(0, device="cpu").device
 
 
 def mark_device(device: torch.device, side: Side, index: int | None = None) -> torch.device:
     """Returns a device equal to ``device``, from which ``of_device`` and ``index_of`` recover the side and index."""
     device = _devices.setdefault((side, index), device)
     _side_and_index[id(device)] = side, index
-    script.has_used_cuda |= side is Side.DEVICE
     return device
 
 
@@ -45,6 +46,12 @@ def of_device(device: Any) -> Side | None:
     if map_device(device, "cpu") is WAS_CUDA:
         return Side.DEVICE
     return Side.HOST if device is _CPU_LITERAL else None
+
+
+def stands_for_cuda(device: Any) -> bool:
+    """Says whether a CPU device, or its name, stands for CUDA. An unmarked one does once the script uses CUDA."""
+    side = Side.HOST if device is HOST_TENSORS_DEVICE else of_device(device)
+    return side is Side.DEVICE or (side is None and bool(script.has_used_cuda))
 
 
 def index_of(device: Any) -> int | None:
