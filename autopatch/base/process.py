@@ -18,9 +18,29 @@ _LAUNCHERS = {
     "accelerate", "accelerate-launch", "accelerate.commands.launch", "deepspeed", "msrun",
 }  # fmt: skip
 
+_group: tuple[int, int] | None = None  # the pid that has joined a process group, and its rank there
+
 
 def rank() -> int | None:
+    """Returns the rank from the launcher's variables, or None without a launcher."""
     return _first_number(_RANK_VARIABLES)
+
+
+def rank_in_job() -> int | None:
+    """Returns the rank in the process group that this process or its fork's parent has joined, or else ``rank()``."""
+    return rank() if _group is None else _group[1]
+
+
+def join_group(group_rank: int) -> None:
+    """Notes that this process is a rank of a process group, and so no launcher's or other rank's worker."""
+    global _group
+    _group = os.getpid(), group_rank
+    os.environ.pop(OWNER_VARIABLE, None)
+    mark_as_training_process()
+
+
+def has_joined_a_group() -> bool:
+    return _group is not None and _group[0] == os.getpid()
 
 
 def world_size() -> int | None:

@@ -49,6 +49,7 @@ def exec_command(command: list[str], options: Options, *, announce: bool) -> NoR
 
 
 def _prepare(table: Table, announce: bool) -> None:
+    from autopatch.runtime import job
     from autopatch.runtime.messages import Messages
 
     choice = devices.Choice(table.options.device or "auto")
@@ -59,6 +60,8 @@ def _prepare(table: Table, announce: bool) -> None:
     # A run started from inside another is a run of its own, with its own report.
     os.environ[MAIN_VARIABLE] = str(os.getpid())
     os.environ.pop(process.OWNER_VARIABLE, None)
+    if not announce:  # the command may be a shell script, whose Python processes have no other parent in common
+        job.join(table, survives_exec=True)
     # Otherwise each job prints the line when it imports a patched package: a command may start many jobs, or none.
     if announce and (device := choice.if_certain()):
         Messages(table).announce(device)

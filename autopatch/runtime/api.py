@@ -13,7 +13,7 @@ from autopatch.base.errors import AutopatchError, Missing, UsageError, Wait
 from autopatch.base.types import Requested
 from autopatch.engine.resolve import Resolver
 from autopatch.rebind.slots import ABSENT
-from autopatch.runtime import boot, current, report
+from autopatch.runtime import boot, current, job, report
 from autopatch.runtime.host import TrainingHost
 from autopatch.table.options import Options, split_names, switched_off
 from autopatch.table.rule_files import located, registered_rule
@@ -193,7 +193,7 @@ def _names(names: str | Iterable[str] | None) -> tuple[str, ...] | None:
 
 def _switch_to(run: current.Run) -> None:
     variables = {**boot.checked_environment(run.table), "PYTHONPATH": boot.python_path()}
-    for name in (*variables, process.OWNER_VARIABLE, process.ANNOUNCED_VARIABLE):
+    for name in (*variables, process.OWNER_VARIABLE, process.ANNOUNCED_VARIABLE, job.VARIABLE):
         _saved_variables.setdefault(name, os.environ.get(name))
     current.end()
     os.environ.update(variables)

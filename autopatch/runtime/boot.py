@@ -64,7 +64,7 @@ def checked_environment(table: Table) -> dict[str, str]:
     packages = {rule.target.parts[0] for rule in table.rules.values() if not rule.built_in}
     # A report needs the engine at exit, and the engine cannot start inside an import that it needs itself.
     adds = any(rule.action == "add" and not rule.built_in for rule in table.rules.values())
-    needs_engine = table.options.report or table.options.enable or adds
+    needs_engine = table.options.report or table.options.check or table.options.enable or adds
     is_lazy = not needs_engine and packages.isdisjoint({*sys.stdlib_module_names, *_DEPENDENCIES})
     choices = fingerprint({**os.environ, **variables})
     if choices:

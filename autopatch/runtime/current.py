@@ -10,6 +10,7 @@ from autopatch.checks.check_log import CheckLog
 from autopatch.engine.host import Host
 from autopatch.engine.session import Session
 from autopatch.hardware import devices
+from autopatch.runtime import job
 from autopatch.runtime.messages import Messages
 from autopatch.table.rules import Rule
 from autopatch.table.table import Table
@@ -46,6 +47,7 @@ def begin(new: Run, rules: Iterable[Rule]) -> None:
     """Makes a run the active one. Modules that have loaded already stay unpatched until ``Session.catch_up``."""
     global run
     run = new
+    job.join(new.table)
     new.session.open(rules)
 
 

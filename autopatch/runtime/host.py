@@ -14,7 +14,7 @@ from autopatch.engine.counting import Tally
 from autopatch.engine.host import Host
 from autopatch.hardware import devices, npu_plugin
 from autopatch.rebind.slots import namespace
-from autopatch.runtime import forwarding, report
+from autopatch.runtime import forwarding, job, report
 from autopatch.runtime.current import Run
 from autopatch.runtime.stop import exit_now, stop_run
 from autopatch.table.rules import Rule
@@ -113,12 +113,15 @@ class TrainingHost(Host):
 
     def finish(self) -> None:
         """Prints the end-of-run warnings, and writes the report."""
-        if self._finished_in == os.getpid() or process.is_launcher() or process.is_worker():
+        if self._finished_in == os.getpid():
             return
         self._finished_in = os.getpid()
         run, session = self._run, self._run.session
+        if (role := job.role(self._table.options.report)) == "bystander":
+            return
+        job.record(self._table.options.report)
         is_idle = not (self._saw_a_module or process.is_main() or session.waiting_with_package_present(session.states))
-        warnings = [] if is_idle or self._stopped else report.closing_warnings(run)
+        warnings = [] if is_idle or self._stopped or role == "helper" else report.closing_warnings(run)
         run.messages.summarise(run.checks)
         for warning in warnings:
             run.messages.warn_at_exit(warning)

@@ -22,7 +22,7 @@ class Messages:
         """Prints the start-up line, once for the whole job, from rank 0."""
         if os.environ.get(process.ANNOUNCED_VARIABLE) or process.is_launcher() or process.is_worker():
             return
-        if process.rank() or self._table.options.log == "quiet":
+        if process.rank_in_job() or self._table.options.log == "quiet":
             return
         os.environ[process.ANNOUNCED_VARIABLE] = "1"
         table = self._table
@@ -35,7 +35,7 @@ class Messages:
         process.say("; ".join([line, *(f"{pack} is off: it {reason}" for pack, reason in off.items())]))
 
     def detail(self, message: str) -> None:
-        if self._table.options.log == "verbose" and not process.rank():
+        if self._table.options.log == "verbose" and not process.rank_in_job():
             process.say(message)
 
     def warn(self, message: str) -> None:
@@ -44,10 +44,10 @@ class Messages:
         if self._table.options.strict:
             raise StrictError(f"{message}\n  --strict makes this warning an error.")
         if is_new and process.is_first_to_say(message):
-            process.say(f"warning: {message}" + f" (rank {process.rank()})" * bool(process.rank()))
+            process.say(f"warning: {message}" + f" (rank {process.rank_in_job()})" * bool(process.rank_in_job()))
 
     def summarise(self, checks: CheckLog) -> None:
-        if (lines := checks.summary()) and not process.rank():
+        if (lines := checks.summary()) and not process.rank_in_job():
             from autopatch.base import machine
 
             process.say("\n  ".join([f"--check, with {machine.describe(machine.installed())}:", *lines]))

@@ -13,6 +13,7 @@ from autopatch.base.errors import nearest
 from autopatch.base.types import Requested, Status
 from autopatch.checks.check_log import CheckEntry
 from autopatch.engine.state import RuleState
+from autopatch.runtime import job
 from autopatch.runtime.current import Run
 from autopatch.table.rules import Value
 
@@ -33,6 +34,7 @@ class Report(TypedDict):
     format: int
     device: Requested | None
     rank: int | None
+    program: str
     versions: dict[str, str]
     cp: int
     settings: dict[str, Value]
@@ -61,7 +63,8 @@ def build(run: Run) -> Report:
     return {
         "format": FORMAT,
         "device": device or run.device.requested,
-        "rank": process.rank(),
+        "rank": process.rank_in_job(),
+        "program": _program(),
         "versions": found,
         "cp": run.table.cp,
         "settings": dict(run.table.settings),
@@ -75,9 +78,14 @@ def build(run: Run) -> Report:
 
 def while_inactive() -> Report:
     return Report(
-        format=FORMAT, device=None, rank=process.rank(), versions={}, cp=1, settings={}, rules=[], layers=[],
-        fallbacks=[], checks=[], warnings=[],
+        format=FORMAT, device=None, rank=process.rank_in_job(), versions={}, cp=1, settings={}, rules=[], layers=[],
+        program=_program(), fallbacks=[], checks=[], warnings=[],
     )  # fmt: skip
+
+
+def _program() -> str:
+    """Returns the script that this process runs, without its arguments, which may hold secrets."""
+    return str(sys.argv[0]) if type(sys.argv) is list and sys.argv else ""
 
 
 def _why_waiting(state: RuleState) -> str:
@@ -108,7 +116,7 @@ def closing_warnings(run: Run) -> list[str]:
             warnings.append(f'"{pattern}" was enabled, but none of its rules ran.')
     cp_packs = {pack.name for pack in run.table.packs if pack.traits.context_parallel}
     was_split = any(entry["fused"] and entry["rule"].partition(".")[0] in cp_packs for entry in outcomes.layers())
-    if run.table.cp > 1 and process.rank() is not None and not was_split:
+    if run.table.cp > 1 and process.rank_in_job() is not None and not was_split:
         warnings.append(f'--cp {run.table.cp} split no sequence. The report has any reasons under "layers".')
     if run.table.options.check and run.checks.is_empty():
         warnings.append(
@@ -136,9 +144,9 @@ class ReportFile:
         path = f"{stem}.{report['rank']}{extension}" if report["rank"] else self._path
         if is_idle and os.path.exists(path):
             return
-        if report["rank"] is None and self._stamp() != self._at_start:
+        if report["rank"] is None and not job.has_trained() and self._stamp() != self._at_start:
             with suppress(OSError, ValueError, LookupError, TypeError), open(path, encoding="utf-8") as file:
-                if json.load(file)["rank"] is not None:  # this process started the ranks
+                if json.load(file)["rank"] is not None:  # this process started the ranks, on other machines
                     return
         try:
             _write_atomically(path, json.dumps(report, indent=1) + "\n")
