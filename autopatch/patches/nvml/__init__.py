@@ -1,0 +1,1 @@
+"""Answers NVML's queries for the chosen device."""

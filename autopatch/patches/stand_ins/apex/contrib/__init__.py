@@ -1,0 +1,1 @@
+"""Holds the parts of Apex's contrib package that are served."""

@@ -1,0 +1,1 @@
+"""Stands in for Liger Kernel: its losses, norms, activations and rotary embedding run on autopatch's kernels."""
