@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 # Autograd decomposes these into views and copies. Under inference mode they arrive undecomposed.
-_COMPOSITES = (aten.to, aten.reshape, aten.flatten, aten.contiguous)
+_COMPOSITES = (aten.to, aten.reshape, aten.flatten, aten.contiguous, aten.chunk, aten.movedim)
 _Kind = TypeVar("_Kind", bound="Deferred")
 
 
@@ -119,13 +119,15 @@ class Deferred(Tensor):
         return torch.inference_mode(self.is_inference()) if differs else nullcontext()
 
     def defer(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
-        """Returns the pending result of an operator whose first argument is ``self``, or None to compute it now."""
+        """Returns the pending result of an operator whose first tensor is ``self``, or None to compute it now."""
         return self.derived(self._form, operator, args, kwargs) if operator is aten.detach.default else None
 
     @classmethod
     def __torch_dispatch__(cls, operator: OpOverload, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first: Any = args[0] if args else None
+        if operator is aten.cat.default and first:
+            first = first[0]
         if isinstance(first, Deferred) and first.is_pending:
             if operator.overloadpacket in _COMPOSITES:
                 return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

@@ -124,7 +124,8 @@ def test_our_kernels_pass_and_the_run_is_the_same_to_the_bit():
 
 def test_a_fault_in_our_own_kernels_is_found():
     from autopatch.kernels.loss import chunks
-    from autopatch.patches.transformers.kernels import attention, gated, norms, rotary
+    from autopatch.patches.fusing import norms
+    from autopatch.patches.transformers.kernels import attention, gated, rotary
 
     with active(check=False):
         expected = llama.train(llama.build())

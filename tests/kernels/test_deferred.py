@@ -82,6 +82,19 @@ def with_z_loss(x):
     return cross_entropy(x) + x.logsumexp(-1).flatten()
 
 
+def by_pieces(x):
+    return torch.cat([cross_entropy(piece * 2) for piece in x.chunk(3)])
+
+
+def classes_second(x):
+    labels = (torch.arange(x.numel() // SIZE) % (SIZE + 1)).view(len(x), *x.shape[2:])
+    return F.cross_entropy(x, labels, ignore_index=SIZE)
+
+
+def several_losses(x):
+    return classes_second(x.movedim(-1, 1)) + cross_entropy(x) + cross_entropy(x[1:]).sum()
+
+
 def in_inference_mode(x):
     with torch.inference_mode():
         return x[:, :-1].detach().clone()
@@ -91,6 +104,8 @@ def in_inference_mode(x):
 DEFERRING = [
     lambda x: x[:, 1:], lambda x: x.view(-1, SIZE), lambda x: x.contiguous(), lambda x: x.clone(), lambda x: x * 3,
     lambda x: x.double(), lambda x: x.tanh(), lambda x: x.detach(), lambda x: x.data, cross_entropy,
+    lambda x: x.transpose(0, 1), lambda x: x.mT, lambda x: x.movedim(-1, 0), lambda x: x.split([1, 3], 1)[1],
+    lambda x: x[None].squeeze(0), by_pieces, classes_second, several_losses,
 ]  # fmt: skip
 IDIOMS = [
     Doubling.apply, assigned_as_data, given_other_data, written_through_data, in_inference_mode, torch.as_tensor,
@@ -158,6 +173,12 @@ def test_programs(data, mode, order):
     start = data.draw(st.lists(st.sampled_from(DEFERRING), max_size=3))
     rest = data.draw(st.lists(st.sampled_from(IDIOMS) | st.sampled_from(methods()), max_size=2))
     assert_same(start + rest, mode, order)
+
+
+@pytest.mark.parametrize("last", [cross_entropy, by_pieces, classes_second, several_losses])
+def test_each_loss_after_each_deferred_step(last):
+    for step in DEFERRING:
+        assert_same([step, last])
 
 
 @pytest.mark.parametrize("fault", [1.01, torch.nan])

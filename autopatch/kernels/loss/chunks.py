@@ -31,7 +31,7 @@ class Task(NamedTuple):
 
     head: Head
     steps: Sequence[Step]  # elementwise functions of the logits, applied before the softmax
-    rows: Tensor  # the indices in ``head.hidden_states`` of the tokens that have a label, without repeats
+    rows: Tensor  # the indices in ``head.hidden_states`` of the tokens that have a label
     targets: Tensor  # the label of each of those tokens
     label_smoothing: float
 
@@ -89,7 +89,7 @@ def losses_and_gradients(
             if task.steps:
                 (gradient,) = torch.autograd.grad(scores, logits, gradient)
             if grad_hidden_states is not None:
-                grad_hidden_states.index_copy_(0, rows, gradient @ head.weight)
+                grad_hidden_states.index_add_(0, rows, gradient @ head.weight)
             if grad_weight is not None and gradient.dtype == accum_dtype:
                 grad_weight.addmm_(gradient.t(), hidden_states)
             elif grad_weight is not None:

@@ -12,19 +12,24 @@ Backward uses the same trick. The loss returns a deferred ``_Gradient``, which a
 operators. If it reaches the output layer still pending and otherwise unchanged, the layer returns the gradients from
 the chunked kernel. If not, say because a hook read or scaled it, it is computed in full and the layer runs an ordinary
 backward.
+
+A script may also split its logits and take a loss of each piece. Autograd then concatenates or adds the pieces'
+gradients, which stay pending too, and the output layer computes them all in one pass.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate, groupby, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from autopatch.kernels import devices
 from autopatch.kernels.deferred import Deferred, aten, shaped
@@ -34,7 +39,9 @@ from autopatch.kernels.loss import chunks, saving
 if TYPE_CHECKING:
     from torch._ops import OpOverload
 
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.squeeze.dim, aten.unsqueeze.default)
+_TRANSPOSES = (aten.transpose.int, aten.permute.default)
+_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
 
 
@@ -52,14 +59,21 @@ class Share(NamedTuple):
 
 
 @dataclass
+class Usage:
+    """Records what became of some deferred logits. It holds no tensor, so it may outlive them."""
+
+    was_fused: bool = False
+    was_built: bool = False
+
+
+@dataclass
 class Origin:
     """Records the call of the output layer that some deferred logits come from."""
 
     hidden_states: Tensor  # in its original shape; ``head`` has it as [tokens, hidden_size]
     head: chunks.Head
     needs_gradient: list[bool]  # for hidden_states, weight and bias
-    was_fused: bool = False
-    was_built: bool = False
+    usage: Usage = field(default_factory=Usage)
     is_out: bool = False  # whether the model has returned, so that the script may keep these logits
     hooks: object = field(default_factory=saving.hooks)
     share: Share | None = None
@@ -68,16 +82,29 @@ class Origin:
     compute: Callable[..., tuple[Tensor, list[Tensor | None]]] = chunks.losses_and_gradients
 
     def build(self, shape: tuple[int, ...]) -> Tensor:
-        self.was_built = True
+        self.usage.was_built = True
         return self.head.logits(self.head.hidden_states).view(shape)
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One operator on the logits. The same call on two pieces of them gives equal steps."""
+
+    operator: OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return cast("Tensor", self.operator(logits, *self.args, **self.kwargs))
 
 
 class _Recipe(NamedTuple):
     """Records what has been done to the logits since the output layer."""
 
-    rows: Tensor  # shaped like the logits, with a last dimension of 1: the token that each row belongs to
-    steps: tuple[chunks.Step, ...] = ()  # the elementwise operators: casts, scalings and tanh
-    history: tuple[chunks.Step, ...] = ()  # all operators, including reshapes and slices
+    rows: Tensor  # shaped like the logits, with a size of 1 for the vocabulary: the token that each row belongs to
+    steps: tuple[_Step, ...] = ()  # the elementwise operators: casts, scalings and tanh
+    history: tuple[_Step, ...] = ()  # all operators, including reshapes and slices
+    is_piece: bool = False  # whether they were split, so that more losses are likely to follow
 
 
 def linear(hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Logits:
@@ -113,10 +140,11 @@ def _pointwise(source: Deferred, operator: OpOverload, args: Any, kwargs: dict[s
 
 
 class Logits(Deferred):
-    """Deferred logits, which stay pending through reshapes, slices of tokens, copies, casts, scalings and tanh."""
+    """Deferred logits. They stay pending through reshapes, transposes, slices of tokens, casts, scalings and tanh."""
 
     _source: Origin | None = None
     _recipe: _Recipe | None = None  # None once they are detached
+    _vocabulary_dim = -1  # counted from the end
 
     @property
     def origin(self) -> Origin:
@@ -127,44 +155,64 @@ class Logits(Deferred):
         super()._run(build)
         self._recipe = self._source = None  # they hold a copy of the output layer's weight
 
-    def defer(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
-        recipe, form, rest, source = self._recipe, self._form, args[1:], self._source
+    def defer(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        recipe, form, rest, source, dim = self._recipe, self._form, args[1:], self._source, self._vocabulary_dim
         if source and source.is_out and not operator.is_view and 2 * form.numel() < source.head.weight.numel():
             return None  # compute a small copy now, or it would keep the much larger weight alive
+        step = _Step(operator, tuple(rest), kwargs)
 
-        def step(logits: Tensor) -> Tensor:
-            return cast("Tensor", operator(logits, *rest, **kwargs))
-
-        if operator in _RESHAPES or operator is aten.slice.Tensor or operator is aten.alias.default:
-            result = operator(form, *rest)
-            if result.shape[-1:] != form.shape[-1:]:
+        if operator in _SPLITS:
+            return self._pieces(step(form), rest[1] if rest[1:] else 0)
+        if operator in _TRANSPOSES:
+            result = step(form)
+            marked = shaped(*(1 + (index == dim) for index in range(-form.dim(), 0)), dtype=form.dtype)
+            dim = step(marked).shape.index(2) - form.dim()
+            recipe = recipe and recipe._replace(rows=step(recipe.rows))
+        elif operator in _RESHAPES or operator is aten.slice.Tensor or operator is aten.alias.default:
+            result = step(form)
+            if (dim != -1 and operator in _RESHAPES) or not result.dim() or result.size(dim) != form.size(dim):
                 return None
-            if recipe is not None:
-                # A slice that drops elements is along a token dimension, which ``rows`` has too.
-                keeps_all = result.numel() == form.numel()
-                rows = recipe.rows.reshape(*result.shape[:-1], 1) if keeps_all else operator(recipe.rows, *rest)
-                recipe = recipe._replace(rows=rows)
+            if recipe is not None and operator in _RESHAPES:
+                recipe = recipe._replace(rows=recipe.rows.reshape(*result.shape[:-1], 1))
+            elif recipe is not None and result.shape != form.shape:  # a slice of the tokens, which ``rows`` has too
+                recipe = recipe._replace(rows=step(recipe.rows))
         elif operator is aten.clone.default:
             result = torch.empty_like(form, **kwargs)
         elif operator is aten.detach.default:
             result, recipe = form, None
         else:
-            result = (
+            pointwise = (
                 torch.empty_like(form) if operator is aten.tanh.default else _pointwise(self, operator, args, kwargs)
             )
-            if result is None:
+            if pointwise is None:
                 return None
-            if recipe is not None:
-                recipe = recipe._replace(steps=(*recipe.steps, step))
+            result = pointwise
+            recipe = recipe and recipe._replace(steps=(*recipe.steps, _for_any_layout(step)))
         derived = self.derived(result, operator, args, kwargs)
         derived._recipe, derived._source = recipe and recipe._replace(history=(*recipe.history, step)), source
+        derived._vocabulary_dim = dim
         return derived
+
+    def _pieces(self, forms: Iterable[Tensor], dim: int) -> list[Logits] | None:
+        """Returns the pieces of a split along a dimension of tokens, as pending slices."""
+        if (dim - self._vocabulary_dim) % self.dim() == 0:
+            return None
+        edges = pairwise([0, *accumulate(form.size(dim) for form in forms)])
+        pieces: list[Logits] = [self.defer(aten.slice.Tensor, (self, dim, *edge), {}) for edge in edges]
+        for piece in pieces:
+            piece._recipe = piece._recipe and piece._recipe._replace(is_piece=len(pieces) > 1)
+        return pieces
 
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with torch._C.DisableTorchFunctionSubclass():
             loss = _fused(*args, **kwargs or {}) if function is F.cross_entropy else None
             return function(*args, **kwargs or {}) if loss is None else loss
+
+
+def _for_any_layout(step: _Step) -> _Step:
+    """Drops a cast's memory format, which may not suit the [tokens, vocab_size] chunks that the step will get."""
+    return replace(step, kwargs={name: value for name, value in step.kwargs.items() if name != "memory_format"})
 
 
 def _fused(
@@ -176,36 +224,28 @@ def _fused(
     **others: Any,
 ) -> Tensor | None:
     """Computes ``F.cross_entropy`` in chunks, or returns None to leave an unsupported or invalid call to torch."""
-    if not (isinstance(logits, Logits) and logits.is_pending and logits._recipe is not None and logits.dim() == 2):
+    if not (isinstance(logits, Logits) and logits.is_pending and logits._recipe is not None):
         return None
-    origin, (rows, steps, history) = logits.origin, logits._recipe
+    origin, history = logits.origin, logits._recipe.history
     # A checkpoint around the loss alone must recompute it the same way, but may by then find the logits computed.
-    if saving.hooks() != origin.hooks or not may_overwrite():
+    if logits.dim() + logits._vocabulary_dim != 1 or saving.hooks() != origin.hooks or not may_overwrite():
         return None
-    has_classes = type(target) is Tensor and target.dtype == torch.int64 and target.shape == logits.shape[:1]
+    tokens = (len(logits), *logits.shape[2:])
+    has_classes = type(target) is Tensor and target.dtype == torch.int64 and target.shape == tokens
     is_plain = all(value is None for value in others.values()) and reduction in ("mean", "sum", "none")
     if not (has_classes and is_plain and 0 <= label_smoothing <= 1 and target.device == logits.device):
         return None
-    labelled = (target != ignore_index).nonzero()[:, 0]
-    targets = target[labelled]
-    if ((targets < 0) | (targets >= logits.size(1))).any():
-        return None
 
-    origin.was_fused, share = True, origin.share
-    head, rows, all_labelled = origin.head, rows[labelled, 0], (labelled, targets)
-    if share is not None:
-        local = (share.rows[rows] >= 0).nonzero()[:, 0]
-        head, rows, labelled, targets = (
-            head._replace(hidden_states=share.hidden_states),
-            share.rows[rows[local]],
-            labelled[local],
-            targets[local],
-        )
-    task = chunks.Task(head, steps, rows, targets, label_smoothing)
-    # Compute the gradients during forward, but not in float16, where loss scaling must come before rounding.
-    precompute = reduction != "none" and torch.float16 not in (logits.dtype, origin.head.weight.dtype)
-    precompute = precompute and torch.is_grad_enabled() and logits.requires_grad
-    loss = _CrossEntropy.apply(logits.clone(), origin, task, labelled, all_labelled, reduction, precompute)
+    flat = logits if logits.dim() == 2 else logits.movedim(1, -1).flatten(0, -2)
+    if not (isinstance(flat, Logits) and flat.is_pending):
+        return None
+    is_one_of_many = origin.share is None and (logits._recipe.is_piece or origin.usage.was_fused)
+    loss = (_one_of_many if is_one_of_many else _only_loss)(
+        flat, target.flatten(), ignore_index, reduction, label_smoothing
+    )
+    if loss is None:
+        return None
+    origin.usage.was_fused = True
 
     def loss_from_logits(logits: Tensor) -> Tensor:
         for step in history:
@@ -214,38 +254,134 @@ def _fused(
             logits, target, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
         )
 
-    if share is not None:
-        loss = share.all_reduce(loss)
+    if origin.share is not None:
+        loss = origin.share.all_reduce(loss)
     elif origin.approves and not origin.approves(origin, loss_from_logits):
         return None
+    if reduction == "none" and logits.dim() > 2:
+        loss = loss.view(tokens)
     return loss if torch.is_autocast_enabled(logits.device.type) else loss.to(logits.dtype)
+
+
+def _only_loss(logits: Logits, target: Tensor, ignore_index: int, reduction: str, smoothing: float) -> Tensor | None:
+    """Returns the loss of [tokens, vocab_size] logits, or None if a label is invalid. It skips the ignored tokens."""
+    assert logits._recipe is not None
+    labelled = (target != ignore_index).nonzero()[:, 0]
+    targets = target[labelled]
+    if ((targets < 0) | (targets >= logits.size(1))).any():
+        return None
+
+    origin, share = logits.origin, logits.origin.share
+    head, rows, all_labelled = origin.head, logits._recipe.rows[labelled, 0], (labelled, targets)
+    if share is not None:
+        local = (share.rows[rows] >= 0).nonzero()[:, 0]
+        head, rows, labelled, targets = (
+            head._replace(hidden_states=share.hidden_states),
+            share.rows[rows[local]],
+            labelled[local],
+            targets[local],
+        )
+    task = chunks.Task(head, logits._recipe.steps, rows, targets, smoothing)
+    # Compute the gradients during forward, but not in float16, where loss scaling must come before rounding.
+    precompute = reduction != "none" and torch.float16 not in (logits.dtype, origin.head.weight.dtype)
+    precompute = precompute and torch.is_grad_enabled() and logits.requires_grad
+    return _CrossEntropy.apply(_own_copy(logits), origin, task, labelled, all_labelled, reduction, precompute)
+
+
+def _one_of_many(logits: Logits, target: Tensor, ignore_index: int, reduction: str, smoothing: float) -> Tensor | None:
+    """Returns the loss of one piece of the logits. There may be hundreds of pieces.
+
+    So it keeps no gradient of the weight, and makes no host sync: an ignored token is computed, and then zeroed.
+    """
+    assert logits._recipe is not None
+    is_ignored = target == ignore_index
+    targets, every_row = target.masked_fill(is_ignored, 0), torch.arange(len(target), device=target.device)
+    if target.is_cpu and ((targets < 0) | (targets >= logits.size(1))).any():  # elsewhere, the kernel's gather raises
+        return None
+    task = chunks.Task(logits.origin.head, logits._recipe.steps, logits._recipe.rows[:, 0], targets, smoothing)
+    losses = _CrossEntropy.apply(_own_copy(logits), logits.origin, task, every_row, (every_row, targets), "none", False)
+    losses = losses.masked_fill(is_ignored, 0)
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / (~is_ignored).sum()
+
+
+def _own_copy(logits: Logits) -> Tensor:
+    """Returns a pending copy for the loss to save, since the script may go on to overwrite its logits."""
+    origin = logits.origin
+    was_out, origin.is_out = origin.is_out, False
+    try:
+        return logits.clone()
+    finally:
+        origin.is_out = was_out
 
 
 class _Gradient(Deferred):
     """The deferred gradient of the logits, which stays pending on its way back to the output layer."""
 
     origin: Origin
-    head_gradients: Callable[[], list[Tensor | None]]  # returns the gradients of hidden_states, weight and bias
-    steps_to_undo: int  # elementwise steps left; not 0 at the output layer if a hook has scaled it on the way
+    losses: list[tuple[_Loss, Tensor]]  # the losses whose gradients it sums, each with its grad_output
+    steps_to_undo: int  # elementwise steps and transposes left; not 0 at the output layer if a hook has added one
 
     def defer(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
-        form, undone = self._form, 0
+        form, undone, parts = self._form, 0, [self]
         if operator in _RESHAPES or operator in (aten.detach.default, aten.alias.default):
             result = operator(form, *args[1:])
+        elif operator in _TRANSPOSES:
+            result, undone = operator(form, *args[1:]), 1
         elif operator is aten.clone.default:
             result = torch.empty_like(form, **kwargs)
         elif operator is aten.slice_backward.default:
             result = shaped(*args[1], dtype=form.dtype)
         elif operator is aten.tanh_backward.default and form.is_contiguous():
             result, undone = torch.empty_like(form), 1
+        elif operator in (aten.cat.default, aten.add.Tensor):
+            parts = list(args[0] if operator is aten.cat.default else args)
+            if kwargs or not all(map(self._can_join, parts)):
+                return None
+            result = operator(*tree_map_only(_Gradient, lambda part: part._form, args))
         else:
             result, undone = _pointwise(self, operator, args, kwargs), 1
         if result is None:
             return None
         derived = self.derived(result, operator, args, kwargs)
-        derived.origin, derived.head_gradients = self.origin, self.head_gradients
+        derived.origin, derived.losses = self.origin, [loss for part in parts for loss in part.losses]
         derived.steps_to_undo = self.steps_to_undo - undone
         return derived
+
+    def _can_join(self, other: Any) -> bool:
+        return (
+            isinstance(other, _Gradient)
+            and other.is_pending
+            and other.origin is self.origin
+            and (other.dtype, other.steps_to_undo) == (self.dtype, self.steps_to_undo)
+            and all(loss.share is None for loss, _ in other.losses)
+        )
+
+    def head_gradients(self) -> list[Tensor | None]:
+        """Returns the gradients of the output layer's hidden_states, weight and bias."""
+        passes = iter(_joined(self.losses))
+        total = _Loss.head_gradients(*next(passes))
+        for loss, grad_output in passes:
+            for gradient, more in zip(total, loss.head_gradients(grad_output), strict=True):
+                if gradient is not None and more is not None:
+                    gradient.add_(more)
+        return total
+
+
+def _joined(losses: list[tuple[_Loss, Tensor]]) -> Iterator[tuple[_Loss, Tensor]]:
+    """Joins neighbouring losses that differ only in their tokens, so that the kernel takes them in one pass."""
+
+    def kind(entry: tuple[_Loss, Tensor]) -> object:
+        loss = entry[0]
+        return (loss.task.steps, loss.task.label_smoothing) if loss.precomputed is None else object()
+
+    for _, group in groupby(losses, kind):
+        (first, grad_output), *others = entries = list(group)
+        if others:
+            tasks = [loss.task for loss, _ in entries]
+            rows, targets = torch.cat([task.rows for task in tasks]), torch.cat([task.targets for task in tasks])
+            grad_output = torch.cat([grad.expand(len(loss.task.rows)) for loss, grad in entries])
+            first = replace(first, task=first.task._replace(rows=rows, targets=targets))
+        yield first, grad_output
 
 
 class _Projection(TensorFunction):
@@ -300,7 +436,7 @@ class _Loss:
         if precomputed is not None:
             gradients = [None if gradient is None else gradient.mul_(grad_output) for gradient in precomputed]
         else:
-            per_token = grad_output.expand(len(self.labelled))
+            per_token = grad_output.expand(len(self.task.rows))
             gradients = self.origin.compute(self.task, self.origin.needs_gradient, per_token)[1]
         if (grad_hidden_states := gradients[0]) is not None:
             gradients[0] = (
@@ -343,6 +479,8 @@ class _CrossEntropy(TensorFunction):
         losses, gradients = origin.compute(task, origin.needs_gradient if precompute else [False] * 3)
         ctx.save_for_backward(logits)
         ctx.loss = _Loss(origin, task, labelled, all_labelled, gradients if precompute else None, origin.share)
+        history = logits._recipe.history if logits._recipe else ()
+        ctx.steps_to_undo = len(task.steps) + sum(step.operator in _TRANSPOSES for step in history)
         ctx.reduction, count = reduction, len(all_labelled[0])
         if reduction == "none":
             return losses.new_zeros(len(logits)).index_copy_(0, labelled, losses)
@@ -368,6 +506,6 @@ class _CrossEntropy(TensorFunction):
         else:
             form = shaped(*logits.shape, dtype=logits.dtype)
             gradient = _Gradient(form, logits.device, partial(loss.logits_gradient, logits, grad_all))
-            gradient.origin, gradient.head_gradients = loss.origin, partial(loss.head_gradients, grad_output)
-            gradient.steps_to_undo = len(loss.task.steps)
+            gradient.origin, gradient.losses = loss.origin, [(loss, grad_output)]
+            gradient.steps_to_undo = ctx.steps_to_undo
         return gradient, None, None, None, None, None, None

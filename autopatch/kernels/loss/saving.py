@@ -14,3 +14,7 @@ def hooks() -> object:
             return False
     except RuntimeError:
         return True
+
+
+def has_hooks() -> bool:
+    return hooks() not in (False, id(None))

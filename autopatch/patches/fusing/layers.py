@@ -38,14 +38,14 @@ def for_each_layer(post_init: Function, rule: str, visit: Callable[[nn.Module], 
     return wrapper
 
 
-def guarded(original: Function, kernel: Function, rule: str, name: str | None = None) -> Function:
+def guarded(original: Function, kernel: Function, rule: str, name: str | Callable[[], str] | None = None) -> Function:
     """Returns a function that calls ``kernel``, and falls back to ``original`` if that returns ``Stock(reason)``.
 
-    The report counts each call under ``name``, or else under the class of the first argument.
+    The report counts each call under ``name``, which may be a function, or else under the class of the first argument.
     """
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        label = name or (type(args[0]).__name__ if args else "")
+        label = name() if callable(name) else name or (type(args[0]).__name__ if args else "")
         if torch.compiler.is_compiling():
             outcomes.count_layer(rule, label, COMPILED)
             return original(*args, **kwargs)

@@ -33,6 +33,10 @@ class Verdicts(Generic[Plan]):
         self._known: dict[object, list[tuple[Trace, Plan | str]]] = {}
         self._count = 0
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Leaves the traces out of a pickle. cloudpickle copies a script's classes, with their wrapped methods."""
+        return Verdicts, ()
+
     def get(self, key: object, layer: Any, recognise: Callable[[Trace], Plan]) -> Plan | str:
         """Returns the verdict cached under ``key`` whose guards hold for ``layer``, or else runs ``recognise``.
 
