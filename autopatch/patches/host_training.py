@@ -80,7 +80,9 @@ def _cause() -> str:
         return _choices[0]
     # The package that is stepping the optimizer is a likelier cause than one that merely probed.
     running = [package for package in map(_package, _callers()) if package in _refusals]
-    unmoved = f'The optimizer that {_place(next(_callers(), None))} steps has parameters that were never moved to "cuda"'
+    unmoved = (
+        f'The optimizer that {_place(next(_callers(), None))} steps has parameters that were never moved to "cuda"'
+    )
     if not _refusals:
         return f'{unmoved}. Move the model there, or look for an option that says "cpu".'
     package = running[0] if running else next(reversed(_refusals))

@@ -126,7 +126,7 @@ def test_accelerate_launch(project):
     options = ["--multi_gpu", "--num_processes=2", "--main_process_port=0", "--main_process_ip=127.0.0.1"]
     result = execute([accelerate, "launch", *options, "-m", "autopatch", "--device", "cpu", "main.py"], project.folder)
     assert result.words[-3:] == ["cpu", "gloo", "3"]
-    assert result.err.count("autopatch: device") == 1 and "no fp16" in result.err
+    assert result.err.count("autopatch: device") == 1
 
 
 def test_megatron_matches_a_float64_formula(project):

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-import os
 from functools import wraps
 from typing import Any
 
 from autopatch.base.types import Function
-from autopatch.patches import context
+from autopatch.patches import context, host_training
+from autopatch.patches.torch import callers
+from autopatch.patches.torch.cpu import sides
 from autopatch.patches.torch.names import map_backend
+
+
+def note_choice(wants_host: bool) -> None:
+    """Records whether a trainer was asked for the host, or would have taken a GPU."""
+    if not wants_host:
+        sides.script.has_used_cuda = True  # so the trainer's device passes a script's test for "cuda"
+    elif context.device() == "npu":
+        host_training.chose_host("cpu=True, use_cpu or accelerate's --cpu", "Remove that option.")
 
 
 def chosen_device(original: Function) -> Function:
@@ -16,6 +25,8 @@ def chosen_device(original: Function) -> Function:
 
     @wraps(original)
     def __init__(self: Any, cpu: bool = False, **kwargs: Any) -> None:
+        if not self._shared_state:
+            note_choice(cpu)
         # Unless it is told "cpu", accelerate runs each CPU rank as a job of its own, and says nothing.
         cpu = cpu or target == "cpu"
         if "backend" in kwargs:
@@ -25,16 +36,14 @@ def chosen_device(original: Function) -> Function:
     return __init__
 
 
-def warn_of_ignored_options(original: Function) -> Function:
-    """Warns of the options that ``Accelerator`` silently ignores on the CPU: fp16 and FSDP."""
+def also_multi_gpu(original: Function) -> Function:
+    """Wraps ``==`` or ``!=`` so that, for the script and for TRL, a job on the chosen device is a MULTI_GPU job too."""
+    pair, called_by_script = {"MULTI_GPU", f"MULTI_{context.device().upper()}"}, callers.script_test()
 
-    @wraps(original)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        if self.mixed_precision == "fp16" and not self.native_amp:
-            context.warn("accelerate has no fp16 mixed precision on the CPU, and runs without it. bf16 works.")
-        wants_fsdp = kwargs.get("fsdp_plugin") or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-        if wants_fsdp and self.distributed_type == "MULTI_CPU":
-            context.warn("accelerate has no FSDP on the CPU, and uses DDP: each rank holds the whole model.")
+    def compare(self: Any, other: Any) -> Any:
+        is_pair = isinstance(other, str) and {self.value, getattr(other, "value", other)} == pair
+        if is_pair and (called_by_script() or callers.calling_module().startswith("trl.")):
+            other = self
+        return original(self, other)
 
-    return __init__
+    return compare

@@ -22,7 +22,7 @@ _DEVICE_SPECIFIC = re.compile(
     re.MULTILINE,
 )
 _COMPILED = (".so", ".pyd", ".cu", ".cubin", ".ptx")
-_QUESTION = re.compile(rb"is_available|device_count|is_cuda")
+_QUESTION = re.compile(rb"is_available|device_count|is_cuda|[\"']cuda")
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,9 @@ def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
 
 
 def _is_question(node: ast.AST) -> bool:
-    """Says whether this is ``x.is_cuda``, ``cuda.is_available`` or ``cuda.device_count``."""
+    """Says whether this is ``cuda.is_available``, ``cuda.device_count``, ``x.is_cuda`` or a test for "cuda"."""
+    if isinstance(node, ast.Compare):
+        return any(_is_name_of(part, "cuda") for part in ast.walk(node))
     if not isinstance(node, ast.Attribute):
         return False
     owner = getattr(node.value, "attr", None) or getattr(node.value, "id", None)
@@ -123,37 +125,47 @@ def _asks(test: ast.expr) -> bool:
     return any(map(_is_question, ast.walk(test)))
 
 
+def _asks_for_a_gpu(test: ast.expr) -> bool:
+    """Says whether a test asks if there is a GPU, and not where some tensor is."""
+    return any(_is_question(node) and getattr(node, "attr", "is_cuda") != "is_cuda" for node in ast.walk(test))
+
+
 def _all_nodes(branch: ast.AST | Sequence[ast.AST]) -> list[ast.AST]:
     return [node for root in (branch if isinstance(branch, Sequence) else [branch]) for node in ast.walk(root)]
 
 
+def _is_name_of(node: ast.AST, device: str) -> bool:
+    return isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.partition(":")[0] == device
+
+
 def _names(nodes: list[ast.AST], device: str) -> bool:
-    """Says whether a string among the nodes names this device, with or without an index."""
-    return any(isinstance(node, ast.Constant) and str(node.value).partition(":")[0] == device for node in nodes)
+    """Says whether the nodes name this device, with or without an index, other than to compare something with it."""
+    compared = {part for node in nodes if isinstance(node, ast.Compare) for part in ast.walk(node)}
+    return any(_is_name_of(node, device) and node not in compared for node in nodes)
 
 
 def _chooses_device(branch: ast.If | ast.IfExp | ast.Assert) -> bool:
     """Says whether a branch picks "cuda" or "cpu", or moves something to CUDA if it is there."""
     if isinstance(branch, ast.Assert) or _imports_for_cuda(branch):
         return False
-    nodes = _all_nodes(branch.body) + _all_nodes(branch.orelse)
-    if _names(nodes, "cuda") and _names(nodes, "cpu"):
+    then, otherwise = _all_nodes(branch.body), _all_nodes(branch.orelse)
+    if any(_names(one, "cuda") and _names(other, "cpu") for one, other in ((then, otherwise), (otherwise, then))):
         return True
-    if not _asks(branch.test):
+    if not _asks_for_a_gpu(branch.test):
         return False
-    for node in nodes:
+    for node in then + otherwise:
         called = getattr(node.func, "attr", "") if isinstance(node, ast.Call) else ""
         if called in ("cuda", "set_device") or (called in ("to", "device") and _names(_all_nodes(node), "cuda")):
             return True
-        if isinstance(node, ast.Return | ast.Assign) and "dev" in ast.unparse(node).lower():
-            if _names(_all_nodes(node), "cuda"):
-                return True
+        is_device = isinstance(node, ast.Assign) and "dev" in ast.unparse(node.targets[0]).lower()
+        if (is_device or isinstance(node, ast.Return)) and _names(_all_nodes(node), "cuda"):
+            return True
     return False
 
 
 def _insists(branch: ast.If | ast.IfExp | ast.Assert) -> bool:
     """Says whether a branch ends the program if there is no CUDA. An ImportError is left for an importer to catch."""
-    if isinstance(branch, ast.IfExp) or not _asks(branch.test) or "is_cuda" in ast.unparse(branch.test):
+    if isinstance(branch, ast.IfExp) or not _asks_for_a_gpu(branch.test):
         return False
     if isinstance(branch, ast.Assert):
         return True

@@ -7,6 +7,7 @@ from typing import Any
 
 from autopatch.base.types import Function
 from autopatch.patches import context
+from autopatch.patches.accelerate.state import note_choice
 from autopatch.patches.torch.names import map_backend
 
 
@@ -15,6 +16,7 @@ def chosen_device(original: Function) -> Function:
 
     @wraps(original)
     def __post_init__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        note_choice(self.use_cpu)
         self.use_cpu = self.use_cpu or target == "cpu"
         self.ddp_backend = map_backend(self.ddp_backend, "cpu" if self.use_cpu else target)
         self.tf32 = None  # only NVIDIA's GPUs have that format; float32 is the exact one

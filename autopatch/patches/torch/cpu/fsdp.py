@@ -11,8 +11,8 @@ from autopatch.base.types import Function
 from autopatch.patches.arguments import editing
 
 
-def cpu_by_default(original: Function) -> Function:
-    return editing(original, device_id=lambda device: torch.device("cpu") if device is None else device)
+def on_the_cpu(original: Function) -> Function:
+    return editing(original, device_id=lambda _device: torch.device("cpu"))
 
 
 def no_check_of_devices(module_states: Any) -> None:
@@ -29,3 +29,16 @@ def copy_to_host(original: Function) -> Function:
         return original(self, *args, **kwargs)
 
     return flat_param_to
+
+
+def copy_gathered_state(original: Function) -> Function:
+    """Copies each optimizer statistic out of the buffer that FSDP gathers into, as ``.cpu()`` does on CUDA."""
+
+    @wraps(original)
+    def _unflatten_orig_param_states(info: Any, output_states: Any, state_name: str, *args: Any, **kwargs: Any) -> None:
+        for states in output_states.values():
+            if isinstance(states.get(state_name), torch.Tensor):
+                states[state_name] = states[state_name].clone()
+        original(info, output_states, state_name, *args, **kwargs)
+
+    return _unflatten_orig_param_states

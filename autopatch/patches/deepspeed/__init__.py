@@ -1,0 +1,1 @@
+"""Patches for DeepSpeed and its launcher."""
