@@ -74,6 +74,16 @@ def test_counts():
     assert counts.syncs >= 1 and counts.operators == {"gt": 1, "index": 1}
 
 
+@pytest.mark.patched(env={"FAKE_NPU_HOST_RANDOM": 1}, library="torch")
+def test_a_card_that_draws_from_the_hosts_generator():
+    def draws(device):
+        torch.manual_seed(3)
+        weights = torch.rand(4, 9, device=device)
+        return [weights, torch.multinomial(weights, 1), torch.randn(5), torch.randint(9, (7,), device=device)]
+
+    torch.testing.assert_close(draws("cuda"), draws("cpu"), check_device=False, rtol=0, atol=0)
+
+
 POSING = {"FAKE_NPU_SATURATES": 1, "FAKE_NPU_CANN": "8.3.RC1", "FAKE_NPU_COUNT": 2}
 
 

@@ -28,8 +28,9 @@ _LIBRARIES = (
     "ascend_hal",
     "msprofiler",
 )
-# The newest wheel for a torch, unless it is named here. 2.10.0.post7 aborts beside a CUDA build of torch.
-_WHEELS = {"2.10.0": "2.10.0.post4"}
+# The newest wheel for a torch, unless it is named here. 2.10.0.post4 is the one that vllm-ascend asks for, and
+# torch 2.14.1 has no wheel of its own.
+_WHEELS = {"2.10.0": "2.10.0.post4", "2.14.1": "2.14.0"}
 _CANN_SYMBOL = r"(?:acl|Hccl|Msprof|rt[A-Z]|acltdt)\w*"
 
 

@@ -7,6 +7,7 @@ random offsets, and its launches compute nothing. Last, the values are written i
 from __future__ import annotations
 
 import ctypes
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,6 +36,8 @@ _READ_BACK = {
 }  # fmt: skip
 # Copies keep NaN even on a card that saturates.
 _COPIES = {"copy_", "clone", "cat", "stack", "fill_", "index", "index_select", "gather", "embedding", "repeat"}
+# Random operators then draw from the CPU's generator, as in a copy of the script that was edited for the CPU.
+_HOST_RANDOM = os.environ.get("FAKE_NPU_HOST_RANDOM", "0") != "0"
 
 _native = fake_cann.library()
 _libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "npu")}
@@ -84,7 +87,7 @@ class _Operator:
                 fake_cann.operators[self.name] += 1
             try:
                 with _plain_cpu():
-                    values, changed = self.compute(given, len(args))
+                    values, changed = self.compute(given, len(args), is_inner)
             except Exception:
                 result = self.launch(keys, args, kwargs)  # torch_npu's own error comes first
                 if is_inner:  # its inputs may have no values, and the outer operator fills in what matters
@@ -103,7 +106,7 @@ class _Operator:
         finally:
             _native.fake_cann_leave()
 
-    def compute(self, given: dict[str, Any], positional: int) -> tuple[Any, dict[str, Any]]:
+    def compute(self, given: dict[str, Any], positional: int, is_inner: bool) -> tuple[Any, dict[str, Any]]:
         """The results, and the arguments as the operator leaves them. The real arguments are not changed yet."""
         on_host = {name: host.view(value, copy=name in self.written) for name, value in given.items()}
         formula = formulas.BY_NAME.get(self.name)
@@ -114,7 +117,9 @@ class _Operator:
             items = list(on_host.items())
             return self.operator(*(value for _, value in items[:positional]), **dict(items[positional:]))
 
-        if not self.is_random:
+        # An inner operator's draws are overwritten, and a formula's backward must be able to repeat its draws.
+        shares_the_hosts_stream = _HOST_RANDOM and not (is_inner or formula or given.get("generator"))
+        if not self.is_random or shares_the_hosts_stream:
             return run(), on_host
         generator = given.get("generator") or torch.npu.default_generators[self.device(given).index]
         with formulas.seeded(generator.initial_seed(), generator.get_offset()):
