@@ -1,7 +1,6 @@
 """Who gets a stand-in: the script and every import that has no fallback, and never a library's probe."""
 
 import ast
-import textwrap
 
 import pytest
 
@@ -38,12 +37,6 @@ def probes():
 CPU = {"AUTOPATCH_DEVICE": "cpu", "PYTHONPATH": "site-packages"}
 
 
-def write(project, files):
-    for name, text in files.items():
-        (project.path / name).parent.mkdir(parents=True, exist_ok=True)
-        (project.path / name).write_text(textwrap.dedent(text))
-
-
 def test_a_library_finds_none_before_or_after_the_script_imports_it(project):
     script = """
         import importlib.util, library, autopatch
@@ -61,8 +54,8 @@ def test_a_library_finds_none_before_or_after_the_script_imports_it(project):
         print(*(rule["status"] for rule in autopatch.status()["rules"] if rule["target"] == "flash_attn_3"))
     """
     files = {"site-packages/library.py": LIBRARY, "site-packages/needs_it.py": "import flash_attn_3", "t.py": script}
-    write(project, files)
-    assert project.run("t.py", env=CPU).words == ["0", "0", "True", "flash_attn_3", "None", "True", "applied"]
+    project.write(files)
+    assert project.autopatch("t.py", env=CPU).words == ["0", "0", "True", "flash_attn_3", "None", "True", "applied"]
 
 
 def test_an_installed_package_is_hidden_and_the_programs_own_is_not(project):
@@ -70,19 +63,19 @@ def test_an_installed_package_is_hidden_and_the_programs_own_is_not(project):
         import xformers, flash_attn_interface, flash_attn_3
         print(xformers.MINE, flash_attn_interface.MINE, flash_attn_3.__version__)
     """
-    write(project, {
+    project.write({
         "site-packages/flash_attn_3/__init__.py": "raise ImportError('libcudart.so.12')",
         "xformers/__init__.py": "MINE = 1",
         "stub.py": "MINE = 2",
         "own.toml": rule_file(rule("flash_attn_interface", add="stub")),
         "t.py": script,
     })  # fmt: skip
-    assert project.run("t.py", env={**CPU, "AUTOPATCH_RULES": "own.toml"}).words == ["1", "2", "3.0.0"]
+    assert project.autopatch("t.py", env={**CPU, "AUTOPATCH_RULES": "own.toml"}).words == ["1", "2", "3.0.0"]
 
 
 def test_a_disabled_stand_in_is_absent(project):
-    write(project, {"t.py": "import flash_attn"})
-    result = project.run("t.py", env={**CPU, "AUTOPATCH_DISABLE": "device-flash-attn"})
+    project.write({"t.py": "import flash_attn"})
+    result = project.autopatch("t.py", env={**CPU, "AUTOPATCH_DISABLE": "device-flash-attn"})
     assert result.status == 1 and "No module named 'flash_attn'" in result.err
 
 
