@@ -7,6 +7,7 @@ from collections.abc import Mapping, MutableMapping
 from types import CellType
 from typing import Any, NoReturn
 
+from autopatch import _gate
 from autopatch.base.errors import AutopatchError, Skipped
 from autopatch.base.types import Device, Function
 from autopatch.hardware import devices, ranks
@@ -14,6 +15,7 @@ from autopatch.rebind.slots import AttributeSlot, MemberSlot, Slot
 from autopatch.runtime import api, checking, current
 from autopatch.table.rules import Rule, Value
 
+STOOD_IN_FOR = _gate.STOOD_IN_FOR
 adapter = devices.adapter
 check_world_size = ranks.check
 is_checking = checking.is_on

@@ -42,6 +42,11 @@ def prober() -> FrameType | None:
     return None
 
 
+def asker() -> FrameType | None:
+    """Returns the nearest frame outside the import system."""
+    return next(dropwhile(_is_machinery, _stack()), None)
+
+
 def is_find_spec() -> bool:
     """Says whether the program is only looking for a module. Other finders call ``find_spec`` in real imports too."""
     outermost = list(takewhile(_is_machinery, _stack()))[-1]

@@ -14,7 +14,6 @@ from typing import Any
 from autopatch.base.compiling import at_trace_time
 from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.stand_ins import finders
 from autopatch.patches.torch import callers
 
 FLASH_2 = "flash_attention_2"
@@ -91,6 +90,6 @@ def on_any_device(original: Function) -> Function:
 def without_stand_ins(original: Function) -> Function:
     @wraps(original)
     def get_imports(*args: Any, **kwargs: Any) -> list[str]:
-        return [name for name in original(*args, **kwargs) if not finders.has_stand_in(name)]
+        return [name for name in original(*args, **kwargs) if name not in context.STOOD_IN_FOR]
 
     return get_imports

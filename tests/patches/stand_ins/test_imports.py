@@ -73,6 +73,18 @@ def test_an_installed_package_is_hidden_and_the_programs_own_is_not(project):
     assert project.autopatch("t.py", env={**CPU, "AUTOPATCH_RULES": "own.toml"}).words == ["1", "2", "3.0.0"]
 
 
+def test_a_library_does_not_find_an_installed_package_that_cannot_run(project):
+    script = """
+        import importlib.metadata, importlib.util, library
+        print(library.probes(), bool(importlib.util.find_spec("flash_attn_3")))
+        print(importlib.metadata.version("flash-attn-3"), library.probes())
+        print(any("flash" in each.name for each in importlib.metadata.distributions()))
+    """
+    project.write({"site-packages/flash_attn_3/__init__.py": "__version__ = 'real'", "t.py": script})
+    project.write({"site-packages/library.py": LIBRARY, "site-packages/needs_it.py": "import flash_attn_3"})
+    assert project.autopatch("t.py", env=CPU).words == ["0", "True", "3.0.0", "0", "False"]
+
+
 def test_a_disabled_stand_in_is_absent(project):
     project.write({"t.py": "import flash_attn"})
     result = project.autopatch("t.py", env={**CPU, "AUTOPATCH_DISABLE": "device-flash-attn"})

@@ -14,8 +14,13 @@ from autopatch.base import outcomes
 from autopatch.patches import context
 from autopatch.patches.flash import attention, kv_cache
 from autopatch.patches.flash.attention import Window
+from autopatch.patches.stand_ins import unserved
 
 _RULE = "device-flash-attn.flash-attn-2"
+# Ring-attention packages import the kernels' own forward and backward, even for a run that uses no ring.
+__getattr__ = unserved.names(
+    _RULE, __name__, "To split sequences over ranks, use --cp.", lambda name: name.startswith(("_flash_", "_wrapped_"))
+)
 
 
 def flash_attn_func(
