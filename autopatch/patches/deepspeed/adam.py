@@ -1,4 +1,4 @@
-"""Runs DeepSpeed's two Adam operators on torch's fused kernel. Its optimizer classes, and their state, are unchanged."""
+"""Runs DeepSpeed's two Adam operators on torch's fused kernel. Its optimizer classes and their state stay."""
 
 from __future__ import annotations
 

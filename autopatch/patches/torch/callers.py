@@ -1,7 +1,7 @@
 """Tells whether a patched function was called by the user's script or by a library.
 
 A script that asks whether CUDA is available wants to know if it can train, and is told yes. A library asks in order to
-choose a CUDA-only kernel, and is told no. An installed package may be either, which ``installed`` reads from its source.
+choose a CUDA-only kernel, and is told no. An installed package may be either, and its source shows which.
 """
 
 from __future__ import annotations

@@ -51,7 +51,7 @@ def _fresh_state():
 
 @pytest.fixture
 def folder(tmp_path):
-    return shared_folder(tmp_path)
+    return tmp_path if IS_STOCK else shared_folder(tmp_path)
 
 
 def local_size(parameters):
@@ -239,7 +239,9 @@ def train_with_trl(method, folder, rows_per_rank, **options):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{number}": number for number in range(61)}, "w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w1")
-    tiny_model().save_pretrained(path := folder / f"model-{os.getpid()}")
+    tiny_model().save_pretrained(path := folder / "model")
+    if not IS_STOCK:
+        dist.barrier()  # only the first rank writes
     prompts = [f"w{number} w5 w6" for number in range(10, 14)]
     columns = {
         "SFT": {"text": prompts},
@@ -251,7 +253,7 @@ def train_with_trl(method, folder, rows_per_rank, **options):
         folder, per_device_train_batch_size=rows_per_rank, max_steps=3, learning_rate=1e-2, bf16=False, report_to=[],
         save_strategy="no", logging_steps=1, disable_tqdm=True, **options,
     )  # fmt: skip
-    rewards = [lambda completions, **_: [float(hash(len(text)) % 5) for text in completions]] * (method == "GRPO")
+    rewards = [lambda completions, **_: [float(len(text) % 5) for text in completions]] * (method == "GRPO")
     trainer = getattr(trl, f"{method}Trainer")(
         str(path), *rewards, args=config, train_dataset=datasets.Dataset.from_dict(columns), processing_class=tokenizer
     )
@@ -263,8 +265,8 @@ def train_with_trl(method, folder, rows_per_rank, **options):
 @pytest.mark.patched(stock=True)
 @pytest.mark.parametrize("method", ["SFT", "DPO", "GRPO"])
 @slow
-def test_trl_loads_the_whole_model_on_each_rank(target, tmp_path, method):
-    trainer, losses = train_with_trl(method, tmp_path, 4 if IS_STOCK else 2, **({"use_cpu": True} if IS_STOCK else {}))
+def test_trl_loads_the_whole_model_on_each_rank(target, folder, method):
+    trainer, losses = train_with_trl(method, folder, 4 if IS_STOCK else 2, **({"use_cpu": True} if IS_STOCK else {}))
     if method != "GRPO":  # whose samples depend on the number of ranks
         assert losses == pytest.approx(on_stock(losses), rel=1e-3)
     if not IS_STOCK:
