@@ -13,6 +13,11 @@ from autopatch.base.types import Function
 from autopatch.kernels import norm
 
 
+def is_traced() -> bool:
+    """Says whether torch.compile or torch.jit.trace is recording, and so needs plain operators."""
+    return bool(torch.compiler.is_compiling() or torch.jit.is_tracing())
+
+
 def as_autograd_function(function: Function) -> Any:
     """Returns a class whose ``apply`` is a differentiable function, for scripts that call ``SomeFunction.apply``."""
     return type(function.__name__, (), {"apply": staticmethod(function)})
@@ -26,7 +31,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, shape: Sequence[int], eps: float)
     dtype = torch.promote_types(x.dtype, weight.dtype)
     x, weight = x.to(dtype), weight.to(dtype)
     with torch.autocast(x.device.type, enabled=False):
-        if torch.compiler.is_compiling():
+        if is_traced():
             return F.rms_norm(x, list(shape), weight, eps)
         rows = x.flatten(-len(shape))
         return norm.rms_norm(rows if rows.dim() > 1 else rows[None], weight.flatten(), eps).view(x.shape)

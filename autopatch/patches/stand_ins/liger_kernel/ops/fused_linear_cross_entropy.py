@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from autopatch.kernels import loss
 from autopatch.kernels.loss.chunks import Head
+from autopatch.patches.stand_ins.layers import is_traced
 from autopatch.patches.stand_ins.liger_losses import Loss, Results, predictions_of, tokens_per_chunk
 
 
@@ -40,7 +41,7 @@ class LigerFusedLinearCrossEntropyFunction:
             return_token_accuracy, return_predicted_tokens, use_token_scaling,
         )  # fmt: skip
         head, target = Head(_input, weight, bias), target.long()
-        if options.is_fusable and not torch.compiler.is_compiling():
+        if options.is_fusable and not is_traced():
             losses, z_losses = options.per_token(loss.linear(*head), target, may_sum=True)
         else:
             losses, z_losses = _recomputed(options, head, target, accum_dtype)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from autopatch.kernels import rotary
+from autopatch.patches.stand_ins.layers import is_traced
 
 
 class LigerRopeFunction:
@@ -41,6 +42,6 @@ def _full_table(table: Tensor, length: int, width: int, unsqueeze_dim: int) -> T
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     width, dtype = cos.size(-1), torch.promote_types(x.dtype, cos.dtype)
-    rotate = rotary.by_formula if torch.compiler.is_compiling() else rotary.rotate
+    rotate = rotary.by_formula if is_traced() else rotary.rotate
     output = rotate(x[..., :width].to(dtype), cos.to(dtype), sin.to(dtype)).to(x.dtype)
     return output if width == x.size(-1) else torch.cat([output, x[..., width:]], -1)
