@@ -13,7 +13,7 @@ from autopatch.table.options import Options, parse_assignments, parse_size, spli
 _USAGE = """\
 autopatch [OPTIONS] script.py [ARGS...]       run a script; also -m MODULE, -c CODE
        autopatch exec [OPTIONS] -- COMMAND [ARGS...]  run any command, its Python processes patched
-       autopatch doctor [OPTIONS] [script.py]         see whether every rule fits what is installed
+       autopatch doctor [OPTIONS] [script.py]         check the rules, and list what needs CUDA
        autopatch verify [OPTIONS] script.py [ARGS...] compare a few steps with and without the rules
        autopatch list [OPTIONS]                       show every rule, and whether it is on
        autopatch explain [OPTIONS] NAME               show a rule or a pack in full

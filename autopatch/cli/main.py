@@ -37,8 +37,9 @@ def _dispatch(words: list[str]) -> int:
         more, rest = arguments.split(rest)
         flags += more
     if command in ("explain", "doctor") and rest:
-        more, extra = arguments.split(rest[1:])
-        flags, rest = flags + more, [rest[0], *extra]
+        length = 2 if rest[0] == "-m" else 1
+        more, extra = arguments.split(rest[length:])
+        flags, rest = flags + more, [*rest[:length], *extra]
     given = arguments.parse(command, flags)
     options = arguments.options_from(given)
 
@@ -67,12 +68,12 @@ def _verify(options: Options, given: Namespace, words: list[str]) -> int:
 
 
 def _doctor(options: Options, given: Namespace, words: list[str]) -> int:
-    if len(words) > 1:
-        raise UsageError('"autopatch doctor" takes at most the name of a script, and does not run it.')
+    if words and len(words) != (2 if words[0] == "-m" else 1):
+        raise UsageError('"autopatch doctor" takes at most the name of a script, or -m MODULE, and does not run it.')
     table = launch.checked_table(options)
     from autopatch.doctor import command
 
-    return command.run(table, next(iter(words), None), bool(given.json))
+    return command.run(table, words, bool(given.json))
 
 
 def _show(command: str, options: Options, words: list[str]) -> None:

@@ -18,7 +18,8 @@ from autopatch.base import layout, machine
 from autopatch.base.errors import UsageError
 from autopatch.base.types import Device
 from autopatch.doctor import ascend, patchers
-from autopatch.doctor.findings import LEVELS, Finding, Fit, RuleResult
+from autopatch.doctor.findings import LEVELS, Finding, Fit, Level, RuleResult
+from autopatch.doctor.porting import entries
 from autopatch.hardware import devices
 from autopatch.table.rules import Rule
 from autopatch.table.table import Table
@@ -32,8 +33,12 @@ _ISOLATED = ("mindspore", "mindspeed", *devices.ADAPTERS)
 class _Diagnosis:
     """Collects the results of all child processes."""
 
-    def __init__(self, table: Table, script: str | None) -> None:
-        self._table, self._script = table, script
+    def __init__(self, table: Table, program: list[str]) -> None:
+        self._table, self.program = table, program
+        self.porting: list[entries.Entry] | None = None
+        self.files = 0  # of the project, that were read
+        self._imported: list[str] = []  # the libraries' modules and names that the program imports
+        self._stand_ins: list[str] = []
         self.device: Device | None = None
         self.versions = machine.installed()
         self.rules: dict[str, RuleResult] = {}
@@ -53,13 +58,16 @@ class _Diagnosis:
                 pass
         on = [rule for name, rule in self._table.rules.items() if self.rules[name]["status"] in ("fits", "misfit")]
         self.findings += ascend.findings(self.versions, self._npu_failure, self._table.options.device or "auto")
-        self.findings += patchers.findings(on, self._other_patchers, self._script)
+        self.findings += patchers.findings(
+            on, self._other_patchers, self._imported, " ".join(self.program), self._stand_ins
+        )
         self.findings = sorted(dict.fromkeys(self.findings), key=lambda finding: LEVELS.index(finding.level))
 
     def _survey(self, library: str, names: list[str]) -> bool:
         """Examines these rules in a child process. Returns False if it crashed; the next then skips the cause."""
-        folders = [os.path.dirname(os.path.abspath(self._script)) if self._script else os.getcwd()]
-        job = {"library": library, "rules": names, "crashed": self._crashed, "folders": folders}
+        folder = os.path.dirname(os.path.realpath(self.program[0])) if len(self.program) == 1 else os.getcwd()
+        program = self.program if self.porting is None else []
+        job = {"library": library, "rules": names, "crashed": self._crashed, "folder": folder, "program": program}
         options = replace(self._table.chosen, strict=False, check=False, log="quiet")
         records, ending = _run_survey(job, options.as_environment())
         state: dict[str, Any] = {}
@@ -68,6 +76,8 @@ class _Diagnosis:
             self._take(record, is_main=not library)
         if state.get("done"):
             return True
+        if "usage" in state:
+            raise UsageError(state["usage"])
         if module := state.get("importing"):
             own = [name for name, rule in self._table.rules.items() if not rule.built_in]
             own = [name for name in own if module in self._table.rules[name].target.possible_modules()]
@@ -80,7 +90,8 @@ class _Diagnosis:
             self.rules[name] = {"id": name, "target": target, "status": "misfit", "reason": problem, "fingerprints": {}}
             self.findings.append(Finding("fault", name, problem, f"Fix its code, or give --disable {name}"))
         else:
-            raise UsageError(f"doctor cannot go on: its Python {ending} before it had imported a library.")
+            stage = "while it read the project" if "device" in state else "before it had imported a library"
+            raise UsageError(f"doctor cannot go on: its Python {ending} {stage}.")
         return False
 
     def _take(self, record: dict[str, Any], is_main: bool) -> None:
@@ -89,6 +100,9 @@ class _Diagnosis:
             self.findings += (Finding(*fields) for fields in record["findings"])
             for module in record["other_patchers"] if record["rule"]["status"] != "off" else ():
                 self._other_patchers[module].append(record["rule"]["id"])
+        elif "porting" in record:
+            self.porting = [entries.Entry(*fields) for fields in record["porting"]]
+            self.files, self._imported = record["files"], record["libraries"]
         elif "broken" in record:
             self._broken(record["broken"], f"Importing it raises {record['error']}")
         elif "device" in record and is_main:
@@ -99,6 +113,7 @@ class _Diagnosis:
         elif "done" in record and is_main:
             # An adapter gives its own version for each library that it stands in for.
             self.versions.update({} if self.device == "mindspore" else record["versions"])
+            self._stand_ins = record["stand_ins"]
             for module in record["patchers"]:
                 self._other_patchers.setdefault(module, [])
 
@@ -146,27 +161,31 @@ def _wait(child: subprocess.Popen[bytes], job: bytes | None, log: Path) -> str:
     return f"hung for {_STEP_TIMEOUT} s"
 
 
-def run(table: Table, script: str | None, as_json: bool) -> int:
-    """Prints the findings and returns the exit status: 1 for a fault, or for a warning under ``--strict``."""
-    if script is not None and not os.path.isfile(script):
-        raise UsageError(f"there is no script {script}.")
-    diagnosis = _Diagnosis(table, script)
+def run(table: Table, program: list[str], as_json: bool) -> int:
+    """Prints the findings and returns the exit status: 1 for a fault, or for a warning under ``--strict``.
+
+    ``program`` is a script's name, or "-m" and a module's, or empty.
+    """
+    if len(program) == 1 and not os.path.isfile(program[0]):
+        raise UsageError(f"there is no script {program[0]}.")
+    diagnosis = _Diagnosis(table, program)
     diagnosis.run()
-    levels = Counter(finding.level for finding in diagnosis.findings)
+    porting = diagnosis.porting or []
+    findings = sorted([*diagnosis.findings, *entries.findings(porting)], key=lambda item: LEVELS.index(item.level))
+    levels = Counter(finding.level for finding in findings)
     has_failed = bool(levels["fault"] or (levels["warning"] and table.options.strict))
     rules = [diagnosis.rules[name] for name in table.rules]
     if as_json:
         facts = {"format": FORMAT, "ok": not has_failed, "device": diagnosis.device, "versions": diagnosis.versions}
-        print(
-            json.dumps({**facts, "findings": [item._asdict() for item in diagnosis.findings], "rules": rules}, indent=1)
-        )
+        lists = {"findings": [item._asdict() for item in findings], "porting": [item._asdict() for item in porting]}
+        print(json.dumps({**facts, **lists, "rules": rules}, indent=1))
     else:
-        print(_text(diagnosis, rules, table.options.log == "verbose"))
+        print(_text(diagnosis, rules, levels, table.options.log == "verbose"))
     return int(has_failed)
 
 
-def _text(diagnosis: _Diagnosis, rules: list[RuleResult], is_verbose: bool) -> str:
-    statuses, levels = Counter(rule["status"] for rule in rules), Counter(item.level for item in diagnosis.findings)
+def _text(diagnosis: _Diagnosis, rules: list[RuleResult], levels: Counter[Level], is_verbose: bool) -> str:
+    statuses = Counter(rule["status"] for rule in rules)
     meanings: dict[Fit, str] = {
         "fits": "fit", "off": "fit but are off", "misfit": "do not fit", "unexamined": "were not examined",
     }  # fmt: skip
@@ -175,6 +194,12 @@ def _text(diagnosis: _Diagnosis, rules: list[RuleResult], is_verbose: bool) -> s
     lines.append(f"rules: {counts}" + " (-v says why)" * (not is_verbose))
     if is_verbose:
         lines += (f"  {rule['status']:10}  {rule['id']}  {rule['reason']}".rstrip() for rule in rules)
+    if diagnosis.porting is not None:
+        verdicts = Counter(entry.verdict for entry in diagnosis.porting)
+        counts = ", ".join(f"{verdict} {verdicts[verdict]}" for verdict in entries.VERDICTS if verdicts[verdict])
+        read = f"{diagnosis.files} file{'s' * (diagnosis.files != 1)} read"
+        lines.append(f"{' '.join(diagnosis.program)}: {read}; {counts or 'nothing needs more than the device rules'}")
+        lines += entries.text(diagnosis.porting)
     for level, subject, problem, advice in diagnosis.findings:
         lines += ["", f"{level}: {subject}", f"  {problem}", f"  {advice}"]
     totals = [f"{levels[level] or 'no'} {level}{'s' * (levels[level] != 1)}" for level in LEVELS[:2]]

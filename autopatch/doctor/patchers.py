@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import os
 import re
 import sys
@@ -94,13 +93,15 @@ def loaded() -> list[str]:
     return [module for patcher in _KNOWN for module in patcher.modules if sys.modules.get(module)]
 
 
-def findings(rules: list[Rule], in_place: dict[str, list[str]], script: str | None) -> Iterator[Finding]:
+def findings(
+    rules: list[Rule], in_place: dict[str, list[str]], imported: list[str], script: str, stand_ins: list[str]
+) -> Iterator[Finding]:
     """Yields a finding for each other tool that patches the same code as one of ``rules``, which are on.
 
-    ``in_place`` maps each module of such a tool to the names of the rules whose targets it has patched.
+    ``in_place`` maps each module of such a tool to the names of the rules whose targets it has patched. ``imported``
+    is what ``script`` imports. The packages in ``stand_ins`` are autopatch's own, and so no other tool.
     """
-    imported = set(_imports_of(script)) if script else set()
-    for patcher in _KNOWN:
+    for patcher in (patcher for patcher in _KNOWN if patcher.modules[0] not in stand_ins):
         seen = [module for module in in_place if _known(module) is patcher]
         use = "is in place once the libraries have loaded" if seen else ""
         use = use or (f"is imported by {script}" if any(_is_in(name, patcher.modules) for name in imported) else "")
@@ -145,11 +146,3 @@ def _mindspeed_targets(folders: list[str]) -> set[str]:
         with suppress(OSError):
             targets.update(re.findall(r"""register_patch\(\s*["']([\w.]+)["']""", path.read_text("utf-8", "replace")))
     return targets
-
-
-def _imports_of(script: str) -> Iterator[str]:
-    with suppress(SyntaxError, ValueError):  # Python will tell the user
-        for node in ast.walk(ast.parse(Path(script).read_bytes())):
-            if isinstance(node, (ast.Import, ast.ImportFrom)):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from (prefix + alias.name for alias in node.names)

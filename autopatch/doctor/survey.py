@@ -7,7 +7,8 @@ import json
 import os
 import sys
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from autopatch._gate import GATE
@@ -16,6 +17,9 @@ from autopatch.base.errors import RuleProblem, UsageError
 from autopatch.base.types import Device, Requested
 from autopatch.doctor import patchers
 from autopatch.doctor.examine import Examination, Unloadable, describe_error
+from autopatch.doctor.porting import catalogue, walk
+from autopatch.doctor.porting.libraries import Libraries
+from autopatch.engine import stand_ins
 from autopatch.hardware import devices
 from autopatch.runtime import current
 from autopatch.runtime.host import TrainingHost
@@ -66,7 +70,10 @@ class Survey:
         run.session.catch_up(run.session.states)
 
     def run(self) -> None:
+        requested = self._choice.requested
         device = self._device()
+        if self._job["program"]:
+            self._read_program(device if requested == "auto" else requested)
         own = {(rule.code_module or "").partition(".")[0] for rule in self._run.session.states}
         for rule in [rule for rule in self._run.session.states if rule.name in self._job["rules"]]:
             self._write(step=rule.name)
@@ -79,7 +86,27 @@ class Survey:
                 findings=found.findings,
                 other_patchers=[name for name in other_patchers if not name.startswith("_autopatch_rules")],
             )
-        self._write(versions=machine.installed(), patchers=patchers.loaded(), done=True)
+        served = [rule.target.path for rule in self._run.session.states if rule.finder and stand_ins.is_loaded(rule)]
+        self._write(versions=machine.installed(), patchers=patchers.loaded(), stand_ins=served, done=True)
+
+    def _read_program(self, device: Device) -> None:
+        """Logs the porting report of a script, or of ``-m`` and a module."""
+        try:
+            report = walk.read(self._job["program"], self._job["folder"], Libraries(self._run, device, self._importing))
+        except UsageError as error:
+            self._write(usage=str(error))
+            os._exit(0)
+        self._write(porting=report.entries, files=report.files, libraries=report.libraries)
+
+    @contextmanager
+    def _importing(self, name: str) -> Iterator[None]:
+        if any(prefix in self._job["crashed"] for prefix in catalogue.prefixes(name)):
+            raise RuntimeError("Python crashed while it was imported")
+        self._write(importing=name)
+        try:
+            yield
+        finally:
+            self._write(importing=None)
 
     def _device(self) -> Device:
         # Without PyTorch, the libraries import only after a MindSpore adapter has installed itself as torch.
@@ -112,7 +139,7 @@ class Survey:
 
 def main() -> None:
     job = json.load(sys.stdin)
-    sys.path += job["folders"]
+    sys.path.append(job["folder"])
     warnings.simplefilter("ignore")
     Survey(job).run()
     os._exit(0)  # the libraries take a second to unload
