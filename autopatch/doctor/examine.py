@@ -14,7 +14,7 @@ from autopatch.base.errors import Missing, RuleProblem, Skipped, Wait, nearest
 from autopatch.base.types import Device
 from autopatch.doctor import late_lookups, patchers, signatures
 from autopatch.doctor.findings import Finding, Fit, Level
-from autopatch.engine import reliance, rule_code
+from autopatch.engine import reliance, rule_code, stand_ins
 from autopatch.engine.resolve import Resolver
 from autopatch.engine.stack import as_problem
 from autopatch.hardware import devices
@@ -57,7 +57,10 @@ class Examination:
             if devices.adapter() and (self._why_off or (rule.built_in and rule.target.parts[0] == "megatron")):
                 raise Skipped(self._why_off or "torch is an adapter over MindSpore")
             self._require_package()
-            self._examine()
+            if rule.finder:
+                self._examine_stand_in()
+            else:
+                self._examine()
         except Skipped as reason:
             self.status, self.reason = "unexamined", str(reason)
         except Unloadable as crash:
@@ -78,15 +81,30 @@ class Examination:
 
     def _require_package(self) -> None:
         rule, top = self._rule, self._rule.target.parts[0]
-        if rule.adds_module or GATE.find_unhooked(top, None) or versions.is_imported(top):
+        if rule.adds_module or GATE.find_unhooked(top, None):
             return
-        if any(other.adds_module and other.target.path == top for other in self._session.states):
+        providers = [other for other in self._session.states if other.adds_module and other.target.path == top]
+        # A built-in rule on a package that has a stand-in is for the real package.
+        if (providers or versions.is_imported(top)) and not (rule.built_in and any(each.finder for each in providers)):
             return
         if rule.built_in or rule.optional or rule.requires or rule.action == "add":
             raise Skipped(f"{top} is not installed")
         import pkgutil
 
         raise RuleProblem(f'There is no module "{top}".{nearest(top, (m.name for m in pkgutil.iter_modules()))}')
+
+    def _examine_stand_in(self) -> None:
+        """Imports a stand-in as a script would. Where the real package is used, its code is for nobody."""
+        rule, name = self._rule, self._rule.target.path
+        if self._why_off:
+            return
+        try:
+            __import__(name)
+        except Exception:
+            if GATE.find_unhooked(name, None) is None:
+                raise
+        if not stand_ins.is_loaded(rule):
+            raise Skipped(f"the installed {name} is used")
 
     def _examine(self) -> None:
         rule, session = self._rule, self._session

@@ -75,7 +75,8 @@ class Survey:
         if self._job["program"]:
             self._read_program(device if requested == "auto" else requested)
         own = {(rule.code_module or "").partition(".")[0] for rule in self._run.session.states}
-        for rule in [rule for rule in self._run.session.states if rule.name in self._job["rules"]]:
+        rules = [rule for rule in self._run.session.states if rule.name in self._job["rules"]]
+        for rule in sorted(rules, key=lambda rule: rule.finder is not None):  # libraries must not meet the stand-ins
             self._write(step=rule.name)
             found = Examination(self._run, rule, self._load)
             found.run(device)

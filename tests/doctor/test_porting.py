@@ -167,7 +167,7 @@ DEATHS = {
     "a handler for another error": {"train.py": "try:\n    import cupy  # here\nexcept KeyError:\n    pass"},
     "a fallback": {"train.py": "try:\n    import cupy\nexcept ImportError:\n    import pycuda  # here"},
     "an assertion": {"train.py": "try:\n    import cupy\nexcept ImportError:\n    cupy = None\nassert cupy  # here"},
-    "half a guard": {"train.py": "try:\n    import triton\nexcept ImportError:\n    pass\n@triton.jit  # here\ndef f(): 0"},
+    "half a guard": {"train.py": "try:\n    import triton\nexcept:\n    pass\n@triton.jit  # here\ndef f(): 0"},
     "a name behind a guard": {
         "train.py": "from a import fast  # here",
         "a.py": "from importlib.util import find_spec\nif find_spec('cupy'):\n    def fast(): pass",
