@@ -18,6 +18,7 @@ SECTIONS = {
     "smollm2-cp": "context_parallel.py SmolLM2-135M --tokens 2048",
     "small-models": "transformers_step.py qwen2 gpt_oss deepseek_v3",
     "memory-plot": "transformers_step.py --plot memory.svg",
+    "plain-gpt": "plain_gpt.py",
     "cp-memory": "context_parallel.py llama --only memory",
     "cp-speed": "context_parallel.py llama --only speed",
     "megatron": "megatron_gpt.py",
