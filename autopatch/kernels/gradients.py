@@ -33,6 +33,8 @@ def needs_formula(grad_output: Tensor) -> bool:
 
 def may_overwrite() -> bool:
     """Says whether a kernel may modify an operator's output in place. Selective checkpointing caches outputs."""
+    if torch.compiler.is_compiling():  # it cannot trace the stack of modes, and plans the memory itself
+        return False
     return not any(type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
 
 

@@ -74,7 +74,7 @@ class Origin:
     head: chunks.Head
     needs_gradient: list[bool]  # for hidden_states, weight and bias
     usage: Usage = field(default_factory=Usage)
-    is_out: bool = False  # whether the model has returned, so that the script may keep these logits
+    is_out: bool = False  # whether the script has these logits, and may keep them
     hooks: object = field(default_factory=saving.hooks)
     share: Share | None = None
     # For --check: given the model's function from logits to loss, says whether the fused loss may be used.
@@ -157,7 +157,8 @@ class Logits(Deferred):
 
     def defer(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         recipe, form, rest, source, dim = self._recipe, self._form, args[1:], self._source, self._vocabulary_dim
-        if source and source.is_out and not operator.is_view and 2 * form.numel() < source.head.weight.numel():
+        may_be_kept = source and source.is_out and not (operator.is_view or (recipe and recipe.is_piece))
+        if source and may_be_kept and 2 * form.numel() < source.head.weight.numel():
             return None  # compute a small copy now, or it would keep the much larger weight alive
         step = _Step(operator, tuple(rest), kwargs)
 

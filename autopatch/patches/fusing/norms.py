@@ -40,9 +40,9 @@ def fused(rule: str, original: Function, why_no_gain: Callable[[Tensor, Tensor],
     """
     verdicts = recognition.Verdicts[_Plan]()
 
-    def kernel(layer: nn.Module, x: Any = None, *others: Any, **keywords: Any) -> Any:
+    def kernel(layer: nn.Module, x: Any = None, /, *others: Any, **keywords: Any) -> Any:
         if any(other is not None for other in (*others, *keywords.values())):
-            return Stock("it takes more than one input")
+            return Stock("it takes more than one input" if x is not None else "it is called with keywords")
         name = (only_parameter(layer) or ("weight",))[0]
         weight = getattr(layer, name, None)
         if weight is None:

@@ -69,7 +69,7 @@ def test_attention_reaches_the_kernel_only_where_that_wins(name):
     keywords = {key: value.to(DEVICE) if torch.is_tensor(value) else value for key, value in keywords().items()}
     with reported("attention", on_npu if DEVICE == "npu" else on_cpu):
         output = F.scaled_dot_product_attention(*inputs, **keywords)
-    same_as_stock(with_gradients(output, inputs))
+    same_as_stock(with_gradients(output, inputs) if FUSED in (on_cpu, on_npu) else output)
 
 
 @pytest.mark.parametrize("width", [8, 4])

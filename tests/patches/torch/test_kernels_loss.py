@@ -147,6 +147,14 @@ def test_it_stays_out_where_it_would_not_win(rows, hidden, reason):
         F.cross_entropy(F.linear(table(ids), table.weight), ids)
 
 
+def test_a_small_copy_does_not_keep_the_weight_alive_but_a_piece_stays_deferred():
+    model = gpt()
+    with torch.no_grad():
+        piece, copied = model(token_ids()).split(1, dim=1)[-1] * 2, model(token_ids())[:, -1:] * 2
+    assert IS_STOCK or (piece.is_pending and type(copied) is torch.Tensor)
+    same_as_stock(piece, copied)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(reentrant):
     model = gpt()
@@ -218,6 +226,20 @@ CONVERSIONS = {
 def test_a_converted_model(name):
     model = CONVERSIONS[name](gpt(tied=False))
     same_as_stock(gradients(model, flat_loss(model(token_ids()), labels())))
+
+
+def test_torch_compile_can_still_cache_its_graphs():
+    from torch._functorch._aot_autograd.autograd_cache import check_node_safe
+
+    def backend(graph, _inputs):
+        nodes.extend(graph.graph.nodes)
+        return graph
+
+    model, nodes = gpt(), []
+    torch.compile(lambda ids: flat_loss(model(ids), ids), backend=backend, fullgraph=True)(token_ids())
+    assert len(nodes) > 20
+    for node in nodes:
+        check_node_safe(node)
 
 
 @pytest.mark.slow

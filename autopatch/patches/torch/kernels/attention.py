@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
@@ -129,5 +130,6 @@ def _hidden_keys(mask: Tensor) -> Tensor | None:
 
 def _with_layout_of(query: Tensor, output: Tensor) -> Tensor:
     """Gives the output the strides that torch's flash kernel would, on which a script's ``view`` may rely."""
-    expected = torch.empty_like(query, dtype=output.dtype)
-    return output if output.stride() == expected.stride() else expected.copy_(output)
+    sample = query.detach()[:, :, :2]  # the layout follows the query's in some releases, and is fixed in others
+    order = F.scaled_dot_product_attention(sample, sample, sample).dim_order()
+    return output.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])

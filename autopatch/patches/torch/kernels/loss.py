@@ -101,7 +101,7 @@ def defer_logits(original: Function) -> Function:
         if layer.why_stock:
             return original(*args, **kwargs)
         deferred = logits.deferred(RULE, *operands)
-        layer.latest = deferred.origin.usage
+        layer.latest, deferred.origin.is_out = deferred.origin.usage, True
         return deferred
 
     return linear
@@ -139,8 +139,6 @@ def note_loss(original: Function) -> Function:
             layer = _output_layer(classes)
             layer.pause = max(0, layer.pause - 1)
             is_fused = isinstance(scores, Logits) and scores.is_pending
-            if is_fused:
-                scores.origin.is_out = True
             why_stock = "" if is_fused else layer.why_stock or _WAS_READ
             outcomes.count_layer(RULE, calls.layer_name("cross_entropy"), why_stock)
         return loss
