@@ -26,6 +26,33 @@ def test_an_operator_with_no_values_is_an_error():
 
 
 @inside
+def test_gradients_whose_operators_differ_from_the_cpus():
+    torch.manual_seed(0)
+    for function, shapes in (
+        (F.logsigmoid, [(2, 3)]),
+        (torch.matmul, [(2, 3, 4, 5), (1, 3, 5, 6)]),
+        (torch.matmul, [(3, 4, 5), (2, 1, 5, 6)]),
+        (torch.matmul, [(2, 4, 5), (5, 6)]),
+    ):
+        inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+        found = torch.autograd.grad(function(*(x.cuda() for x in inputs)).square().sum(), inputs)
+        torch.testing.assert_close(found, torch.autograd.grad(function(*inputs).square().sum(), inputs))
+
+
+@inside
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True, "batch_first": True}], ids=["plain", "bidirectional"])
+def test_an_lstm_gives_the_cpus_values_and_gradients(options):
+    def step(device):
+        torch.manual_seed(0)
+        lstm = torch.nn.LSTM(5, 4, num_layers=2, **options).to(device)
+        output, (hidden, cell) = lstm(torch.randn(3, 2, 5).to(device))
+        (output.square().sum() + hidden.sum() + cell.square().sum()).backward()
+        return [output, hidden, cell, *(weight.grad for weight in lstm.parameters())]
+
+    torch.testing.assert_close(step("cuda"), step("cpu"), check_device=False)
+
+
+@inside
 def test_one_hot_has_values():
     assert F.one_hot(torch.tensor([2, 0]).cuda(), 3).tolist() == [[0, 0, 1], [1, 0, 0]]
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from fake_cann.formulas import attention, basic, layers
+from fake_cann.formulas import attention, basic, layers, recurrent
 from fake_cann.formulas.contract import require, seeded
 
 __all__ = ["BY_NAME", "RANDOM", "call", "seeded"]
@@ -50,6 +50,13 @@ class _Gradient:
 _matmul_gradient = _Gradient(basic.matmul, "grad", ["self", "other"])
 
 
+def _matmul_backward(grad: Tensor, self: Tensor, other: Tensor) -> Any:
+    """Where two batches of matrices broadcast, torch_npu leaves the sum over the batch to autograd."""
+    if min(self.ndim, other.ndim) > 2:
+        self, other = (part.expand(*grad.shape[:-2], -1, -1) for part in (self, other))
+    return _matmul_gradient(grad=grad, self=self, other=other)
+
+
 def _matmul_double_backward(grad_self: Any, grad_other: Any, grad_out: Tensor, self: Tensor, other: Tensor) -> Any:
     """Each of the product's two gradients is itself a product."""
     grad_self = torch.zeros_like(self) if grad_self is None else grad_self
@@ -71,6 +78,8 @@ BY_NAME: dict[str, Formula] = {
     "npu_swiglu": layers.npu_swiglu,
     "npu_swiglu_backward": _Gradient(layers.npu_swiglu, "grad_output", ["self"]),
     "npu_grouped_matmul": layers.npu_grouped_matmul,
+    "npu_lstm": recurrent.npu_lstm,
+    "npu_lstm_backward": recurrent.npu_lstm_backward,
     "_npu_dropout": basic.npu_dropout,
     "npu_dropout_backward": basic.npu_dropout_backward,
     "native_dropout": basic.native_dropout,
@@ -79,7 +88,8 @@ BY_NAME: dict[str, Formula] = {
     "_npu_dtype_cast": basic.cast,
     "_fused_adamw_": basic.fused_adamw,
     "histc": basic.histc,
-    "matmul_backward": _matmul_gradient,
+    "log_sigmoid_backward": basic.log_sigmoid_backward,
+    "matmul_backward": _matmul_backward,
     "matmul_double_backward": _matmul_double_backward,
     "native_layer_norm_backward": basic.native_layer_norm_backward,
 }

@@ -42,6 +42,11 @@ def matmul(self, other):
     return self @ other
 
 
+def log_sigmoid_backward(grad_output, self, buffer):
+    """The CPU's kernel reads ``buffer``, which torch_npu's forward leaves empty."""
+    return grad_output.double() * torch.sigmoid(-self.double())
+
+
 def native_layer_norm_backward(grad_out, input, normalized_shape, mean, rstd, weight, bias, output_mask):
     """The statistics are float32 whatever the input is, which the CPU does not always take."""
     parts = [None if part is None else part.float() for part in (mean, rstd, weight, bias)]
