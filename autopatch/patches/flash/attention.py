@@ -72,7 +72,7 @@ def options(
 def dense(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     _check_dims(4, query, key, value)
     with in_own_dtype(query, key, value):
-        output = attention.attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options)
+        output = compiled.attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options)
     return output.transpose(1, 2).contiguous()
 
 
@@ -95,7 +95,7 @@ def varlen(
     _check_dims(3, query, key, value)
     with in_own_dtype(query, key, value):
         if torch.compiler.is_compiling() and seqused_q is None and seqused_k is None and compiled.takes(options):
-            return compiled.varlen(query, key, value, cu_seqlens_q, cu_seqlens_k, options)
+            return compiled.operator(query, key, value, cu_seqlens_q, cu_seqlens_k, options)
         queries, keys = packing(cu_seqlens_q, seqused_q), packing(cu_seqlens_k, seqused_k)
         return _attend_packed(query, key, value, queries, keys, options)
 

@@ -220,3 +220,10 @@ def test_packed_sequences_compile_into_one_graph():
         compare(
             kernel, lambda q, k, v, plain=plain: plain(q * 2, k, v), leaves(torch.float32, *[(10, 2, 16)] * 3), lengths
         )
+
+
+@pytest.mark.parametrize("options", [{"causal": True}, {"window_size": (3, 1), "softcap": 2.0}], ids=str)
+def test_padded_batches_compile_into_one_graph(options):
+    compiled = torch.compile(module(2).flash_attn_func, fullgraph=True, backend="aot_eager")
+    inputs = leaves(torch.float32, (2, 9, 4, 16), *[(2, 9, 2, 16)] * 2)
+    compare(partial(compiled, **options), partial(formula.attention, **options), inputs, options)

@@ -1,5 +1,6 @@
 """flash-attn's padding, rotary, norm and cross-entropy helpers against float64 formulas."""
 
+import os
 from functools import partial
 
 import pytest
@@ -212,9 +213,21 @@ def test_cross_entropy():
 
 
 @pytest.mark.patched(ranks=2)
-def test_cross_entropy_with_the_vocabulary_over_two_ranks():
-    import os
+def test_cross_entropy_and_collectives_over_two_ranks():
+    from flash_attn.utils.distributed import all_gather, all_reduce, reduce_scatter
 
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl")
     compare_losses(dist.group.WORLD)
+
+    rank, group = dist.get_rank(), dist.group.WORLD
+    cases = [
+        (all_gather, [1, 2, 2, 4], [[3, 6], [9, 12]][rank]),
+        (reduce_scatter, [[3], [6]][rank], [1, 2]),
+        (all_reduce, [3, 6], [rank + 1, 2 * rank + 2]),
+    ]
+    for collective, values, gradient in cases:
+        x = (torch.tensor([1.0, 2.0], device="cuda") * (rank + 1)).requires_grad_()
+        output = collective(x + 0, group)
+        output.backward(torch.arange(1.0, len(output) + 1, device="cuda") * (rank + 1))
+        assert (output.tolist(), x.grad.tolist()) == (values, gradient)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 import torch
@@ -12,6 +13,12 @@ from torch import Tensor
 from . import __version__
 
 _RETURNS_LENGTHS = Version(__version__) >= Version("2.7")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("rearrange", "repeat"):  # programs import these two of einops through this module
+        raise AttributeError(f"autopatch's stand-in for {__name__} has no attribute {name!r}")
+    return getattr(importlib.import_module("einops"), name)
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from autopatch.base import outcomes
 from autopatch.kernels import attention
 from autopatch.kernels.attention import AttentionOptions
 from autopatch.patches import context
+from autopatch.patches.flash import compiled
 from autopatch.patches.flash.attention import in_own_dtype
 
 from . import attn_bias
@@ -60,9 +61,9 @@ def _heads_first(x: Tensor) -> Tensor:
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | AttentionBias | None, options: AttentionOptions) -> Tensor:
     if bias is None:
-        return attention.attend(q, k, v, options)
+        return compiled.attend(q, k, v, options)
     if isinstance(bias, Tensor):
-        return attention.attend(q, k, v, _with_bias(options, bias))
+        return compiled.attend(q, k, v, _with_bias(options, bias))
     if not isinstance(bias, AttentionBias) or type(bias).__module__ != AttentionBias.__module__:
         raise context.refusal(_RULE, f"memory_efficient_attention cannot take an attn_bias of {type(bias).__name__}.")
     left, right = bias._window()
@@ -76,9 +77,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | AttentionBias | None
             return attention.attend_packed(q, k, v, queries, keys, banded).transpose(0, 1)[None]
     elif not bias._is_top_left or q.size(2) == k.size(2):
         extra = bias._bias if isinstance(bias, LowerTriangularMaskWithTensorBias) else None
-        return attention.attend(q, k, v, banded if extra is None else _with_bias(banded, extra))
+        return compiled.attend(q, k, v, banded if extra is None else _with_bias(banded, extra))
     # The kernel's windows line up at the bottom right.
-    return attention.attend(q, k, v, _with_bias(options, bias.materialize((q.size(2), k.size(2)), q.dtype, q.device)))
+    return compiled.attend(q, k, v, _with_bias(options, bias.materialize((q.size(2), k.size(2)), q.dtype, q.device)))
 
 
 def _with_bias(options: AttentionOptions, bias: Tensor) -> AttentionOptions:
