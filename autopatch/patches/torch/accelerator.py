@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from functools import partial, wraps
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from autopatch.base.types import Function
 from autopatch.patches import context
 from autopatch.patches.arguments import editing
-from autopatch.patches.torch import call_sites, callers, runtime
+from autopatch.patches.torch import call_sites, callers, properties, runtime
 from autopatch.patches.torch.cpu import sides
 from autopatch.patches.torch.names import map_keeping_type
 
@@ -24,24 +24,14 @@ _NAME_IN_CUDA = {
 }  # fmt: skip
 
 
-def _for_script(original: Function, served: Function) -> Function:
-    called_by_script = callers.script_test()
-
-    @wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (served if called_by_script() else original)(*args, **kwargs)
-
-    return call
-
-
 def on_cpu(original: Function) -> Function:
     """Sends the script's call of a ``torch.accelerator`` function to what serves ``torch.cuda`` on the CPU."""
     name = original.__name__
-    return _for_script(original, runtime.counterpart_of(_NAME_IN_CUDA.get(name, name)))
+    return runtime.for_script(original, runtime.counterpart_of(_NAME_IN_CUDA.get(name, name)))
 
 
 def current_accelerator(original: Function) -> Function:
-    return _for_script(original, lambda check_available=False: torch.device("cuda"))
+    return runtime.for_script(original, lambda check_available=False: torch.device("cuda"))
 
 
 def switch_device(original: Function) -> Function:
@@ -55,7 +45,7 @@ def switch_device(original: Function) -> Function:
     def leave(self: Any, *error: object) -> None:
         backend.set_device(self.prev_idx)
 
-    return _for_script(original, enter if original.__name__ == "__enter__" else leave)
+    return runtime.for_script(original, enter if original.__name__ == "__enter__" else leave)
 
 
 def device_argument(original: Function) -> Function:
@@ -69,15 +59,23 @@ def device_module(original: Function) -> Function:
         is_cpu = str(device).partition(":")[0] in ("cpu", "cuda")
         return torch.cuda if device is None or (is_cpu and sides.stands_for_cuda(device)) else original(device)
 
-    return _for_script(original, find)
+    return runtime.for_script(original, find)
 
 
 def built_with(original: Function) -> Function:
-    return _for_script(original, lambda: True)
+    return runtime.for_script(original, lambda: True)
+
+
+def not_ruled_out(original: Function) -> Function:
+    return runtime.for_script(original, lambda: False)
+
+
+def architectures(original: Function) -> Function:
+    return runtime.for_script(original, lambda: ["sm_{}{}".format(*properties.CAPABILITY)])
 
 
 def cudnn_version(original: Function) -> Function:
-    return _for_script(original, lambda: original() or CUDNN_VERSION)
+    return runtime.for_script(original, lambda: original() or CUDNN_VERSION)
 
 
 def cuda_version(module: ModuleType) -> None:
@@ -90,7 +88,6 @@ def cuda_version(module: ModuleType) -> None:
         @property
         def cuda(self) -> Any:
             frame = sys._getframe(1)
-            # C code, such as a guard of torch.compile, may also read it while the script's frame is the nearest.
             is_script = audience.includes(frame.f_code, frame.f_globals) and call_sites.is_own_read(frame)
             return vars(self)["cuda"] or (CUDA_VERSION if is_script else None)
 

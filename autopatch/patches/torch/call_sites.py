@@ -17,7 +17,10 @@ _NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _COMPARISONS = ("COMPARE_OP", "CONTAINS_OP")
 _FORMATS = ("FORMAT_", "CONVERT_VALUE")
-_CONTAINERS = ("BUILD_", "LIST_APPEND", "SET_ADD", "MAP_ADD")
+_RECORDS = (
+    "BUILD_LIST", "BUILD_TUPLE", "BUILD_MAP", "BUILD_CONST_KEY_MAP", "BUILD_STRING", "LIST_APPEND", "MAP_ADD",
+    "POP_TOP",
+)  # fmt: skip
 _PADDING = ("EXTENDED_ARG", "KW_NAMES", "NOP", "PRECALL")
 # These pass the value on, or look something up by it, so that they tell nothing of its use.
 _TRANSPARENT_CALLS = ("str", "getattr")
@@ -27,7 +30,7 @@ _TRANSPARENT_METHODS = ("get", "setdefault", "pop")
 class Use(Enum):
     COMPARED = "compared"  # x == y, x in y, x.startswith(y)
     INDEXED = "indexed"  # f"{x}:{rank}"
-    RECORDED = "recorded"  # formatted, dropped, or put in a container
+    RECORDED = "recorded"  # formatted, dropped, or put in a list or a dict
     PASSED = "passed"  # f(x)
     KEPT = "kept"  # stored, returned, or used as a key
 
@@ -51,9 +54,14 @@ def at(code: CodeType, offset: int) -> Site | None:
     return _use(steps, index) if is_conversion or name.startswith(_ATTRIBUTE_LOADS + _FORMATS) else None
 
 
+def is_guard(frame: FrameType) -> bool:
+    """Says whether this may be a guard that torch.compile evaluates. It must read what the guard's C++ form will."""
+    return "__name__" not in frame.f_globals
+
+
 def is_own_read(frame: FrameType) -> bool:
-    """Says whether the frame itself is reading a value, and not some C function that it has called."""
-    return at(frame.f_code, frame.f_lasti) is not None
+    """Says whether the frame itself is reading a value, and not a guard or a C function that it has called."""
+    return not is_guard(frame) and at(frame.f_code, frame.f_lasti) is not None
 
 
 def _effect(step: dis.Instruction) -> int:
@@ -115,7 +123,9 @@ def _use(steps: list[dis.Instruction], index: int) -> Site:
     if step.opname.startswith(_FORMATS):
         formatted = _use(steps, end)
         return formatted if formatted.use in (Use.COMPARED, Use.INDEXED) else Site(Use.RECORDED)
-    if step.opname.startswith(_CONTAINERS) or step.opname == "POP_TOP":
+    if step.opname == "BUILD_TUPLE" and steps[end + 1].opname in ("UNPACK_SEQUENCE", "RETURN_VALUE"):
+        return Site(Use.KEPT)
+    if step.opname in (*_RECORDS, "BINARY_ADD", "BINARY_MODULO") or step.argrepr in ("+", "%"):
         return Site(Use.RECORDED)
     if step.opname.startswith("CALL") and (callee := _callee(steps, end)):
         if callee == ["str"]:

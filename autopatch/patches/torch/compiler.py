@@ -6,7 +6,7 @@ import inspect
 import os
 from functools import partial, wraps
 from importlib import metadata
-from types import MethodDescriptorType
+from types import MethodDescriptorType, MethodWrapperType
 from typing import Any
 
 import torch
@@ -40,6 +40,18 @@ def with_wrapped_methods(original: Function) -> Function:
         return original(obj)
 
     return is_operator
+
+
+def with_native_getter(original: Function) -> Function:
+    """Gives Dynamo torch's own getter of ``x.device`` to hand to a subclass's ``__torch_function__``."""
+
+    @wraps(original)
+    def create(tx: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(value) is MethodWrapperType and value.__name__ == "__get__" and value.__self__ is torch.Tensor.device:
+            value = vars(torch._C.TensorBase)["device"].__get__
+        return original(tx, value, *args, **kwargs)
+
+    return create
 
 
 def eager_without_triton(original: Function) -> Function:

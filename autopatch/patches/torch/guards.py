@@ -207,7 +207,7 @@ class _Getter(property):
 
 def _for_scripts(read: Function, edit: Function, audience: callers.Audience) -> Function:
     """Returns ``read``, with the result edited if the script is the caller. Libraries call it in their hottest code."""
-    libraries: set[str] = set()
+    libraries: dict[int, CodeType] = {}  # by id, as hashing code is slow. The value keeps that id in use.
     get_frame = sys._getframe
 
     def getter(self: Any) -> Any:
@@ -215,14 +215,12 @@ def _for_scripts(read: Function, edit: Function, audience: callers.Audience) -> 
             frame = get_frame(1)
         except ValueError:  # a thread of C++, such as autograd's
             return read(self)
-        if frame.f_code.co_filename in libraries:
+        if id(code := frame.f_code) in libraries:
             return read(self)
-        if frame.f_code.co_filename.startswith(layout.PACKAGE + os.sep) or not audience.includes(
-            frame.f_code, frame.f_globals
-        ):
-            libraries.add(frame.f_code.co_filename)
+        if code.co_filename.startswith(layout.PACKAGE + os.sep) or not audience.includes(code, frame.f_globals):
+            libraries[id(code)] = code
             return read(self)
-        return edit(self, read(self), frame)
+        return read(self) if call_sites.is_guard(frame) else edit(self, read(self), frame)
 
     return getter
 
@@ -256,6 +254,8 @@ def tensor_device(_torch: ModuleType) -> None:
 
 def never_compiled(eval_frame: ModuleType) -> None:
     """Keeps torch.compile from compiling the getters as frames of their own, when it meets them after a graph break."""
+    if not hasattr(eval_frame, "FrameExecStrategy"):
+        context.skip("this release of torch cannot be told so")
     code = _for_scripts(str, str, callers.Audience()).__code__
     skip = eval_frame.FrameAction.SKIP
     eval_frame.set_code_exec_strategy(code, eval_frame.FrameExecStrategy(skip, skip))

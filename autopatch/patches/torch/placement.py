@@ -14,7 +14,7 @@ from autopatch.patches.arguments import editing
 from autopatch.patches.torch import callers
 from autopatch.patches.torch.cpu import sides, transfers
 from autopatch.patches.torch.cpu.sides import Side
-from autopatch.patches.torch.names import WAS_CUDA, map_device, map_keeping_type, map_tensor_type
+from autopatch.patches.torch.names import WAS_CUDA, map_device, map_keeping_type
 
 # torch itself builds CUDA devices as keys and for comparisons, and those must stay what they are.
 # Only these of its modules build them from the user's arguments.
@@ -127,12 +127,18 @@ def cuda_method(original: Function) -> Function:
 def default_tensor_type(original: Function) -> Function:
     target = context.device()
 
-    def edit(kind: Any) -> Any:
-        # On the CPU, torch.cuda.FloatTensor is torch.FloatTensor, so a class may be either.
-        context.assign(sides.script, "has_cuda_as_default", not isinstance(kind, str) or kind.startswith("torch.cuda."))
-        return map_tensor_type(kind, target)
+    @wraps(original)
+    def set_default_tensor_type(kind: Any, /) -> None:
+        name = kind if isinstance(kind, str) else f"{getattr(kind, '__module__', '')}.{getattr(kind, '__name__', '')}"
+        is_cuda = name.startswith(("torch.cuda.", "torch.npu.", "torch_npu."))
+        if target == "cpu":  # there torch.cuda.FloatTensor is torch.FloatTensor, so a class may be either
+            is_cuda |= not isinstance(kind, str)
+        elif is_cuda or sides.script.has_cuda_as_default:  # an NPU's tensor type cannot be the default
+            torch.set_default_device(target if is_cuda else None)
+        context.assign(sides.script, "has_cuda_as_default", is_cuda)
+        original(f"torch.{name.rpartition('.')[2]}" if is_cuda else kind)
 
-    return editing(original, t=edit)
+    return set_default_tensor_type
 
 
 def pin_memory(self: torch.Tensor, device: Any = None) -> torch.Tensor:

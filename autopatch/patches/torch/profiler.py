@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import wraps
+import re
+from functools import partial, wraps
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +12,7 @@ from autopatch.base.types import Function
 from autopatch.patches import context
 from autopatch.patches.arguments import editing
 from autopatch.patches.torch import callers, runtime
+from autopatch.patches.torch.names import map_device
 
 
 def with_cuda_by_default(original: Function) -> Function:
@@ -31,6 +33,35 @@ def timed_by_events(original: Function) -> Function:
             self.kineto_activities = {torch.profiler.ProfilerActivity.CPU}
 
     return __init__
+
+
+def on_the_cpu(original: Function) -> Function:
+    """Makes a profiler that is asked for CUDA's activity record the CPU's operators, which are the device's."""
+
+    @wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if kwargs.pop("use_cuda", False) or kwargs.get("use_device") == "cuda":
+            kwargs.update(use_device=None, use_cpu=True)
+        original(self, *args, **kwargs)
+
+    return __init__
+
+
+def by_cpu_column(original: Function) -> Function:
+    """Makes a table or an export that names one of the device's columns use the CPU's."""
+
+    def edit(column: Any) -> Any:
+        return re.sub("cuda|device", "cpu", column) if isinstance(column, str) else column
+
+    return editing(original, sort_by=edit, metric=edit)
+
+
+def timeline_device(original: Function) -> Function:
+    return editing(original, device_str=partial(map_device, target=context.device()))
+
+
+def not_enabled(original: Function) -> Function:
+    return editing(original, enabled=lambda _: False)
 
 
 class _CudaRuntime:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from autopatch.base.errors import AutopatchError
 from autopatch.base.types import Device, Function
 from autopatch.patches import context
+from autopatch.patches.torch import callers
 from autopatch.patches.torch.cpu import cpu_runtime
 from autopatch.patches.torch.names import map_keeping_type
 
@@ -28,6 +29,17 @@ def unmappable(what: str, rule: str, target: Device) -> AutopatchError:
     return AutopatchError(
         f'autopatch: {what} needs a real CUDA device, and cannot be mapped to {target} (rule "{rule}").'
     )
+
+
+def for_script(original: Function, served: Function) -> Function:
+    """Returns a function that calls ``served`` for the script, and ``original`` for a library."""
+    called_by_script = callers.script_test()
+
+    @wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (served if called_by_script() else original)(*args, **kwargs)
+
+    return call
 
 
 def translate_arguments(
@@ -98,8 +110,19 @@ def forward(original: Function) -> Function:
 
 
 def counterpart_class(original: type) -> Any:
-    module = torch if context.device() == "cpu" and original.__name__.endswith("Tensor") else backend()
-    return getattr(module, original.__name__, original)
+    name = original.__name__
+    return (
+        getattr(torch, name)
+        if context.device() == "cpu" and name.endswith("Tensor")
+        else counterpart_of(name) or original
+    )
+
+
+def stream_handle(stream: Any) -> int:
+    return int(stream.npu_stream)
+
+
+cuda_stream = property(stream_handle)
 
 
 class _Generators(Sequence[Any]):
@@ -141,10 +164,33 @@ def graphs(original: Any) -> Any:
     if counterpart is not None:
         return counterpart
 
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def fail(*args: Any, **kwargs: Any) -> NoReturn:
         raise unmappable(f"A CUDA graph (torch.cuda.{name})", "device-torch.graphs", target)
 
-    return type(name, (original,), {"__new__": refuse}) if isinstance(original, type) else refuse
+    return type(name, (original,), {"__new__": fail}) if isinstance(original, type) else fail
+
+
+def refuse(original: Function, rule: str = "device-runtime.cuda-only") -> Function:
+    """Makes a function that only CUDA has an error for the script. A library may be probing, and gets torch's own."""
+    what, target = f"{original.__module__}.{original.__qualname__}".partition(".__")[0], context.device()
+
+    def fail(*args: Any, **kwargs: Any) -> NoReturn:
+        raise unmappable(what, rule, target)
+
+    return for_script(original, fail)
+
+
+refuse_on_cpu = partial(refuse, rule="device-runtime.not-on-cpu")
+
+
+def refuse_class(original: type) -> type:
+    """Replaces a class that only CUDA can build by one that says so."""
+    what, target = f"{original.__module__}.{original.__name__}", context.device()
+
+    def fail(*args: Any, **kwargs: Any) -> NoReturn:
+        raise unmappable(what, "device-runtime.cuda-only-classes", target)
+
+    return type(original.__name__, (), {"__new__": fail, "__module__": original.__module__})
 
 
 def refuse_driver(original: Function) -> Function:

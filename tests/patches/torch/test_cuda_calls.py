@@ -404,9 +404,9 @@ def test_what_cannot_be_mapped_says_so():
             lambda: cpp_extension.load_inline("fast", "", cuda_sources="__global__ void k() {}"),
         ],
         "CUDA driver": [torch.cuda._lazy_init],
-        "torch.cuda.utilization": [torch.cuda.utilization],
+        "torch.cuda.current_blas_handle": [torch.cuda.current_blas_handle],
     }
     for subject, calls in refused.items():
         for call in calls:
-            with pytest.raises(RuntimeError, match=f"{subject}.*cannot be mapped to cpu.*device-torch"):
+            with pytest.raises(RuntimeError, match=f"{subject}.*cannot be mapped to cpu.*device-"):
                 call()

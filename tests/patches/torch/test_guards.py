@@ -14,7 +14,7 @@ import torch
 import yaml
 from torch import nn
 
-pytestmark = pytest.mark.patched
+pytestmark = pytest.mark.patched(library="torch")
 ACCELERATORS, BACKENDS = {"cuda", "xpu"}, {"cuda": True, "cpu": False, "meta": False}
 ARGS = SimpleNamespace(device="cuda")
 
@@ -25,6 +25,10 @@ def is_gpu(kind):
 
 def kind_of(device):
     return device.type
+
+
+def with_kind(device):
+    return device, device.type
 
 
 def stored(device):
@@ -73,6 +77,8 @@ GUARDS = {
     "passed by name": lambda device: is_gpu(kind=device.type),
     "returned": lambda device: kind_of(device) == "cuda",
     "attribute": lambda device: Trainer(device).is_gpu(),
+    "unpacked": lambda device: is_gpu(with_kind(device)[1]),
+    "set of names": lambda device: {one.type for one in [device]} == {"cuda"},
     "stored": stored,
     "match": matched,
 }
@@ -119,9 +125,25 @@ def test_a_compiled_step_gets_its_autocast_also_after_a_graph_break(target):
     assert step(x) == torch.compile(step, backend="aot_eager")(x) == (torch.bfloat16, torch.bfloat16)
 
 
+def test_compiled_code_may_read_the_cuda_version_and_a_subclasss_device(target):
+    class Subclass(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return super().__torch_function__(function, types, args, kwargs)
+
+    def step(x):
+        return x + 1, x.device.type == "cuda", torch.version.cuda
+
+    x = torch.ones(1, device="cuda").as_subclass(Subclass)
+    compiled = torch.compile(step, backend="eager", fullgraph=True)
+    assert compiled(x)[1] and step(x)[1]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(x)
+
+
 def test_the_real_name_is_printed_recorded_and_still_equal(target, capsys):
     device = torch.device("cuda")
-    print(device, device.type, f"{device} {device.type}", str(device))
+    print(device, device.type, f"{device} {device.type}", " " + str(device))
     assert capsys.readouterr().out.split() == [target.name] * 5
     config = {"a": device.type, "b": str(device)}
     assert json.dumps(config) == json.dumps(dict.fromkeys("ab", target.name))
@@ -214,13 +236,13 @@ def test_a_test_in_another_file_of_the_project_counts(target, module):
     assert caller.passed(device) and caller.logged(device) == target.name
 
 
-@pytest.mark.patched(alone=True)
+@pytest.mark.patched(alone=True, library="transformers")
 def test_a_script_that_never_uses_cuda_stays_on_the_host():
     y = nn.Linear(1, 1)(torch.ones(1))
     assert [name for name, guard in GUARDS.items() if guard(y.device)] == []
 
 
-@pytest.mark.patched(options=None)
+@pytest.mark.patched(options=None, library="transformers")
 def test_deactivate_restores_the_getters():
     import autopatch
 

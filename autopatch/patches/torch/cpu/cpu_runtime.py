@@ -17,7 +17,12 @@ from autopatch.patches.torch.names import visible_devices
 
 _GPU_RNG_STATE_BYTES = 16  # a seed and an offset
 
-_current = SimpleNamespace(index=0)
+
+def _clocks() -> tuple[float, float]:
+    return time.process_time(), time.perf_counter()
+
+
+_current = SimpleNamespace(index=0, clocks=_clocks())
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -91,6 +96,17 @@ def is_current_stream_capturing() -> bool:
     return False
 
 
+def can_device_access_peer(device: Any, peer_device: Any) -> bool:
+    return False  # the devices are processes, which share no memory
+
+
+def utilization(device: Any = None) -> int:
+    """Returns the percentage of the cores' time that this process has used since the last call."""
+    before, _current.clocks = _current.clocks, _clocks()
+    busy, elapsed = (now - then for now, then in zip(_current.clocks, before, strict=True))
+    return min(100, round(100 * busy / (elapsed * (os.cpu_count() or 1)))) if elapsed else 0
+
+
 # Random numbers: torch's default generator serves as the device's.
 
 
@@ -161,6 +177,10 @@ class Stream(torch.Stream):
     def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
         self.priority = priority
 
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -1
+
     def __enter__(self) -> Stream:
         return self
 
@@ -173,6 +193,11 @@ class Stream(torch.Stream):
         return True
 
     __exit__ = wait_event = wait_stream = synchronize = _nothing
+
+
+class ExternalStream(Stream):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise context.refusal("device-torch.allocator-classes", "the CPU cannot use a stream that CUDA created.")
 
 
 _only_stream = Stream()

@@ -8,7 +8,7 @@ import pickle
 import resource
 import sys
 from collections import OrderedDict
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -32,7 +32,9 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
 
 
-empty_cache = empty_host_cache = set_per_process_memory_fraction = _set_allocator_settings = _nothing
+empty_cache = empty_host_cache = set_per_process_memory_fraction = _set_allocator_settings = (
+    caching_allocator_enable
+) = _nothing
 reset_accumulated_memory_stats = reset_accumulated_host_memory_stats = reset_peak_host_memory_stats = _nothing
 
 
@@ -42,6 +44,25 @@ def get_per_process_memory_fraction(device: Any = None) -> float:
 
 def get_allocator_backend() -> str:
     return "native"
+
+
+class MemPool:
+    """Stands in for a pool of the caching allocator. The CPU caches nothing, so a pool changes nothing."""
+
+    def __init__(self, allocator: Any = None, *args: Any, **kwargs: Any) -> None:
+        if allocator is not None:
+            raise context.refusal("device-torch.allocator-classes", "the CPU cannot use a MemPool's CUDA allocator.")
+        self.id = (0, id(self))
+
+    def snapshot(self, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
+        return []
+
+
+def use_mem_pool(*args: Any, **kwargs: Any) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+caching_allocator_disabled = use_mem_pool
 
 
 # Statistics

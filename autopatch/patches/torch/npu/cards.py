@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from functools import wraps
+from itertools import takewhile
 from types import ModuleType
 from typing import Any
 
 from autopatch.base.types import Function
 from autopatch.patches import context
+from autopatch.patches.torch.names import visible_devices
 
 _CUDA, _ASCEND = "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"
 # Holds the value that autopatch gave to Ascend's variable, so that a child process can tell it from the user's.
@@ -48,12 +50,7 @@ def _set_visible_npus(listed: str | None) -> None:
 
 
 def _parse_indices(listed: str) -> list[int]:
-    """Parses a list of device indices. As in CUDA, it ends at the first invalid or repeated entry, such as -1."""
-    cards: list[int] = []
-    for entry in map(str.strip, listed.split(",")):
-        if entry.startswith(("GPU-", "MIG-")):
-            context.warn(f"{_CUDA} names a GPU by its UUID, which is no NPU. Choose cards with {_ASCEND}.")
-        if not entry.isdecimal() or int(entry) in cards:
-            break
-        cards.append(int(entry))
-    return cards
+    entries = visible_devices(listed)
+    if not all(map(str.isdecimal, entries)):
+        context.warn(f"{_CUDA} names a GPU by its UUID, which is no NPU. Choose cards with {_ASCEND}.")
+    return list(map(int, takewhile(str.isdecimal, entries)))
