@@ -9,6 +9,10 @@ from typing import Any
 
 from autopatch.base.types import Function
 from autopatch.patches import context
+from autopatch.patches.stand_ins.finders import Finder, unless_ascend_port
+
+# Apex's port to Ascend has an amp_C of its own.
+unless_ascend_apex = Finder(hides_installed=True, ascend_ports={"amp_C": unless_ascend_port.ascend_ports["apex"]})
 
 
 def is_available(*args: Any, **kwargs: Any) -> bool:

@@ -241,3 +241,12 @@ def test_zero_accepts_adam():
 
     params = [torch.ones(1, requires_grad=True)]
     assert is_zero_supported_optimizer(FusedAdam(params)) and not is_zero_supported_optimizer(FusedSGD(params, lr=1))
+
+
+def test_norms_can_be_traced_and_compiled():
+    import torch
+    from apex.normalization import FusedLayerNorm, FusedRMSNorm
+
+    model, x = torch.nn.Sequential(FusedRMSNorm(8), FusedLayerNorm(8)), torch.randn(3, 8)
+    for recorded in (torch.jit.trace(model, x * 2), torch.compile(model, backend="eager", fullgraph=True)):
+        torch.testing.assert_close(recorded(x), model(x))

@@ -180,6 +180,7 @@ def test_a_patched_model_takes_ligers_arguments(target):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.slow(target="npu")
 def test_trainer_gives_the_same_losses(target, tmp_path):
     from liger_kernel.transformers import AutoLigerKernelForCausalLM
     from transformers import Trainer, TrainingArguments
@@ -208,3 +209,31 @@ def test_the_other_losses_are_refused_by_name():
     for loss in (LigerFusedLinearDPOLoss, LigerJSD):
         with pytest.raises(AutopatchError, match=f"device-liger.liger.*{loss.__name__}"):
             loss()
+
+
+@pytest.mark.slow
+@pytest.mark.needs("trl")
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_trl_gives_the_same_losses(kind, tmp_path):
+    import trl
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    import llama
+
+    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate("$_abcdefg")}, "_"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="$", pad_token="_")
+    llama.build().save_pretrained(tmp_path)
+    row = {"text": "a b c d e f"} if kind == "SFT" else {"prompt": "a b ", "chosen": "c d e", "rejected": "f g"}
+    options = {"max_steps": 2, "learning_rate": 0.01, "save_strategy": "no", "bf16": False}
+    # With Liger, older releases of TRL leave this loss's weights to the model's forward.
+    options |= {"loss_type": "dft"} if kind == "SFT" else {}
+
+    def loss(asked):
+        config = getattr(trl, f"{kind}Config")(tmp_path, use_liger_kernel=asked, **options)
+        inputs = {"train_dataset": Dataset.from_list([row] * 8), "processing_class": tokenizer}
+        return getattr(trl, f"{kind}Trainer")(str(tmp_path), args=config, **inputs).train().training_loss
+
+    assert loss(True) == pytest.approx(loss(False), rel=1e-5)
