@@ -58,7 +58,7 @@ def allow_fsdp(original: Function) -> Function:
     return __init__
 
 
-def cuda_backend() -> tuple[str, Any]:
+def cuda_backend(*args: Any, **kwargs: Any) -> tuple[str, Any]:
     return "cuda", torch.cuda
 
 

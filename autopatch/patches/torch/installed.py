@@ -16,11 +16,11 @@ from dataclasses import dataclass
 from functools import cache
 
 # Code with kernels of its own has paths that only a GPU can run. Code that knows Ascend finds the NPU by itself.
-_DEVICE_SPECIFIC = re.compile(
-    rb"^\s*(?:import|from)\s+(?:triton|cupy|numba|pycuda|transformer_engine|[\w.]*_cuda)\b"
-    rb"|\bcpp_extension\b|\btorch\.ops\.(?!aten\b)|torch_npu|\btorch\.npu\b|npu_available",
-    re.MULTILINE,
+_DEVICE_SPECIFIC = (b"cpp_extension", b"torch_npu", b"torch.npu", b"npu_available")
+_KERNELS = re.compile(
+    rb"(?:import|from) +(?:triton|cupy|numba|pycuda|transformer_engine|[\w.]*_cuda)\b|torch\.ops\.(?!aten\b)"
 )
+_Branch = ast.If | ast.IfExp | ast.Assert
 _COMPILED = (".so", ".pyd", ".cu", ".cubin", ".ptx")
 _QUESTION = re.compile(rb"is_available|device_count|is_cuda|[\"']cuda")
 
@@ -70,13 +70,16 @@ def _read(file: str) -> _Source:
     if b"torch" not in text and b"cuda" not in text and b".backward(" not in text:
         return _Source()
     tree = _parse(text) if b"cuda" in text and _QUESTION.search(text) else ast.Module([], [])
-    branches = [node for node in ast.walk(tree) if isinstance(node, (ast.If, ast.IfExp, ast.Assert))]
-    has_loop = re.search(rb"^[^#>\n]*\.backward\(", text, re.MULTILINE) and b".step(" in text
+    branches = [node for node in ast.walk(tree) if isinstance(node, _Branch)]
+    has_loop = b".step(" in text and bool(re.search(rb"^[^#>\n]*\.backward\(", text, re.MULTILINE))
+    has_kernels = _KERNELS.search(text) or any(map(_imports_for_cuda, branches))
     return _Source(
         mentions_cuda=b"cuda" in text.lower(),
-        is_device_specific=bool(_DEVICE_SPECIFIC.search(text)) or any(map(_imports_for_cuda, branches)),
-        is_trainer=bool(has_loop) or any(_chooses_device(node) or _insists(node) for node in branches),
-        choosers=frozenset() if b"npu" in re.findall(rb"[a-z]+", text) else _choosers(tree),
+        is_device_specific=bool(has_kernels) or any(word in text for word in _DEVICE_SPECIFIC),
+        is_trainer=has_loop or any(_chooses_device(node) or _insists(node) for node in branches),
+        choosers=frozenset()
+        if not branches or re.search(rb"(?<![a-z])npu(?![a-z])", text)
+        else _choosers(tree, has_loop),
     )
 
 
@@ -89,12 +92,15 @@ def _parse(text: bytes) -> ast.Module:
             return ast.Module([], [])
 
 
-def _choosers(tree: ast.Module) -> frozenset[str]:
+def _choosers(tree: ast.Module, has_loop: bool) -> frozenset[str]:
+    def is_choice(branch: _Branch) -> bool:
+        return _chooses_device(branch) or (has_loop and _insists(branch))  # a kernel may insist on CUDA too
+
     only_chooses: dict[str, bool] = {}
     for scope in ast.walk(tree):
         if isinstance(scope, (ast.Module, ast.ClassDef, ast.FunctionDef)):
             nodes, name = list(_own_nodes(scope)), getattr(scope, "name", "<module>")
-            tests = [node.test for node in nodes if isinstance(node, (ast.If, ast.IfExp)) and _chooses_device(node)]
+            tests = [node.test for node in nodes if isinstance(node, _Branch) and is_choice(node)]
             if questions := set(filter(_is_question, nodes)):
                 is_chooser = questions <= {node for test in tests for node in ast.walk(test)}
                 only_chooses[name] = only_chooses.get(name, True) and is_chooser
@@ -144,7 +150,7 @@ def _names(nodes: list[ast.AST], device: str) -> bool:
     return any(_is_name_of(node, device) and node not in compared for node in nodes)
 
 
-def _chooses_device(branch: ast.If | ast.IfExp | ast.Assert) -> bool:
+def _chooses_device(branch: _Branch) -> bool:
     """Says whether a branch picks "cuda" or "cpu", or moves something to CUDA if it is there."""
     if isinstance(branch, ast.Assert) or _imports_for_cuda(branch):
         return False
@@ -163,7 +169,7 @@ def _chooses_device(branch: ast.If | ast.IfExp | ast.Assert) -> bool:
     return False
 
 
-def _insists(branch: ast.If | ast.IfExp | ast.Assert) -> bool:
+def _insists(branch: _Branch) -> bool:
     """Says whether a branch ends the program if there is no CUDA. An ImportError is left for an importer to catch."""
     if isinstance(branch, ast.IfExp) or not _asks_for_a_gpu(branch.test):
         return False
@@ -175,7 +181,7 @@ def _insists(branch: ast.If | ast.IfExp | ast.Assert) -> bool:
     return bool(re.match(r"raise (?!ImportError|ModuleNotFoundError)|(sys\.)?exit\(", last))
 
 
-def _imports_for_cuda(branch: ast.If | ast.IfExp | ast.Assert) -> bool:
+def _imports_for_cuda(branch: _Branch) -> bool:
     """Says whether a branch imports something, other than torch or the standard library, depending on CUDA."""
     if not isinstance(branch, ast.If) or not _asks(branch.test):
         return False

@@ -26,6 +26,9 @@ TRAINERS = {
     "has_a_loop": {"main": PROBE, "loop": LOOP},
     "picks_beside_kernels": {"main": PICK, "kernels": KERNEL},
     "picks_in_a_file_with_kernels": {"main": PICK + KERNEL},
+    "asserts_in_a_file_with_kernels": {
+        "main": KERNEL + LOOP + "def ask():\n    assert torch.cuda.is_available()\n    return True"
+    },
     "logs_beside_kernels": {"main": LOOP + "def ask(): return bool(torch.cuda.get_device_name())", "kernels": KERNEL},
 }
 LIBRARIES = {

@@ -66,10 +66,10 @@ WHOLE = 58  # the network's parameters
     ("package", "accelerator", "strategy", "precision", "dtype"),
     [
         ("lightning.pytorch", "auto", "auto", "32-true", float32),
-        ("lightning.pytorch", "gpu", "fsdp", "32-true", float32),
-        ("lightning.pytorch", "cuda", "fsdp", "16-mixed", float16),
-        ("lightning.pytorch", "gpu", "fsdp2", "32-true", float32),
-        ("lightning.pytorch", "gpu", "ddp", "bf16-true", bfloat16),
+        pytest.param("lightning.pytorch", "gpu", "fsdp", "32-true", float32, marks=slow_on_npu),
+        pytest.param("lightning.pytorch", "cuda", "fsdp", "16-mixed", float16, marks=slow_on_npu),
+        pytest.param("lightning.pytorch", "gpu", "fsdp2", "32-true", float32, marks=slow),
+        pytest.param("lightning.pytorch", "gpu", "ddp", "bf16-true", bfloat16, marks=slow),
         pytest.param("lightning.pytorch", "gpu", "deepspeed_stage_2", "32-true", float32, marks=slow),
         pytest.param("pytorch_lightning", "gpu", "ddp", "bf16-mixed", bfloat16, marks=slow),
         pytest.param("pytorch_lightning", "auto", "fsdp", "bf16-mixed", bfloat16, marks=slow),
@@ -127,6 +127,7 @@ def test_lightning_trains_and_resumes(target, expected, folder, package, acceler
         pytest.param("lightning_fabric", "fsdp", "bf16-mixed", bfloat16, marks=slow),
     ],
 )
+@slow_on_npu
 def test_fabric_trains_and_resumes(target, expected, folder, package, strategy, precision, dtype):
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -185,6 +186,7 @@ def test_accelerate_shards_scales_and_resumes(target, expected, folder, version,
         assert adam.step_was_skipped and accelerator.scaler.get_scale() == 256
 
 
+@slow_on_npu
 def test_only_the_script_takes_the_job_for_one_on_gpus(target):
     from accelerate import DistributedType, PartialState
 

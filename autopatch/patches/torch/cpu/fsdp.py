@@ -35,10 +35,12 @@ def copy_gathered_state(original: Function) -> Function:
     """Copies each optimizer statistic out of the buffer that FSDP gathers into, as ``.cpu()`` does on CUDA."""
 
     @wraps(original)
-    def _unflatten_orig_param_states(info: Any, output_states: Any, state_name: str, *args: Any, **kwargs: Any) -> None:
+    def _unflatten_orig_param_states(
+        fsdp_param_info: Any, output_states: Any, state_name: str, *args: Any, **kwargs: Any
+    ) -> None:
         for states in output_states.values():
             if isinstance(states.get(state_name), torch.Tensor):
                 states[state_name] = states[state_name].clone()
-        original(info, output_states, state_name, *args, **kwargs)
+        original(fsdp_param_info, output_states, state_name, *args, **kwargs)
 
     return _unflatten_orig_param_states
