@@ -36,7 +36,7 @@ class _Diagnosis:
     def __init__(self, table: Table, program: list[str]) -> None:
         self._table, self.program = table, program
         self.porting: list[entries.Entry] | None = None
-        self.files = 0  # of the project, that were read
+        self.reading: dict[str, Any] | None = None  # how far the program was read, and for which device
         self._imported: list[str] = []  # the libraries' modules and names that the program imports
         self._stand_ins: list[str] = []
         self.device: Device | None = None
@@ -102,7 +102,7 @@ class _Diagnosis:
                 self._other_patchers[module].append(record["rule"]["id"])
         elif "porting" in record:
             self.porting = [entries.Entry(*fields) for fields in record["porting"]]
-            self.files, self._imported = record["files"], record["libraries"]
+            self.reading, self._imported = {"name": " ".join(self.program), **record["program"]}, record["libraries"]
         elif "broken" in record:
             self._broken(record["broken"], f"Importing it raises {record['error']}")
         elif "device" in record and is_main:
@@ -178,7 +178,7 @@ def run(table: Table, program: list[str], as_json: bool) -> int:
     if as_json:
         facts = {"format": FORMAT, "ok": not has_failed, "device": diagnosis.device, "versions": diagnosis.versions}
         lists = {"findings": [item._asdict() for item in findings], "porting": [item._asdict() for item in porting]}
-        print(json.dumps({**facts, **lists, "rules": rules}, indent=1))
+        print(json.dumps({**facts, "program": diagnosis.reading, **lists, "rules": rules}, indent=1))
     else:
         print(_text(diagnosis, rules, levels, table.options.log == "verbose"))
     return int(has_failed)
@@ -194,11 +194,13 @@ def _text(diagnosis: _Diagnosis, rules: list[RuleResult], levels: Counter[Level]
     lines.append(f"rules: {counts}" + " (-v says why)" * (not is_verbose))
     if is_verbose:
         lines += (f"  {rule['status']:10}  {rule['id']}  {rule['reason']}".rstrip() for rule in rules)
-    if diagnosis.porting is not None:
+    if diagnosis.porting is not None and (reading := diagnosis.reading):
         verdicts = Counter(entry.verdict for entry in diagnosis.porting)
         counts = ", ".join(f"{verdict} {verdicts[verdict]}" for verdict in entries.VERDICTS if verdicts[verdict])
-        read = f"{diagnosis.files} file{'s' * (diagnosis.files != 1)} read"
-        lines.append(f"{' '.join(diagnosis.program)}: {read}; {counts or 'nothing needs more than the device rules'}")
+        read = f"{reading['name']} on {reading['device']}: {reading['files']} file{'s' * (reading['files'] != 1)} read"
+        lines.append(f"{read}; {counts or 'nothing CUDA-only found'}")
+        if reading["unfollowed"]:
+            lines.append(f"imports by a computed name were not followed: {', '.join(reading['unfollowed'])}")
         lines += entries.text(diagnosis.porting)
     for level, subject, problem, advice in diagnosis.findings:
         lines += ["", f"{level}: {subject}", f"  {problem}", f"  {advice}"]

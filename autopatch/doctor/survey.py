@@ -97,7 +97,8 @@ class Survey:
         except UsageError as error:
             self._write(usage=str(error))
             os._exit(0)
-        self._write(porting=report.entries, files=report.files, libraries=report.libraries)
+        program = {"device": device, "files": report.files, "unfollowed": report.unfollowed}
+        self._write(porting=report.entries, program=program, libraries=report.libraries)
 
     @contextmanager
     def _importing(self, name: str) -> Iterator[None]:

@@ -1,5 +1,2 @@
-import torch
-
-
-def build_optimizer(parameters):
-    return torch.optim.AdamW(parameters, lr=1e-2, weight_decay=0.01)
+def clamp_(tensor, limit):
+    tensor.clamp_(-limit, limit)

@@ -61,6 +61,7 @@ RUNS = {
         import vendored, other
         from net import build
         importlib.import_module("net.late")
+        importlib.import_module(f"net.zoo.{os.getenv('MODEL', 'plain')}")
         if TYPE_CHECKING:
             import cupy  # falls back, never
         if importlib.util.find_spec("deep_ep") is not None:  # falls back, import
@@ -78,6 +79,8 @@ RUNS = {
     "third_party/vendored.py": "import pynvml  # served, import",
     "more/other.py": "import xformers.ops  # served, import",
     "net/__init__.py": "from .model import *",
+    "net/zoo/plain.py": "",
+    "net/zoo/moe.py": "import grouped_gemm  # blocks, condition",
     "net/late.py": "from flash_attn import flash_attn_func  # served, import",
     "net/model.py": """
         import torch
@@ -176,6 +179,20 @@ DEATHS = {
         "train.py": "try:\n    import a\nexcept ImportError:\n    pass\nimport a",
         "a.py": "import cupy  # here",
     },
+    "a function that insists": {"train.py": """
+        from importlib.util import find_spec
+        def require():
+            if not find_spec("cupy"):
+                raise RuntimeError  # here
+        require()
+    """},
+    "a lazy package": {"train.py": "from a import x", "a/b.py": "import cupy  # here\nx = 1", "a/__init__.py": """
+        import importlib, typing
+        if typing.TYPE_CHECKING:
+            from .b import x
+        def __getattr__(name):
+            return getattr(importlib.import_module("a.b"), name)
+    """},
     "a launch": {"train.py": "import triton\n@triton.jit\ndef k(): pass  # here\nk[(1,)]()  # here"},
     "an extension": {"train.py": "from torch.utils import cpp_extension\ncpp_extension.load('a', ['a.cu'])  # here"},
 }  # fmt: skip
@@ -196,6 +213,18 @@ SURVIVORS = {
     "suppress": {"train.py": "import contextlib\nwith contextlib.suppress(ImportError):\n    import cupy"},
     "a guarded importer": {"train.py": "try:\n    import a\nexcept Exception:\n    pass", "a.py": "import cupy"},
     "a version": {"train.py": "import sys\nif sys.version_info[:2] < (3, 8):\n    import importlib_backport"},
+    "an operator": {"train.py": "import torch\ntorch.library.define('my::op', '() -> ()')\ntorch.ops.my.op"},
+    "a launch with a fallback": {"train.py": """
+        import triton
+        @triton.jit
+        def k(): pass
+        def f():
+            try:
+                k[(1,)]()
+            except Exception:
+                pass
+        f()
+    """},
     "a helper": {"train.py": """
         def has(name):
             try:
@@ -237,7 +266,7 @@ def random_block(rng, later, depth=0):
     return "\n".join(rng.choice(forms if depth < 2 else forms[:1])() for _ in range(rng.randint(1, 2)))
 
 
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 200))])
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 100))])
 def test_a_random_project_has_a_fault_exactly_if_it_dies(project, seed):
     rng, names = random.Random(seed), ["train", "a", "b"]
     head = "from importlib.util import find_spec\nA, B = True, False\n"

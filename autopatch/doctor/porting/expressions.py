@@ -6,6 +6,7 @@ import ast
 import builtins
 import importlib.util
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from typing import Any
 from autopatch.doctor.porting import catalogue, values
 from autopatch.doctor.porting.libraries import Libraries, is_module
 from autopatch.doctor.porting.project import Project
-from autopatch.doctor.porting.values import UNKNOWN, Caught, Definition, Kernel, Library, Module, Place, truth
+from autopatch.doctor.porting.values import UNKNOWN, Caught, Definition, Kernel, Library, Module, Pattern, Place, truth
 from autopatch.doctor.porting.verdicts import Outcome, Verdicts
 
 _FIND_SPEC = ("importlib.util.find_spec", "pkgutil.find_loader")
@@ -34,6 +35,10 @@ class Expressions(ABC):
     @abstractmethod
     def import_module(self, name: str, place: Place, line: int) -> Any:
         """Follows an import of a module, and returns what it gives."""
+
+    @abstractmethod
+    def import_any(self, pattern: str, place: Place, line: int) -> None:
+        """Follows an import by a computed name into each module of the project that it may be."""
 
     @abstractmethod
     def has_module(self, name: str) -> bool:
@@ -102,7 +107,7 @@ class Expressions(ABC):
         parts = [
             self._quietly(part.value if isinstance(part, ast.FormattedValue) else part, place) for part in node.values
         ]
-        return values.computed(lambda *parts: "".join(map(str, parts)), *parts)
+        return values.joined(*parts)
 
     def _read_NamedExpr(self, node: ast.NamedExpr, place: Place) -> Any:
         self.bind(node.target.id, value := self.evaluate(node.value, place), place)
@@ -112,6 +117,8 @@ class Expressions(ABC):
         left, right = self.evaluate(node.left, place), self.evaluate(node.right, place)
         if isinstance(node.op, ast.Add) and list in (type(left), type(right)):
             return [item for side in (left, right) for item in (side if isinstance(side, list) else [side])]
+        if isinstance(node.op, ast.Add) and isinstance(left, (str, Pattern)):
+            return values.joined(left, right)
         function = values.OPERATORS.get(type(node.op))
         return values.computed(function, left, right) if function else UNKNOWN
 
@@ -162,7 +169,7 @@ class Expressions(ABC):
 
     def _used(self, value: Any, node: ast.expr, place: Place) -> Any:
         if isinstance(value, Kernel) and place.owner:  # a function that names a kernel may launch it in any way
-            self.verdicts.launched(place.at_best("call"), node.lineno, value)
+            self.verdicts.launched(self.guarded(place.at_best("call"), node.lineno), node.lineno, value)
         return value
 
     def _read_Subscript(self, node: ast.Subscript, place: Place) -> Any:
@@ -197,7 +204,13 @@ class Expressions(ABC):
         if node.attr in vars(owner.value):
             return Library(name, "there", vars(owner.value)[node.attr])
         # Looking further may import much of a lazy library, so that is done only where the answer is needed.
-        if place.is_in_try or not (place.is_certain or self.libraries.has_loaded_stand_in(name)):
+        is_stand_in = self.libraries.has_loaded_stand_in(name)
+        if place.is_in_try or not (place.is_certain or is_stand_in):
+            return Library(name)
+        # A run may yet register an operator in torch.ops, or import a submodule.
+        if sys.modules.get(owner.value.__name__) is not owner.value or (
+            self.libraries.is_installed(name) and not is_stand_in
+        ):
             return Library(name)
         answer = self.libraries.ask(name, getattr, owner.value, node.attr)
         if isinstance(answer.error, AttributeError) and not self.libraries.own_rule_for(name):
@@ -243,8 +256,11 @@ class Expressions(ABC):
             return UNKNOWN if keywords else values.computed(values.PURE_FUNCTIONS[name], *arguments)
         if name in ("importlib.import_module", "builtins.__import__"):
             package = keywords.get("package", arguments[-1] if len(arguments) == 2 else None)
-            module = values.computed(importlib.util.resolve_name, first, package)
-            found = self.import_module(module, self.guarded(place, line), line) if isinstance(module, str) else UNKNOWN
+            module = values.computed(importlib.util.resolve_name, getattr(first, "glob", first), package)
+            if not isinstance(module, str) or "*" in module:
+                self.import_any(module if isinstance(module, str) else "*", self.guarded(place, line), line)
+                return UNKNOWN
+            found = self.import_module(module, self.guarded(place, line), line)
             return found if name.startswith("importlib") else UNKNOWN
         if name in _FIND_SPEC and isinstance(first, str):
             return self._find_spec(first, place, line)
@@ -252,6 +268,10 @@ class Expressions(ABC):
             self.edit_path(arguments[-1], place, first=name.endswith("insert"))
         elif name in ("builtins.exec", "builtins.globals") and place.when != "never":
             self._forget_constants(place)
+        elif name == "builtins.setattr" and len(arguments) == 3 and isinstance(first, Library):
+            self.assigned.add(f"{first.name}.{arguments[1]}")
+        elif name == "builtins.setattr" and isinstance(first, Module):
+            first.is_open = True
         elif name in catalogue.EXTENSION_BUILDERS and _has_cuda_sources(node, [*arguments, *keywords.values()]):
             title = keywords.get("name", first)
             self.verdicts.compiled(self.guarded(place, line), line, title if isinstance(title, str) else name)
@@ -311,4 +331,5 @@ def bound_names(tree: ast.AST) -> Iterator[str]:
 def _has_cuda_sources(call: ast.Call, arguments: list[Any]) -> bool:
     items = [item for value in arguments for item in (value if isinstance(value, (list, tuple)) else [value])]
     texts = [ast.unparse(call), *(repr(str(item)) for item in items if isinstance(item, (str, Path)))]
+    texts += (repr(item.glob) for item in items if isinstance(item, Pattern))
     return any(re.search(r"""\.cuh?['"]|cuda_sources=(?!None|\[\]|'')|with_cuda=True""", text) for text in texts)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -116,9 +117,9 @@ class Statements(Expressions):
     def _stops(self, node: ast.stmt, place: Place) -> None:
         """Lists a statement that surely ends the script, as one does that insists on a package that is absent."""
         place, code = self.guarded(place, node.lineno), " ".join(ast.unparse(node).split())
-        if place.guard or (place.when == "import" and not place.is_in_try):
+        is_import = code.startswith(("raise ImportError", "raise ModuleNotFoundError"))
+        if place.survives(is_import) or (place.is_certain and not place.is_in_try):
             outcome = Outcome("blocks", "The program stops itself here.", "Give it what it asks for.")
-            is_import = code.startswith(("raise ImportError", "raise ModuleNotFoundError"))
             self.verdicts.fail(place, node.lineno, "source", "a failed test", code[:100], outcome, is_import=is_import)
 
     def _run_Return(self, node: ast.Return, place: Place) -> bool:
@@ -175,7 +176,7 @@ class Statements(Expressions):
                 place.scope.names[name] = UNKNOWN
         if isinstance(node, ast.While):
             self.evaluate(node.test, place)
-        elif isinstance(items, (list, tuple)) and "sys.path" in ast.unparse(node):
+        elif isinstance(items, (list, tuple)) and re.search(r"sys\.path|import_module", ast.unparse(node)):
             for item in items:
                 self._assign(node.target, item, place)
                 self._run_one_of([node.body, []], place)
@@ -269,10 +270,12 @@ class Statements(Expressions):
         guard: Guard = "import errors" if self.guarded(place, line).guard else ""
         guard = guard if place.guard or self.guarded(place, line).guard == guard else ""
         when = place.at_best("start").when
-        key = node, constants, when, guard
+        key = node, constants, when, guard, place.is_in_try
         if key not in self._results:
             self._results[key] = Caught
-            result = self._run_function(function, constants, replace(body, when=when, guard=guard))
+            result = self._run_function(
+                function, constants, replace(body, when=when, guard=guard, is_in_try=place.is_in_try)
+            )
             is_plain = all("cache" in ast.unparse(decorator) for decorator in node.decorator_list)
             self._results[key] = result if is_plain else UNKNOWN
         if self._results[key] is Caught:
@@ -323,8 +326,12 @@ def _local_names(function: _Def) -> frozenset[str]:
 
 @cache
 def _runs_later(function: _Def) -> bool:
+    """Says whether a call of a function need not run its body."""
     is_generator = any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in ast.walk(function))
-    return is_generator or isinstance(function, ast.AsyncFunctionDef)
+    is_dispatched = any(
+        re.search("dispatch|overload|_op|register", ast.unparse(each)) for each in function.decorator_list
+    )
+    return is_generator or is_dispatched or isinstance(function, ast.AsyncFunctionDef)
 
 
 @cache

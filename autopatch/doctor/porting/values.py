@@ -37,6 +37,13 @@ class Kernel:
     language: str
 
 
+@dataclass(frozen=True)
+class Pattern:
+    """Is a string of which only parts are known, such as ``f"models.{name}"``."""
+
+    glob: str
+
+
 class Scope:
     """Holds the names of a module, a function or a class, or those that one branch of an ``if`` has bound."""
 
@@ -92,6 +99,9 @@ class Place:
         """Returns the place of code that may not run, whose assignments must be kept apart."""
         return replace(self.at_best(when), scope=Scope(self.scope))
 
+    def survives(self, is_import_error: bool) -> bool:
+        return self.when != "never" and (self.guard == "all errors" or (is_import_error and bool(self.guard)))
+
     @property
     def is_certain(self) -> bool:
         return self.when in CERTAIN
@@ -130,7 +140,7 @@ def either(*values: Any) -> Any:
     """Returns what is known of a name that has one of these values."""
     if all(type(value) is type(values[0]) and value == values[0] for value in values):
         return values[0]
-    known = next((value for value in values if isinstance(value, (Library, Kernel))), UNKNOWN)
+    known = next((value for value in values if isinstance(value, (Library, Kernel, Pattern))), UNKNOWN)
     return Library(known.name) if isinstance(known, Library) else known
 
 
@@ -141,6 +151,11 @@ def computed(function: Callable[..., Any], *arguments: Any) -> Any:
     except Exception:
         return UNKNOWN
     return result if is_constant(result) else UNKNOWN
+
+
+def joined(*parts: Any) -> str | Pattern:
+    texts = (str(part) if is_constant(part) else getattr(part, "glob", "*") for part in parts)
+    return "".join(texts) if is_constant(parts) else Pattern("".join(texts))
 
 
 def compared(comparison: ast.cmpop, left: Any, right: Any) -> Any:

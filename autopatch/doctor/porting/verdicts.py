@@ -44,7 +44,7 @@ class Verdicts:
             outcome = Outcome("served", f'Your rule "{rule.name}" replaces {rule.target.text}.', rule=rule.name)
         elif place.when == "never":
             outcome = Outcome("falls back", "The program does not get here on this machine.")
-        file = _shown(place.module.file)
+        file = shown(place.module.file)
         verdict, detail, advice, rule_name = outcome
         self._keep(Entry(file, line, kind, subject, name, place.when, verdict, rule_name, detail, advice))
 
@@ -56,7 +56,7 @@ class Verdicts:
         self, place: Place, line: int, kind: Kind, subject: str, name: str, outcome: Outcome, *, is_import: bool = False
     ) -> None:
         """Notes an error, and raises ``Caught`` if the program survives it. That is listed only for CUDA's sake."""
-        is_caught = place.when != "never" and (place.guard == "all errors" or (is_import and bool(place.guard)))
+        is_caught = place.survives(is_import)
         is_about_cuda = kind != "source" and (kind != "package" or self._libraries.cuda_package_of(subject))
         if is_caught:
             outcome = Outcome("falls back", "It is not there, and the program catches the error and goes on.")
@@ -130,7 +130,7 @@ class Verdicts:
 
     def imported_extension(self, place: Place, line: int, name: str, *, is_built: bool) -> None:
         file, defined = self._project.extensions[name]
-        origin = f"{_shown(file)}:{defined} compiles it with CUDA"
+        origin = f"{shown(file)}:{defined} compiles it with CUDA"
         if is_built and self._device == "cuda":
             self.add(place, line, "extension", name, name, Outcome("served", f"{origin}."))
         elif is_built:
@@ -239,13 +239,19 @@ class Verdicts:
     # Kernels
 
     def defined(self, place: Place, line: int, kernel: Kernel) -> None:
-        self._kernels[kernel] = _shown(place.module.file), line
+        self._kernels[kernel] = shown(place.module.file), line
 
     def launched(self, place: Place, line: int, kernel: Kernel) -> None:
         if rule := self._libraries.own_rule_for(kernel.name):
             outcome = _served_by(rule)
         elif self._libraries.has_port(kernel.language.lower()):
             outcome = Outcome("served", f"{kernel.language} compiles them for {self._device}.")
+        elif (
+            kernel.language == "Triton"
+            and os.environ.get("TRITON_INTERPRET") == "1"
+            and self._libraries.is_installed("triton")
+        ):
+            outcome = Outcome("served", "Triton's interpreter runs them, slowly.")
         else:
             advice = "Take the project's plain PyTorch path, or give the launching function a rule with replace."
             if self._device == "npu" and kernel.language == "Triton":
@@ -277,7 +283,7 @@ class Verdicts:
             advice = "Leave it out of the build, or put the project on PYTHONPATH in place of installing it."
             outcome = Outcome("blocks", f"A CUDAExtension cannot be compiled for {self._device}.", advice)
         verdict, detail, advice, _ = outcome
-        return Entry(_shown(file), line, "extension", "CUDA extensions", name, "build", verdict, "", detail, advice)
+        return Entry(shown(file), line, "extension", "CUDA extensions", name, "build", verdict, "", detail, advice)
 
 
 def _merged(entries: Collection[Entry]) -> list[Entry]:
@@ -306,6 +312,6 @@ def _sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + "." * (not text.endswith((".", "?")))
 
 
-def _shown(file: str) -> str:
+def shown(file: str) -> str:
     relative = os.path.relpath(file)
     return file if relative.startswith(os.pardir) else relative

@@ -5,19 +5,21 @@ from __future__ import annotations
 import ast
 import importlib.util
 import os
+import pkgutil
 import sys
+from fnmatch import fnmatchcase
 from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
 from autopatch.base.errors import UsageError, nearest
 from autopatch.doctor.porting import catalogue, project, values
-from autopatch.doctor.porting.entries import WHENS, Entry
+from autopatch.doctor.porting.entries import WHENS, Entry, When
 from autopatch.doctor.porting.expressions import bound_names
 from autopatch.doctor.porting.libraries import Libraries, is_module
 from autopatch.doctor.porting.project import Project
 from autopatch.doctor.porting.statements import Statements
-from autopatch.doctor.porting.values import UNKNOWN, Caught, Library, Module, Place
-from autopatch.doctor.porting.verdicts import Outcome
+from autopatch.doctor.porting.values import UNKNOWN, Caught, Library, Module, Place, Scope
+from autopatch.doctor.porting.verdicts import Outcome, shown
 
 # A module that mentions one of these may get names in ways that reading cannot follow.
 _MAKE_NAMES = {"__getattr__", "globals", "locals", "vars", "exec", "modules", "__path__", "__dict__"}
@@ -26,6 +28,7 @@ _MAKE_NAMES = {"__getattr__", "globals", "locals", "vars", "exec", "modules", "_
 class Report(NamedTuple):
     entries: list[Entry]
     files: int  # how many of the project's were read
+    unfollowed: list[str]  # the file and line of each import by a name that only a run could tell
     libraries: list[str]  # the modules and names that the project imports from elsewhere
 
 
@@ -40,7 +43,7 @@ def read(program: list[str], folder: str, libraries: Libraries) -> Report:
     elif not walk.run_module(name):
         raise UsageError(f"there is no module {name} that python -m could run.")
     files = sum(module.tree is not None for module in walk.modules.values())
-    return Report(walk.verdicts.entries(), files, sorted(walk.imported_libraries))
+    return Report(walk.verdicts.entries(), files, walk.unfollowed(), sorted(walk.imported_libraries))
 
 
 class Walk(Statements):
@@ -48,6 +51,8 @@ class Walk(Statements):
         super().__init__(project, libraries)
         self.modules: dict[str, Module] = {}
         self.imported_libraries: set[str] = set()
+        self._lazy: set[tuple[Module, str, When]] = set()  # the lazy names that have been followed
+        self._computed_imports: dict[str, bool] = {}  # by file and line, each with whether it was followed
         self._off_the_path: dict[str, str] = {}  # top-level modules, each with its folder
 
     def run_script(self, file: str) -> None:
@@ -131,7 +136,7 @@ class Walk(Statements):
             module.is_loading = False
 
     def has_module(self, name: str) -> bool:
-        return name in self.assigned or (name not in self._off_the_path and self._top_level(name) is not None)
+        return name in self.assigned or (self._top_level(name) is not None and name not in self._off_the_path)
 
     def _top_level(self, name: str) -> Module | None:
         if name not in self.modules:
@@ -206,7 +211,7 @@ class Walk(Statements):
         place.module.is_open |= not isinstance(source, Module) or source.is_open or source.is_loading
 
     def import_module(self, name: str, place: Place, line: int) -> Any:
-        if not self.assigned.isdisjoint(catalogue.prefixes(name)):
+        if self._is_given(name):
             return UNKNOWN
         top, *parts = name.split(".")
         if (module := self._top_level(top)) is None:
@@ -222,14 +227,35 @@ class Walk(Statements):
             module = child
         return module
 
+    def _is_given(self, name: str) -> bool:
+        """Says whether the project has put something of its own making in a module's place."""
+        return any(prefix in self.assigned and prefix not in self.modules for prefix in catalogue.prefixes(name))
+
+    def import_any(self, pattern: str, place: Place, line: int) -> None:
+        top, *parts = pattern.split(".")
+        found = [] if "*" in top else list(filter(None, [self._top_level(top)]))
+        for part in parts:
+            listed = ((parent, item.name) for parent in found for item in pkgutil.iter_modules(parent.folders or []))
+            children = (self._submodule(parent, name) for parent, name in listed if fnmatchcase(name, part))
+            found = [child for child in children if child and not child.name.endswith("__main__")]
+        for module in found:
+            with self.perhaps():
+                self.import_module(module.name, place.at_best("condition"), line)
+        if place.when != "never":
+            self._computed_imports[f"{shown(place.module.file)}:{line}"] = bool(found)
+
+    def unfollowed(self) -> list[str]:
+        return [place for place, was_followed in self._computed_imports.items() if not was_followed]
+
     def _enter(self, module: Module, place: Place, line: int) -> None:
         if module.tree is None and module.file and (extension := self.verdicts.extension_of(module.name)):
             self.verdicts.imported_extension(place, line, extension, is_built=True)
         self._load(module, place, line)
 
     def _import_name(self, source: str, name: str, place: Place, line: int) -> Any:
-        is_given = not self.assigned.isdisjoint(catalogue.prefixes(f"{source}.{name}"))
-        if not is_given and self._top_level(source.partition(".")[0]) is None:
+        if self._is_given(f"{source}.{name}"):
+            return UNKNOWN
+        if self._top_level(source.partition(".")[0]) is None:
             return self._import_library(source, "" if name == "*" else name, place, line)
         module = self.import_module(source, place, line)
         if name == "*" or not isinstance(module, Module):
@@ -238,6 +264,10 @@ class Walk(Statements):
         is_submodule = value is module or (isinstance(value, Module) and value.name == f"{source}.{name}")
         if is_submodule and self._submodule(module, name):
             return self.import_module(f"{source}.{name}", place, line)
+        if value is module and (lazy := _lazy_import(module, name)) and (module, name, place.when) not in self._lazy:
+            self._lazy.add((module, name, place.when))
+            self.run_import(lazy, inner := Place(module, Scope(module.scope), place.when, place.guard))
+            return inner.scope.get(name)
         if isinstance(value, Library) and value.state == "absent" and name not in _fallbacks_of(module):
             return self._missing(module, name, place, line, is_module=False)
         return self._missing(module, name, place, line, is_module=False) if value is module else value
@@ -287,6 +317,15 @@ class Walk(Statements):
             return Library(full)
         self.verdicts.imported(place, line, full, answer.value)
         return Library(full, "there", answer.value)
+
+
+def _lazy_import(module: Module, name: str) -> ast.ImportFrom | None:
+    """Returns the import behind a name of a lazy package, as the package spells it out for type checkers."""
+    blocks = (node for node in getattr(module.tree, "body", ()) if isinstance(node, ast.If) and module.is_open)
+    for node in (node for block in blocks if "TYPE_CHECKING" in ast.unparse(block.test) for node in block.body):
+        if isinstance(node, ast.ImportFrom) and (names := [each for each in node.names if name in bound_names(each)]):
+            return ast.copy_location(ast.ImportFrom(node.module, names, node.level), node)
+    return None
 
 
 def _fallbacks_of(module: Module) -> set[str]:
