@@ -225,6 +225,7 @@ SURVIVORS = {
                 pass
         f()
     """},
+    "a guarded call": {"train.py": "def f():\n    import cupy\ntry:\n    f()\nexcept Exception:\n    pass"},
     "a helper": {"train.py": """
         def has(name):
             try:

@@ -88,6 +88,12 @@ def find_in(name: str, folders: Sequence[str]) -> ModuleSpec | None:
     return spec
 
 
+def names_in(folders: Sequence[str]) -> list[str]:
+    """Returns what may be the names of a package's submodules, with its namespace packages."""
+    stems = {path.name.partition(".")[0] for folder in folders for path in Path(folder).glob("*")}
+    return sorted(stem for stem in stems if stem.isidentifier() and not stem.startswith("__"))
+
+
 def parse(file: str) -> ast.Module:
     """Parses a file in the encoding that it declares. Raises SyntaxError for all that Python would refuse."""
     try:

@@ -17,7 +17,7 @@ from autopatch.doctor.porting.entries import When
 from autopatch.doctor.porting.expressions import Expressions, bound_names, in_try
 from autopatch.doctor.porting.libraries import Libraries
 from autopatch.doctor.porting.project import Project
-from autopatch.doctor.porting.values import UNKNOWN, Caught, Definition, Guard, Kernel, Library, Module, Place, Scope
+from autopatch.doctor.porting.values import UNKNOWN, Caught, Definition, Kernel, Library, Module, Place, Scope
 from autopatch.doctor.porting.verdicts import Outcome
 
 _Def = ast.FunctionDef | ast.AsyncFunctionDef
@@ -194,7 +194,7 @@ class Statements(Expressions):
         for item in node.items:
             self.evaluate(item, place)
         if any("suppress(" in ast.unparse(item) for item in node.items):
-            return self._try(node.body, [ast.ExceptHandler(None, None, [])], [], place)
+            return self._try(node.body, [ast.ExceptHandler(None, None, [ast.Pass()])], [], place)
         return self.run_block(node.body, place)
 
     _run_AsyncWith = _run_With
@@ -212,12 +212,12 @@ class Statements(Expressions):
         self, body: list[ast.stmt], handlers: list[ast.ExceptHandler], orelse: list[ast.stmt], place: Place
     ) -> bool:
         place.scope.names.update({handler.name: UNKNOWN for handler in handlers if handler.name})
-        failures, tree = self.possible_failures, place.module.tree
+        failures = self.possible_failures
         try:
             has_left = self.run_block(body, in_try(place))
         except Caught:
-            if tree is None or not guards.is_guarded(tree, body[0].lineno):
-                raise
+            if not _go_on(handlers):
+                raise  # to a "try" further out
             self._run_branch(orelse, place, "never")
             return self.run_block(next(filter(_catches_imports, handlers), handlers[0]).body, place)
         if self.possible_failures == failures and all(map(_cannot_fail_otherwise, body)):
@@ -266,10 +266,10 @@ class Statements(Expressions):
         is_telling = place.is_certain or _may_probe(node)
         if place.when == "never" or node in self._active or _runs_later(node) or is_replaced or not is_telling:
             return UNKNOWN
-        # Around a call, an "except Exception" is about the whole program, and is no fallback.
-        guard: Guard = "import errors" if self.guarded(place, line).guard else ""
-        guard = guard if place.guard or self.guarded(place, line).guard == guard else ""
-        when = place.at_best("start").when
+        guard, when = self.guarded(place, line).guard, place.at_best("start").when
+        if guard == "all errors" and not place.guard:
+            # Around a call, "except Exception" may be a fallback, or may only log that the whole program has failed.
+            guard, when = "", place.at_best("condition").when
         key = node, constants, when, guard, place.is_in_try
         if key not in self._results:
             self._results[key] = Caught
@@ -338,6 +338,12 @@ def _runs_later(function: _Def) -> bool:
 def _may_probe(function: _Def) -> bool:
     """Says whether a function is short enough to be a test such as ``is_triton_available()``."""
     return sum(isinstance(node, ast.stmt) for node in ast.walk(function)) <= 12
+
+
+def _go_on(handlers: list[ast.ExceptHandler]) -> bool:
+    """Says whether the handlers of one ``try`` survive a failed import."""
+    lines: dict[str, Any] = {"lineno": 0, "end_lineno": 0}
+    return guards.is_guarded(ast.Module([ast.Try([ast.Pass(**lines)], handlers, [], [], **lines)], []), 0)
 
 
 def _catches_imports(handler: ast.ExceptHandler) -> bool:

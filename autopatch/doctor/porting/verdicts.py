@@ -60,6 +60,8 @@ class Verdicts:
         is_about_cuda = kind != "source" and (kind != "package" or self._libraries.cuda_package_of(subject))
         if is_caught:
             outcome = Outcome("falls back", "It is not there, and the program catches the error and goes on.")
+        elif place.is_in_try and not is_import:
+            place = place.at_best("condition")  # a handler for a narrower error may take it
         if is_about_cuda or not (is_caught or place.when == "never"):
             self.add(place, line, kind, subject, name, outcome)
         if is_caught:

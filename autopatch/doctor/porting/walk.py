@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import importlib.util
 import os
-import pkgutil
 import sys
 from fnmatch import fnmatchcase
 from importlib.machinery import ModuleSpec
@@ -235,9 +234,9 @@ class Walk(Statements):
         top, *parts = pattern.split(".")
         found = [] if "*" in top else list(filter(None, [self._top_level(top)]))
         for part in parts:
-            listed = ((parent, item.name) for parent in found for item in pkgutil.iter_modules(parent.folders or []))
+            listed = ((parent, name) for parent in found for name in project.names_in(parent.folders or []))
             children = (self._submodule(parent, name) for parent, name in listed if fnmatchcase(name, part))
-            found = [child for child in children if child and not child.name.endswith("__main__")]
+            found = [child for child in children if child]
         for module in found:
             with self.perhaps():
                 self.import_module(module.name, place.at_best("condition"), line)
