@@ -20,7 +20,8 @@ from rows import duration, header, mebibytes, row
 VOCABULARY, HIDDEN, HEADS, TOKENS = 50257, 768, 12, 1024
 CASES = {
     "gpt2": "LayerNorm, `is_causal`, one loss",
-    "pieces": "RMSNorm, a causal mask, a loss for every 128 tokens",
+    "rms": "RMSNorm, a causal mask, one loss",
+    "pieces": "RMSNorm, a causal mask, a loss for every 128 tokens",  # fused from --batch 3 on
 }
 
 
@@ -59,7 +60,7 @@ def build(case, layers):
             for block in self.blocks:
                 x = block(x, self.mask)
             logits, labels = F.linear(self.norm(x), self.tokens.weight).flatten(0, 1), labels.flatten()
-            if case == "gpt2":
+            if case != "pieces":
                 return F.cross_entropy(logits, labels)
             pieces = zip(logits.split(128), labels.split(128), strict=True)
             return torch.cat([F.cross_entropy(*piece, reduction="none") for piece in pieces]).mean()
@@ -113,7 +114,7 @@ def compare(case, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("cases", nargs="*", default=["gpt2", "rms"], metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--device", choices=["cpu", "cuda", "npu"], default="cpu")
     parser.add_argument("--layers", type=int, default=2, help="GPT-2 small has 12")
     parser.add_argument("--batch", type=int, default=1, help=f"how many sequences of {TOKENS} tokens")

@@ -64,6 +64,7 @@ class Usage:
 
     was_fused: bool = False
     was_built: bool = False
+    was_not_worth_it: bool = False  # whether a loss was left to torch because of ``Origin.may_recompute``
 
 
 @dataclass
@@ -75,6 +76,7 @@ class Origin:
     needs_gradient: list[bool]  # for hidden_states, weight and bias
     usage: Usage = field(default_factory=Usage)
     is_out: bool = False  # whether the script has these logits, and may keep them
+    may_recompute: bool = True  # whether to fuse a loss whose backward must compute the logits a second time
     hooks: object = field(default_factory=saving.hooks)
     share: Share | None = None
     # For --check: given the model's function from logits to loss, says whether the fused loss may be used.
@@ -241,9 +243,14 @@ def _fused(
     if not (isinstance(flat, Logits) and flat.is_pending):
         return None
     is_one_of_many = origin.share is None and (logits._recipe.is_piece or origin.usage.was_fused)
-    loss = (_one_of_many if is_one_of_many else _only_loss)(
-        flat, target.flatten(), ignore_index, reduction, label_smoothing
-    )
+    # The gradients are computed during forward, but not in float16, where loss scaling must come before rounding.
+    recomputes = is_one_of_many or reduction == "none" or torch.float16 in (logits.dtype, origin.head.weight.dtype)
+    needs_gradient = torch.is_grad_enabled() and logits.requires_grad
+    if needs_gradient and recomputes and not origin.may_recompute:
+        origin.usage.was_not_worth_it = True
+        return None
+    arguments = flat, target.flatten(), ignore_index, reduction, label_smoothing
+    loss = _one_of_many(*arguments) if is_one_of_many else _only_loss(*arguments, needs_gradient and not recomputes)
     if loss is None:
         return None
     origin.usage.was_fused = True
@@ -264,7 +271,9 @@ def _fused(
     return loss if torch.is_autocast_enabled(logits.device.type) else loss.to(logits.dtype)
 
 
-def _only_loss(logits: Logits, target: Tensor, ignore_index: int, reduction: str, smoothing: float) -> Tensor | None:
+def _only_loss(
+    logits: Logits, target: Tensor, ignore_index: int, reduction: str, smoothing: float, precompute: bool
+) -> Tensor | None:
     """Returns the loss of [tokens, vocab_size] logits, or None if a label is invalid. It skips the ignored tokens."""
     assert logits._recipe is not None
     labelled = (target != ignore_index).nonzero()[:, 0]
@@ -283,9 +292,6 @@ def _only_loss(logits: Logits, target: Tensor, ignore_index: int, reduction: str
             targets[local],
         )
     task = chunks.Task(head, logits._recipe.steps, rows, targets, smoothing)
-    # Compute the gradients during forward, but not in float16, where loss scaling must come before rounding.
-    precompute = reduction != "none" and torch.float16 not in (logits.dtype, origin.head.weight.dtype)
-    precompute = precompute and torch.is_grad_enabled() and logits.requires_grad
     return _CrossEntropy.apply(_own_copy(logits), origin, task, labelled, all_labelled, reduction, precompute)
 
 

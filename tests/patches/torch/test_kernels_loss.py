@@ -147,6 +147,13 @@ def test_it_stays_out_where_it_would_not_win(rows, hidden, reason):
         F.cross_entropy(F.linear(table(ids), table.weight), ids)
 
 
+def test_a_loss_in_pieces_needs_many_tokens_to_pay():
+    table = nn.Embedding(VOCABULARY, 129).to(DEVICE)
+    with reported("loss", "too few tokens to pay"):
+        for _ in range(3):
+            in_pieces(F.linear(table(token_ids()), table.weight), labels())
+
+
 def test_a_small_copy_does_not_keep_the_weight_alive_but_a_piece_stays_deferred():
     model = gpt()
     with torch.no_grad():

@@ -24,8 +24,11 @@ from autopatch.patches.torch.kernels import calls
 RULE = "kernels-torch.loss"
 FEWEST_LOGITS = 2**21  # the kernel's smallest chunk holds half as many
 _WIDEST_MLP = 4  # times the hidden size. Logits no wider than an MLP's activations are not worth saving.
+# Some losses cost the kernel a fourth matmul. That is worth it where the logits are this many times the weight's size.
+_WORTH_RECOMPUTING = 4
 _NO_OUTPUT_LAYER = f"no F.linear was seen to widen its input more than {_WIDEST_MLP} times into logits"
 _WAS_READ = "the script needs its logits for more than cross-entropy"
+_TOO_COSTLY = "its loss is in pieces, per token or in float16, with too few tokens to pay for a second matmul"
 _REPLACED = Replaced("linear", "cross_entropy", "log_softmax", "nll_loss")
 
 
@@ -38,6 +41,10 @@ class _OutputLayer:
     misses: int = 0  # how many deferred logits in a row had to be computed after all
     pause: int = 0  # how many losses must run before the next try
 
+    def why_missed(self) -> str:
+        """Says why the latest logits that were deferred, and that had to be computed, did not fuse."""
+        return _TOO_COSTLY if self.latest.was_not_worth_it else _WAS_READ
+
     def is_paused(self) -> bool:
         """Takes stock of the latest deferral. From the second miss in a row on, each pause is 4 times the last."""
         if self.latest.was_built:
@@ -45,7 +52,7 @@ class _OutputLayer:
             self.pause = 4 ** (self.misses - 2) if self.misses > 1 else 0
         elif self.latest.was_fused:
             self.misses = 0
-        self.latest = Usage()
+        self.latest = Usage(was_not_worth_it=self.latest.was_not_worth_it)
         return self.pause > 0
 
 
@@ -101,7 +108,9 @@ def defer_logits(original: Function) -> Function:
         if layer.why_stock:
             return original(*args, **kwargs)
         deferred = logits.deferred(RULE, *operands)
-        layer.latest, deferred.origin.is_out = deferred.origin.usage, True
+        origin = deferred.origin
+        origin.is_out, origin.may_recompute = True, len(origin.head.hidden_states) >= _WORTH_RECOMPUTING * hidden_size
+        layer.latest = origin.usage
         return deferred
 
     return linear
@@ -120,7 +129,7 @@ def _why_not(layer: _OutputLayer, *operands: Any) -> str:
         return reason
     if saving.has_hooks():  # the recomputation would have to repeat our guess, and a checkpoint keeps no logits anyway
         return "its output layer is checkpointed, or under other saved-tensor hooks"
-    return _WAS_READ if layer.is_paused() else ""
+    return layer.why_missed() if layer.is_paused() else ""
 
 
 def note_loss(original: Function) -> Function:
@@ -131,7 +140,7 @@ def note_loss(original: Function) -> Function:
         if torch.compiler.is_compiling():
             outcomes.count_layer(RULE, "cross_entropy", layers.COMPILED)
             return original(*args, **kwargs)
-        scores = args[0] if args else kwargs.get("input")
+        scores: Any = args[0] if args else kwargs.get("input")
         if type(scores) not in (Tensor, Logits) or not calls.is_from_script() or calls.is_inside_other_model():
             return original(*args, **kwargs)
         loss = original(*args, **kwargs)
@@ -139,7 +148,7 @@ def note_loss(original: Function) -> Function:
             layer = _output_layer(classes)
             layer.pause = max(0, layer.pause - 1)
             is_fused = isinstance(scores, Logits) and scores.is_pending
-            why_stock = "" if is_fused else layer.why_stock or _WAS_READ
+            why_stock = "" if is_fused else layer.why_stock or layer.why_missed()
             outcomes.count_layer(RULE, calls.layer_name("cross_entropy"), why_stock)
         return loss
 
