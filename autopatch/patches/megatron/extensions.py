@@ -8,6 +8,7 @@ import sys
 from types import ModuleType
 
 from autopatch.patches import context
+from autopatch.patches.stand_ins import hiding
 
 TE = "transformer_engine"
 # What must import for Megatron to get any use from a package.
@@ -39,7 +40,7 @@ def hide_unusable(_megatron: ModuleType) -> None:
     hidden = False
     for package, modules in _REQUIRED_MODULES.items():
         installed = sys.modules[package] if package in sys.modules else importlib.util.find_spec(package)
-        if installed and (reason := _why_unusable(*modules)):
+        if installed and not hiding.is_stand_in(package) and (reason := _why_unusable(*modules)):
             context.note(f"{package} is hidden from Megatron: {reason}")
             for name in {package, *(name for name in list(sys.modules) if name.startswith(f"{package}."))}:
                 context.assign_entry(sys.modules, name, None)

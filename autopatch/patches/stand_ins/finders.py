@@ -18,8 +18,8 @@ from autopatch.patches import context
 from autopatch.patches.stand_ins import hiding, probes
 from autopatch.patches.torch import callers
 
-# These are told that CUDA is there, as a script is, but they probe as libraries do.
-_FRAMEWORKS = ("megatron", "lightning", "lightning_fabric", "pytorch_lightning")
+# These may count as the script when they ask for CUDA, but they probe as libraries do.
+_FRAMEWORKS = ("autopatch", "megatron", "lightning", "lightning_fabric", "pytorch_lightning")
 
 
 @dataclass(frozen=True)

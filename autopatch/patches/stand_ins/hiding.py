@@ -57,7 +57,7 @@ class _LastFinder:
     def find_spec(name: str, path: object = None, target: object = None) -> None:
         """Explains why a part of a package is missing."""
         package = name.partition(".")[0]
-        if package != name and _is_stand_in(package) and not probes.is_find_spec():
+        if package != name and is_stand_in(package) and not probes.is_find_spec():
             # Without a name attribute, "from package import x" passes this message on.
             raise ModuleNotFoundError(
                 f'autopatch: rule "{_loaded[package][0]}" stands in for {package}, and does not serve {name}. '
@@ -76,13 +76,13 @@ class _LastFinder:
             yield type("StandIn", (Distribution,), {"read_text": files.get, "locate_file": None})()
 
 
-def _is_stand_in(name: str) -> bool:
+def is_stand_in(name: str) -> bool:
     return name in _loaded and str(getattr(sys.modules.get(name), "__file__", "")).startswith(os.path.dirname(__file__))
 
 
 def _is_hidden(module: object) -> bool:
     name = module.partition(".")[0] if isinstance(module, str) else ""
-    return _is_stand_in(name) and not _loaded[name][1]()
+    return is_stand_in(name) and not _loaded[name][1]()
 
 
 def _absent(module: str) -> ModuleNotFoundError:

@@ -18,6 +18,8 @@ from types import FrameType
 
 from autopatch.base import guards, layout
 
+_PATCHES = os.path.join(layout.PACKAGE, "patches", "")
+_STAND_INS = os.path.join(_PATCHES, "stand_ins", "")
 FIND_SPEC_CODES = {inspect.unwrap(importlib.util.find_spec).__code__}  # and those of our wrappers of it
 
 
@@ -65,7 +67,9 @@ def _stack() -> Iterator[FrameType]:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__file__")).startswith(layout.PACKAGE + os.sep)
+    """Says whether a frame is autopatch's, and passes an import on. The other patches ask for a library's sake."""
+    file = str(frame.f_globals.get("__file__"))
+    return file.startswith(_STAND_INS) or (file.startswith(layout.PACKAGE + os.sep) and not file.startswith(_PATCHES))
 
 
 def _is_machinery(frame: FrameType) -> bool:

@@ -28,6 +28,18 @@ def test_an_extension_that_cannot_load_is_done_without(project):
     assert project.entry("megatron-fallbacks.hide-unusable")["status"] == "applied"
 
 
+@pytest.mark.slow(target="npu")
+@pytest.mark.parametrize("order", ["apex.optimizers, megatron.core", "megatron.core, apex.optimizers"])
+def test_a_script_gets_the_stand_in_for_apex_and_megatron_does_not(project, target, order):
+    script = f"""
+    import {order}
+    from megatron.core import optimizer
+    from autopatch.patches.megatron import extensions
+    print(apex.optimizers.FusedAdam.__name__, "apex" in optimizer.Adam.__module__, extensions.works("apex"))
+    """
+    assert project.run(script, env=target.env).words == ["FusedAdam", "False", "False"]
+
+
 @pytest.mark.parametrize("device, code, hidden", [("npu", "", False), ("npu", NO_DRIVER, True), ("cpu", "", True)])
 def test_only_an_unusable_extension_is_hidden(project, npu, device, code, hidden):
     project.write({"transformer_engine/__init__.py": "", "transformer_engine/pytorch.py": code})
