@@ -45,6 +45,13 @@ def text(folder: Path) -> None:
     write_rows(folder / "train.jsonl", [{"text": sentences(5)} for _ in range(64)])
 
 
+def wikitext(folder: Path) -> None:
+    """Our text, under the name of WikiText's configuration."""
+    write_rows(folder / "train.jsonl", [{"text": sentences(8)} for _ in range(1600)])
+    card = "---\nconfigs:\n- config_name: wikitext-103-raw-v1\n  data_files: train.jsonl\n---\n"
+    (folder / "README.md").write_text(card)
+
+
 def words(folder: Path) -> None:
     for split in ("train", "valid", "test"):
         (folder / f"{split}.txt").write_text(
@@ -182,7 +189,8 @@ def fsdp2_checkpoint(folder: Path) -> None:
 
 
 DATA_SETS = [
-    text, words, characters, instructions, prompts, preferences, images, digits, llama, litgpt_llama, fsdp2_checkpoint,
+    text, wikitext, words, characters, instructions, prompts, preferences, images, digits, llama, litgpt_llama,
+    fsdp2_checkpoint,
 ]  # fmt: skip
 
 if __name__ == "__main__":
