@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import fcntl
 import hashlib
 import shutil
 import signal
@@ -83,11 +84,13 @@ def note_another_commit(program: Program, checkout: Path) -> None:
 def generate_data(python: Path) -> Path:
     script = HERE / "data.py"
     folder = BUILD / f"data-{hashlib.sha256(script.read_bytes()).hexdigest()[:12]}"
-    if not folder.exists():
-        partial = folder.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        subprocess.run([python, script, partial], check=True)
-        partial.rename(folder)
+    with open(BUILD / "data.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            subprocess.run([python, script, partial], check=True)
+            partial.rename(folder)
     return folder
 
 
