@@ -234,11 +234,14 @@ def test_what_is_not_served_is_absent_to_a_probe_and_refused_when_used():
 
 @pytest.mark.slow
 @pytest.mark.needs("deepspeed")
+@pytest.mark.patched(ranks=1)
 def test_zero_accepts_adam():
+    import deepspeed
     import torch
     from apex.optimizers import FusedAdam, FusedSGD
     from deepspeed.runtime.zero.utils import is_zero_supported_optimizer
 
+    deepspeed.init_distributed()
     params = [torch.ones(1, requires_grad=True)]
     assert is_zero_supported_optimizer(FusedAdam(params)) and not is_zero_supported_optimizer(FusedSGD(params, lr=1))
 
