@@ -111,7 +111,7 @@ class _Either(str):
     def __contains__(self, part: Any) -> bool:
         return part in self.cuda or super().__contains__(part)
 
-    def startswith(self, *args: Any) -> bool:  # type: ignore[override]
+    def startswith(self, *args: Any) -> bool:
         return self.cuda.startswith(*args) or super().startswith(*args)
 
 
@@ -248,7 +248,7 @@ def tensor_device(_torch: ModuleType) -> None:
         return sides.HOST_TENSORS_DEVICE if sides.of(tensor) in sides.ON_HOST else device
 
     native = torch.Tensor.device
-    getter = _for_scripts(native.__get__, edit, callers.Audience())  # type: ignore[attr-defined]
+    getter = _for_scripts(native.__get__, edit, callers.Audience())
     context.assign(torch.Tensor, "device", _Getter(getter, native))
 
 

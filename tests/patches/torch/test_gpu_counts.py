@@ -1,6 +1,7 @@
 """Programs that start one process for each GPU train on that many ranks."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ SCRIPT = """
 import os, sys
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 
 def train(rank, size):
     assert torch.accelerator.device_count() >= 2, "this needs two GPUs"
@@ -22,7 +24,7 @@ def train(rank, size):
     mesh = dist.init_device_mesh(device.type, (size,))
     model = torch.nn.Linear(2, 2, bias=False).to(device)
     torch.nn.init.zeros_(model.weight)
-    dist.fsdp.fully_shard(model, mesh=mesh)
+    fully_shard(model, mesh=mesh)
     model(torch.full((1, 2), rank + 1.0, device=device)).sum().backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
     weight = model.weight.full_tensor()
@@ -31,7 +33,6 @@ def train(rank, size):
     dist.destroy_process_group()
 
 if __name__ == "__main__":
-    import torch.distributed.fsdp
     if "RANK" in os.environ:
         train(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     else:
@@ -39,7 +40,14 @@ if __name__ == "__main__":
 """
 LAUNCHERS = {
     "spawn": ["main.py"],
-    "torchrun": ["exec", "--", sys.executable, *torchrun("gpu"), "main.py"],
+    "torchrun": [
+        "exec",
+        "--",
+        sys.executable,
+        str(Path(sys.executable).with_name("torchrun")),
+        *torchrun("gpu")[2:],
+        "main.py",
+    ],
 }
 
 
@@ -49,4 +57,4 @@ def test_two_devices_give_two_ranks(project, target, launcher):
     options = ["--set", "cpu_devices=2"] if (launcher, target.name) == ("spawn", "cpu") else []
     env = target.env if options else {**target.env, "CUDA_VISIBLE_DEVICES": "0,1"}
     result = project.autopatch(*options, *LAUNCHERS[launcher], str(project.folder / "store"), env=env, timeout=300)
-    assert result.out.split()[-3:] == ["2", "True", "-1.5"], result.err
+    assert result.words[-3:] == ["2", "True", "-1.5"]

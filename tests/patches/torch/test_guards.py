@@ -1,10 +1,15 @@
 """A script's tests of a device's name. This file is the script, so it must compare no variable with "npu"."""
 
+import ast
 import copy
+import dataclasses
+import dis
 import importlib
+import inspect
 import io
 import json
 import pickle
+import random
 import sys
 import textwrap
 from types import SimpleNamespace
@@ -251,3 +256,13 @@ def test_deactivate_restores_the_getters():
     assert "cuda" in str(torch.device("cuda"))
     autopatch.deactivate()
     assert (dict(vars(torch.device)), torch.Tensor.device) == before and str(torch.device("cpu", 1)) == "cpu:1"
+
+
+def test_any_instruction_of_real_code_can_be_examined():
+    """Bytecode differs between releases of Python, and an error here would stop a script at ``device.type``."""
+    from autopatch.patches.torch import call_sites
+
+    functions = [value for module in (ast, dataclasses) for value in vars(module).values() if inspect.isfunction(value)]
+    places = [(one.__code__, step.offset) for one in functions for step in dis.get_instructions(one)]
+    sites = [call_sites.at(*place) for place in random.Random(0).sample(places, 500)]
+    assert {site.use.name for site in sites if site} >= {"KEPT", "PASSED"}

@@ -39,7 +39,12 @@ def local_world_size(original: Function) -> Function:
 def _folder_of_program(pid: int) -> str:
     """Writes an executable named nvidia-smi into a folder of its own, and returns that folder."""
     folder = tempfile.mkdtemp(prefix="autopatch-")
-    atexit.register(lambda: pid == os.getpid() and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == pid:  # and not in a fork of this process
+            shutil.rmtree(folder, ignore_errors=True)
+
     program = Path(folder, _PROGRAM)
     program.write_text(f'#!/bin/sh\nAUTOPATCH=0 exec {shlex.join([sys.executable, nvidia_smi.__file__])} "$@"\n')
     program.chmod(0o700)
