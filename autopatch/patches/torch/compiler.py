@@ -102,3 +102,13 @@ def without_events(original: Function) -> Function:
         return original() - {torch.cuda.Event}
 
     return classes
+
+
+def without_accelerator_guards(functions: Any) -> dict[Function, None]:
+    """Keeps Dynamo from guarding on answers that depend on the caller, since a guard has no caller of its own."""
+    by_caller = (
+        torch.accelerator.current_accelerator,
+        torch.accelerator.current_device_index,
+        torch.cuda.is_initialized,
+    )
+    return {function: None for function in functions if function not in by_caller}

@@ -262,37 +262,38 @@ def never_compiled(eval_frame: ModuleType) -> None:
 
 
 def compiled_type(original: Function) -> Function:
-    """Makes ``device.type`` in compiled code give the answer that it gives in eager mode."""
+    """Makes ``device.type`` in compiled code give its eager answer. Dynamo must not step into the patched getter."""
     names = _Names()
 
     @wraps(original)
-    def var_getattr(self: Any, tx: Any, name: str) -> Any:
-        result = original(self, tx, name)
-        return _traced(names, self.value, result, False, tx) if name == "type" else result
+    def attribute(self: Any, tx: Any, name: str) -> Any:
+        if name == "type" and type(self.value) is torch.device:
+            return _traced(names, self.value, False, tx)
+        return original(self, tx, name)
 
-    return var_getattr
+    return attribute
 
 
 def compiled_text(original: Function) -> Function:
-    """Makes ``str(device)`` in compiled code give the answer that it gives in eager mode."""
+    """Makes ``str(device)`` in compiled code give its eager answer."""
     names = _Names()
 
     @wraps(original)
     def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        result = original(self, tx, args, kwargs)
-        if self.fn is str and len(args) == 1 and isinstance(args[0], torch._dynamo.variables.ConstantVariable):
-            return _traced(names, args[0].value, result, True, tx)
-        return result
+        is_constant = (
+            self.fn is str and len(args) == 1 and isinstance(args[0], torch._dynamo.variables.ConstantVariable)
+        )
+        if is_constant and type(args[0].value) is torch.device:
+            return _traced(names, args[0].value, True, tx)
+        return original(self, tx, args, kwargs)
 
     return call_function
 
 
-def _traced(names: _Names, device: Any, result: Any, has_index: bool, tx: Any) -> Any:
-    if type(device) is not torch.device or not names.audience.includes(tx.f_code, tx.f_globals):
-        return result
-    if (offset := tx.current_instruction.offset) is None:
-        return result
-    reader = _Reader(tx.f_code, offset, tx.lineno, tx.f_globals)
+def _traced(names: _Names, device: torch.device, has_index: bool, tx: Any) -> Any:
+    name, offset = str(device) if has_index else device.type, tx.current_instruction.offset
+    if offset is not None and names.audience.includes(tx.f_code, tx.f_globals):
+        name = names.answer(device, name, has_index, _Reader(tx.f_code, offset, tx.lineno, tx.f_globals))
     constant = torch._dynamo.variables.ConstantVariable("")
-    constant.value = names.answer(device, result.as_python_constant(), has_index, reader)
+    constant.value = name  # the constructor refuses an _Either
     return constant
