@@ -103,6 +103,7 @@ def test_every_spelling_takes_the_cuda_branch_on_the_device_only(target):
 
 
 @pytest.mark.parametrize("where", ["cuda", "cpu"])
+@pytest.mark.slow(target="npu")
 def test_compiled_guards_agree_with_eager_ones(target, where):
     device = torch.device(where)
     x = torch.ones(1, device=device)
@@ -117,6 +118,7 @@ def test_compiled_guards_agree_with_eager_ones(target, where):
         compiled(x)
 
 
+@pytest.mark.slow(target="npu")
 def test_a_compiled_step_gets_its_autocast_also_after_a_graph_break(target):
     def step(x):
         kind = x.device.type
@@ -130,6 +132,7 @@ def test_a_compiled_step_gets_its_autocast_also_after_a_graph_break(target):
     assert step(x) == torch.compile(step, backend="aot_eager")(x) == (torch.bfloat16, torch.bfloat16)
 
 
+@pytest.mark.slow(target="npu")
 def test_compiled_code_may_read_the_cuda_version_and_a_subclasss_device(target):
     class Subclass(torch.Tensor):
         @classmethod

@@ -40,6 +40,7 @@ def test_libraries_hear_the_truth_of_the_build():
     assert as_library("torch.backends.cuda.is_built()") == torch._C._has_cuda
 
 
+@pytest.mark.slow(target="npu")
 def test_compiled_code_finds_the_accelerator(target):
     def step(x):
         device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "meta"
