@@ -15,7 +15,8 @@ from autopatch.kernels import norm
 
 def is_traced() -> bool:
     """Says whether torch.compile or torch.jit.trace is recording, and so needs plain operators."""
-    return bool(torch.compiler.is_compiling() or torch.jit.is_tracing())
+    is_jit_tracing: bool = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return is_jit_tracing or torch.compiler.is_compiling()
 
 
 def as_autograd_function(function: Function) -> Any:

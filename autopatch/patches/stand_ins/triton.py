@@ -99,16 +99,20 @@ def heuristics(values: Any) -> Function:
 class _Symbol(type):
     """The type of each name that means something only inside a kernel. It is a class, so that it can annotate."""
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls.__name__.endswith(("_type", "dtype")):  # Python evaluates tl.pointer_type(tl.int64) in an annotation
+            return _member(cls.__module__, f"{cls.__name__}{args}")
         cause = f"{cls.__module__}.{cls.__name__} needs Triton, which cannot run on this {context.device().upper()}."
         raise context.refusal(_RULE, cause)
 
 
 class _Constexpr:
-    """Is ``tl.constexpr``. A constant of a module stays its plain value, which host code can compute with."""
+    """Is ``tl.constexpr``. Host code can compute with a module's constant, and read its ``value``."""
 
     def __new__(cls, value: Any) -> Any:
-        return value
+        if type(value) not in (int, float, str):
+            return value
+        return type("constexpr", (type(value),), {"value": value})(value)
 
     def __class_getitem__(cls, item: Any) -> Any:
         return cls

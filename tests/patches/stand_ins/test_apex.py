@@ -246,6 +246,7 @@ def test_zero_accepts_adam():
     assert is_zero_supported_optimizer(FusedAdam(params)) and not is_zero_supported_optimizer(FusedSGD(params, lr=1))
 
 
+@pytest.mark.slow
 def test_norms_can_be_traced_and_compiled():
     import torch
     from apex.normalization import FusedLayerNorm, FusedRMSNorm

@@ -24,7 +24,7 @@ configs = [triton.Config({"BLOCK": 2**n}, num_warps=n) for n in (2, 4, 8)]
 @triton.autotune([config for config in configs if config.kwargs["BLOCK"] * config.num_warps > 16], key=["n"])
 @triton.heuristics({"EVEN": lambda args: args["n"] % 2 == 0})
 @triton.jit(do_not_specialize=["n"])
-def tuned(x: tl.tensor, n, BLOCK: tl.constexpr, EVEN: tl.constexpr):
+def tuned(x: tl.pointer_type(tl.int64), n: tl.int32, BLOCK: tl.constexpr, EVEN: tl.constexpr):
     pass
 """
 
@@ -48,9 +48,10 @@ def test_only_a_launch_is_an_error_and_it_names_the_kernel(target, kernels):
         kernels.tuned[lambda meta: (1,)](x, 4)
 
 
-def test_host_arithmetic():
+def test_host_arithmetic(kernels):
     import triton
 
+    assert kernels.SCALE.value == 2 and kernels.SCALE * 3 == 6
     assert [triton.next_power_of_2(n) for n in (0, 1, 2, 3, 64, 65)] == [0, 1, 2, 4, 64, 128]
     assert [triton.cdiv(n, 4) for n in (0, 1, 4, 5)] == [0, 1, 1, 2]
 
