@@ -44,3 +44,16 @@ def copy_gathered_state(original: Function) -> Function:
         original(fsdp_param_info, output_states, state_name, *args, **kwargs)
 
     return _unflatten_orig_param_states
+
+
+def scalar_overflow_flags(original: Function) -> Function:
+    """Gives the sharded scaler's overflow flags no dimensions, like the step counts that they are subtracted from."""
+
+    @wraps(original)
+    def unscale_(self: Any, optimizer: torch.optim.Optimizer) -> None:
+        original(self, optimizer)
+        if self.is_enabled():
+            flags = self._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
+            flags.update({device: flag.reshape(()) for device, flag in flags.items()})
+
+    return unscale_
