@@ -6,7 +6,7 @@ import ast
 import os
 import site
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib.machinery import BuiltinImporter, FrozenImporter, ModuleSpec, PathFinder
@@ -151,7 +151,7 @@ def _cuda_extensions(file: str) -> Iterator[tuple[str, int]]:
                 yield _text_of(names[0], constants), call.lineno
 
 
-def _text_of(node: ast.expr, constants: dict[str, object]) -> str:
+def _text_of(node: ast.expr, constants: Mapping[str, object]) -> str:
     if isinstance(node, ast.JoinedStr):
         return "".join(_text_of(part, constants) for part in node.values)
     if isinstance(node, ast.FormattedValue):

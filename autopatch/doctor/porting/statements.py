@@ -289,7 +289,8 @@ class Statements(Expressions):
             zip((item.arg for item in (*node.args.posonlyargs, *node.args.args)), arguments, strict=False)
         )
         self._active.add(node)
-        self._returned.append(results := [])
+        results: list[Any] = []
+        self._returned.append(results)
         try:
             if not self.run_block(node.body, replace(place, scope=scope)):
                 results.append(None)
