@@ -179,3 +179,15 @@ def test_nvidia_smi(target, monkeypatch, capfd):
     refused = subprocess.run(["nvidia-smi", "topo", "-m"], capture_output=True, text=True)
     assert refused.returncode == 2 and 'rule "device-runtime.nvidia-smi"' in refused.stderr
     assert "autopatch" not in as_library("subprocess.getoutput('command -v nvidia-smi')")
+
+
+def test_weights_that_safetensors_loads_on_the_host_draw_from_the_hosts_stream(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    save_file({"weight": torch.ones(4)}, tmp_path / "model.safetensors")
+    for device, seed in (("cpu", 1), ("cuda", 2)):
+        torch.manual_seed(1)
+        torch.cuda.manual_seed(2)
+        weight = load_file(tmp_path / "model.safetensors", device=device)["weight"].uniform_()
+        assert weight.equal(torch.rand(4, generator=torch.Generator().manual_seed(seed))), device
+    torch.manual_seed(0)

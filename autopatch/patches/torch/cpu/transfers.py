@@ -30,6 +30,9 @@ def factory(create: Function) -> Function:
     def side_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Side | None:
         if kwargs.get("pin_memory"):
             return Side.PINNED
+        if args and type(args[0]) is torch.UntypedStorage and generators.streams.are_separate:
+            # safetensors reads a file so, on the host, and then moves the tensor if it was given a device.
+            return sides.of_device(kwargs.get("device")) or Side.UNMOVED
         if (device := kwargs.get("device")) is not None:
             side = sides.of_device(device)
         elif inherits_device and args and isinstance(args[0], Tensor):
