@@ -70,10 +70,10 @@ def text(entries: Iterable[Entry]) -> Iterator[str]:
     for (verdict, level, *sentences), group in paragraphs.items():
         places = [f"{entry.file}:{entry.line}" for entry in group]
         width = max(map(len, places))
+        subjects = list(dict.fromkeys(entry.subject for entry in group))
+        title = ", ".join(subjects[:5]) + f" and {len(subjects) - 5} more" * (len(subjects) > 5)
         yield ""
-        yield f"{verdict}: {', '.join(dict.fromkeys(entry.subject for entry in group))}" + f" ({level})" * (
-            level != "note"
-        )
+        yield f"{verdict}: {title}" + f" ({level})" * (level != "note")
         for place, entry in zip(places, group, strict=True):
             yield f"    {place:{width}}  {_WHEN_IN_WORDS[entry.when]:14}  {entry.name}"
         yield from (f"  {sentence}" for sentence in sentences if sentence)
