@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from datetime import timedelta
 
 import pytest
@@ -10,23 +11,35 @@ import torch.distributed as dist
 from torch import bfloat16, float16, float32
 
 from patched import IS_STOCK
-from regression import ADAM, STEPS, Net, assert_trained, own_batches, plain_loop, shared_folder
-from stock import on_stock, tiny_model, unpatched
+from regression import ADAM, STEPS, Net, assert_trained, own_batches, shared_folder
+from stock import on_stock, tiny_model
+from support import HELPERS, execute
 
 pytestmark = pytest.mark.patched(ranks=2)
 slow, slow_on_npu = pytest.mark.slow, pytest.mark.slow(target="npu")
 
 
 @pytest.fixture(scope="module")
-def expected():
-    with unpatched():
-        return plain_loop()
+def on_plain_torch(tmp_path_factory):
+    """Runs in a process of its own: ShardedTensor's table of operators does not survive undoing the rules here."""
+    folder = shared_folder(tmp_path_factory.mktemp("stock"))
+    script = "import torch, regression; adams = torch.optim.AdamW, torch.optim.Adam\n"
+    script += "torch.save(list(map(regression.plain_loop, adams)), 'weights.pt')"
+    if dist.get_rank() == 0:
+        variables = {"PYTHONPATH": HELPERS, "TORCH_DEVICE_BACKEND_AUTOLOAD": 0}
+        execute([sys.executable, "-c", script], folder, variables).ok()
+    dist.barrier()
+    return torch.load(folder / "weights.pt")
 
 
-@pytest.fixture(scope="module")
-def expected_of_adam():
-    with unpatched():
-        return plain_loop(torch.optim.Adam)
+@pytest.fixture
+def expected(on_plain_torch):
+    return on_plain_torch[0]
+
+
+@pytest.fixture
+def expected_of_adam(on_plain_torch):
+    return on_plain_torch[1]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -113,8 +126,8 @@ def test_lightning_trains_and_resumes(target, expected, folder, package, acceler
     if strategy.startswith("deepspeed"):  # its checkpoint is a folder of shards
         assert_trained(module.state_dict(), expected, dtype)
         return
-    with unpatched():
-        saved = torch.load(folder / f"{STEPS}.ckpt", map_location="cpu")
+    assert b"autopatch" not in (folder / f"{STEPS}.ckpt").read_bytes()
+    saved = torch.load(folder / f"{STEPS}.ckpt", map_location="cpu")
     assert_trained(saved["state_dict"], expected, dtype)
 
 
