@@ -43,7 +43,7 @@ class Environment:
             torchrun.write_text(f'#!/bin/sh\nexec "{python}" -m torch.distributed.run "$@"\n')
             torchrun.chmod(0o755)
         install = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
-        subprocess.run([*install, *self.all_packages()], check=True, env={**os.environ, "DS_BUILD_OPS": "0"})
+        subprocess.run([*install, *self.packages], check=True, env={**os.environ, "DS_BUILD_OPS": "0"})
 
 
 def _site_packages(folder: Path) -> Path:
