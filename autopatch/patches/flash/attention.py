@@ -44,7 +44,7 @@ def split_qkv(qkv: Tensor, num_heads_q: int | None) -> Sequence[Tensor]:
     if qkv.dim() != 4 or num_heads_q is None:
         raise ValueError(f"qkv of {tuple(qkv.shape)} must have a dimension of 3, or come with num_heads_q")
     num_kv_heads = (qkv.size(2) - num_heads_q) // 2
-    return qkv.split([num_heads_q, num_kv_heads, num_kv_heads], 2)
+    return qkv.split_with_sizes([num_heads_q, num_kv_heads, num_kv_heads], 2)
 
 
 def options(

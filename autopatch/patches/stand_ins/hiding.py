@@ -107,7 +107,6 @@ def _wrap_imports() -> None:
             raise _absent(name)
         return import_module(name, package, level)
 
-    @wraps(find_spec)
     def find_unless_hidden(name: str, package: str | None = None) -> ModuleSpec | None:
         if not _is_hidden(name):
             return find_spec(name, package)
@@ -116,6 +115,7 @@ def _wrap_imports() -> None:
         return None
 
     probes.FIND_SPEC_CODES.add(find_unless_hidden.__code__)
+    wraps(find_spec)(find_unless_hidden)
     vars(__import__)["_hides_stand_ins"] = True
     context.assign(builtins, "__import__", _as_import_machinery(__import__))
     context.assign(bootstrap, "_gcd_import", _as_import_machinery(_gcd_import))
