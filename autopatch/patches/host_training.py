@@ -111,7 +111,7 @@ def watch_first_step(module: ModuleType) -> None:
         after_step(optimizer)
         if torch.compiler.is_compiling():
             return
-        if torch.autograd._engine_run_backward is note_device:  # type: ignore[attr-defined]
+        if vars(torch.autograd)["_engine_run_backward"] is note_device:
             context.assign(torch.autograd, "_engine_run_backward", run_backward)
         context.assign(module.Optimizer, "_optimizer_step_code", after_step)
         # Megatron's pipeline calls the engine directly, and some optimizers need no backward pass.

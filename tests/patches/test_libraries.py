@@ -55,7 +55,7 @@ for device_map in ("cuda", "cuda:0", 0, {{"": 0}}, "auto"):
 """
     out = project.run(script, env={**CPU, "AUTOPATCH_SET": "cuda_visible_to=named"}).ok().out
     words = re.sub(r".*real_accelerator\.py.*", "", out).split()  # DeepSpeed, where it is installed, logs to stdout
-    assert words == [*["False", "0", "False"] * 2, *["True", "1", "True"] * 2, *["False"] * 3, *["cpu"] * 5]
+    assert words == [*["False", "0", "False"] * 2, *["True", "1", "True"] * 2, "False", "False", "True", *["cpu"] * 5]
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

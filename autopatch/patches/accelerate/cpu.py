@@ -22,7 +22,7 @@ def scale_float16(original: Function) -> Function:
         if self.state.mixed_precision != "fp16" or self.native_amp or has_own_precision:
             return
         options = self.scaler_handler.to_kwargs() if self.scaler_handler is not None else {}
-        scaler = torch.amp.GradScaler
+        scaler: type[torch.amp.GradScaler] = torch.amp.GradScaler
         if self.distributed_type == "FSDP" and not getattr(self, "is_fsdp2", False):
             # Each rank sees only its shard of the gradients, and all must skip the same steps.
             from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler

@@ -45,7 +45,8 @@ def check_requested_indices(original: Function) -> Function:
 
     @wraps(original)
     def _validate_device_index_selection(parallel_devices: list[torch.device]) -> Any:
-        return original([torch.device("cpu", sides.index_of(device)) for device in parallel_devices])
+        indices: list[Any] = [sides.index_of(device) for device in parallel_devices]
+        return original([torch.device("cpu", index) for index in indices])
 
     return _validate_device_index_selection
 
