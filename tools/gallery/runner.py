@@ -63,7 +63,7 @@ class Runner:
         variables |= {
             "PYTHON": str(self.python),
             "FAKE_NPU_COUNT": str(self.program.ranks),
-            "FAKE_NPU_HOST_RANDOM": "1",
+            "FAKE_NPU_HOST_RANDOM": "1" if self.program.reference else "0",
         }
         return self._run(device, fake, variables)
 
