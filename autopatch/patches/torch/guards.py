@@ -245,7 +245,9 @@ def tensor_device(_torch: ModuleType) -> None:
     """Makes the script's ``x.device`` remember that ``x`` is on the host, which on a CPU the device cannot show."""
 
     def edit(tensor: torch.Tensor, device: torch.device, _frame: FrameType) -> torch.device:
-        return sides.HOST_TENSORS_DEVICE if sides.of(tensor) in sides.ON_HOST else device
+        if (side := sides.of(tensor)) in sides.ON_HOST:
+            return sides.HOST_TENSORS_DEVICE
+        return sides.UNMOVED_TENSORS_DEVICE if side is sides.Side.UNMOVED else device
 
     native = torch.Tensor.device
     getter = _for_scripts(native.__get__, edit, callers.Audience())

@@ -190,4 +190,6 @@ def test_weights_that_safetensors_loads_on_the_host_draw_from_the_hosts_stream(t
         torch.cuda.manual_seed(2)
         weight = load_file(tmp_path / "model.safetensors", device=device)["weight"].uniform_()
         assert weight.equal(torch.rand(4, generator=torch.Generator().manual_seed(seed))), device
+        beside_it = torch.empty(4, device=weight.device).uniform_()
+        assert beside_it.equal(torch.rand(8, generator=torch.Generator().manual_seed(seed))[4:]), device
     torch.manual_seed(0)

@@ -30,6 +30,7 @@ _side_and_index: dict[int, tuple[Side, int | None]] = {}  # by id, as a torch.de
 script = SimpleNamespace(has_used_cuda=False, has_cuda_as_default=False)
 # What the script gets for x.device if x is on the host. Only its name shows that: as a destination it is unmarked.
 HOST_TENSORS_DEVICE = torch.empty(0, device="cpu").device
+UNMOVED_TENSORS_DEVICE = torch.empty(0, device="cpu").device
 
 
 def mark_device(device: torch.device, side: Side, index: int | None = None) -> torch.device:

@@ -34,6 +34,8 @@ def factory(create: Function) -> Function:
             # safetensors reads a file so, on the host, and then moves the tensor if it was given a device.
             return sides.of_device(kwargs.get("device")) or Side.UNMOVED
         if (device := kwargs.get("device")) is not None:
+            if device is sides.HOST_TENSORS_DEVICE or device is sides.UNMOVED_TENSORS_DEVICE:
+                return Side.UNMOVED if generators.streams.are_separate else None  # it draws from the host's stream
             side = sides.of_device(device)
         elif inherits_device and args and isinstance(args[0], Tensor):
             return sides.of(args[0]) if name.endswith("_like") and sides.of(args[0]) is not Side.PINNED else None
