@@ -1,5 +1,6 @@
 """The porting report of ``autopatch doctor train.py``. Its oracle is a real run of the script under autopatch."""
 
+import importlib.util
 import json
 import random
 import textwrap
@@ -136,8 +137,10 @@ RUNS = {
 
 
 def test_a_project_that_runs_has_no_fault_and_each_line_is_listed(project):
-    entries = read(project.write(RUNS))
-    assert by_place(entries) == expected_in(RUNS) and not faults(entries)
+    entries, expected = read(project.write(RUNS)), expected_in(RUNS)
+    if importlib.util.find_spec("triton"):  # a CUDA build of torch brings it, and then the script's probe finds it
+        expected["net/model.py:10"] = ("served", "import")
+    assert by_place(entries) == expected and not faults(entries)
     assert all(entry["advice"] or "Install" in entry["detail"] for entry in entries if entry["verdict"] == "blocks")
     assert not (project.folder / "it ran").exists() and not list(project.folder.glob("net/__pycache__"))
     project.fork(TORCH, "train.py").ok()
@@ -170,7 +173,7 @@ DEATHS = {
     "a handler for another error": {"train.py": "try:\n    import cupy  # here\nexcept KeyError:\n    pass"},
     "a fallback": {"train.py": "try:\n    import cupy\nexcept ImportError:\n    import pycuda  # here"},
     "an assertion": {"train.py": "try:\n    import cupy\nexcept ImportError:\n    cupy = None\nassert cupy  # here"},
-    "half a guard": {"train.py": "try:\n    import triton\nexcept:\n    pass\n@triton.jit  # here\ndef f(): 0"},
+    "half a guard": {"train.py": "try:\n    import cupy\nexcept:\n    pass\n@cupy.fuse  # here\ndef f(): 0"},
     "a name behind a guard": {
         "train.py": "from a import fast  # here",
         "a.py": "from importlib.util import find_spec\nif find_spec('cupy'):\n    def fast(): pass",

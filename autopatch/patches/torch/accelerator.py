@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from functools import partial
+from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
@@ -27,6 +27,8 @@ _NAME_IN_CUDA = {
 def on_cpu(original: Function) -> Function:
     """Sends the script's call of a ``torch.accelerator`` function to what serves ``torch.cuda`` on the CPU."""
     name = original.__name__
+    if name == "device_count":  # in a CUDA build of torch 2.7, the original starts the driver
+        original = wraps(original)(lambda: 0)
     return runtime.for_script(original, runtime.counterpart_of(_NAME_IN_CUDA.get(name, name)))
 
 

@@ -292,6 +292,16 @@ def compiled_text(original: Function) -> Function:
     return call_function
 
 
+def compiled_keys(original: Function) -> Function:
+    """Lets compiled code find a device's name in a set, where older releases of Dynamo first compare the types."""
+
+    @wraps(original)
+    def are_equal(one: Any, other: Any) -> Any:
+        return one == other if _Either in (type(one), type(other)) else original(one, other)
+
+    return are_equal
+
+
 def _traced(names: _Names, device: torch.device, has_index: bool, tx: Any) -> Any:
     name, offset = str(device) if has_index else device.type, tx.current_instruction.offset
     if offset is not None and names.audience.includes(tx.f_code, tx.f_globals):

@@ -52,9 +52,20 @@ def accepted(original: Function) -> Function:
             return original(self, attn_implementation, is_init_check, *args, **kwargs)
         with _taking_any_build(self):
             chosen = original(self, FLASH_2, True, *args, **kwargs)  # after __init__ it would insist on a GPU
-        return attn_implementation if chosen == FLASH_2 and attn_implementation in _PACKAGES else chosen
+        if chosen == FLASH_2 and attn_implementation not in _PACKAGES:
+            _register(attn_implementation)
+        return attn_implementation if chosen == FLASH_2 else chosen
 
     return check
+
+
+def _register(build: str) -> None:
+    """Gives a build from the Hub the attention function and the mask of version 2, as loading it would."""
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    for table in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS):
+        context.assign_entry(type(table)._global_mapping, build, table[FLASH_2])
 
 
 @contextmanager

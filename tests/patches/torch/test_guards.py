@@ -133,6 +133,7 @@ def test_a_compiled_step_gets_its_autocast_also_after_a_graph_break(target):
 
 
 @pytest.mark.slow(target="npu")
+@pytest.mark.needs("torch>=2.13")  # torch 2.7 cannot compile such a subclass
 def test_compiled_code_may_read_the_cuda_version_and_a_subclasss_device(target):
     class Subclass(torch.Tensor):
         @classmethod
