@@ -207,6 +207,7 @@ def test_what_cannot_be_honoured_is_named():
         module(2).flash_attn_with_kvcache(q, q, q, q, q, cache_seqlens=2)
 
 
+@pytest.mark.slow(target="npu")
 def test_packed_sequences_compile_into_one_graph():
     def function(q, k, v, edges):
         return module.flash_attn_varlen_func(q * 2, k, v, edges, edges, 9, 9, causal=True, window_size=(3, 0))
@@ -222,6 +223,7 @@ def test_packed_sequences_compile_into_one_graph():
         )
 
 
+@pytest.mark.slow(target="npu")
 @pytest.mark.parametrize("options", [{"causal": True}, {"window_size": (3, 1), "softcap": 2.0}], ids=str)
 def test_padded_batches_compile_into_one_graph(options):
     compiled = torch.compile(module(2).flash_attn_func, fullgraph=True, backend="aot_eager")

@@ -111,6 +111,7 @@ def test_backward_sees_the_variables_that_forward_saw():
         output.sum().backward()
 
 
+@pytest.mark.slow(target="npu")  # without triton-ascend, nothing is compiled there by default
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_flex_attention_compiles_into_one_graph(backend):
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
