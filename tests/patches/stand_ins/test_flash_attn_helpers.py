@@ -39,7 +39,7 @@ def test_padding():
 
 
 @pytest.mark.patched(options=["--set", "flash_attn_version=2.5.0"], library="torch")
-@pytest.mark.slow(target="npu")
+@pytest.mark.slow
 def test_an_older_release_unpads_into_four_values():
     import flash_attn
     from flash_attn.bert_padding import unpad_input

@@ -80,7 +80,7 @@ WHOLE = 58  # the network's parameters
     [
         ("lightning.pytorch", "auto", "auto", "32-true", float32),
         pytest.param("lightning.pytorch", "gpu", "fsdp", "32-true", float32, marks=slow_on_npu),
-        pytest.param("lightning.pytorch", "cuda", "fsdp", "16-mixed", float16, marks=slow_on_npu),
+        pytest.param("lightning.pytorch", "cuda", "fsdp", "16-mixed", float16, marks=slow),
         pytest.param("lightning.pytorch", "gpu", "fsdp2", "32-true", float32, marks=slow),
         pytest.param("lightning.pytorch", "gpu", "ddp", "bf16-true", bfloat16, marks=slow),
         pytest.param("lightning.pytorch", "gpu", "deepspeed_stage_2", "32-true", float32, marks=slow),
@@ -136,7 +136,7 @@ def test_lightning_trains_and_resumes(target, expected, folder, package, acceler
     ("package", "strategy", "precision", "dtype"),
     [
         ("lightning.fabric", "ddp", "16-mixed", float16),
-        ("lightning.fabric", "fsdp", "32-true", float32),
+        pytest.param("lightning.fabric", "fsdp", "32-true", float32, marks=slow),
         pytest.param("lightning_fabric", "fsdp", "bf16-mixed", bfloat16, marks=slow),
     ],
 )

@@ -15,6 +15,7 @@ VERDICTS.update(dict.fromkeys(["rwkv", "doge", "xlnet"], "refused"))
 
 
 @pytest.mark.needs("transformers>=5.20")  # the sweeps are for older ones
+@pytest.mark.slow(target="npu")
 def test_model_types_match_stock(project, target):
     python = Interpreter(target, options=None)  # a sweep starts autopatch by itself
     project.fork(python, SWEEPS / "kernels.py", "--device", target.name, *TYPES.split(), timeout=600).ok()
