@@ -1,8 +1,9 @@
-"""Locates the built-in rules and ``sitecustomize``: inside the package in a wheel, beside it in a checkout."""
+"""Locates autopatch's own files, in a wheel or in a checkout, and tells installed files from a program's own."""
 
 from __future__ import annotations
 
 import os
+import site
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
@@ -14,3 +15,10 @@ def _folder(in_wheel: str, in_checkout: str) -> str:
 
 RULES = _folder("_rules", "rules")
 SITE = _folder("_site", "sitecustomize_example")
+
+
+def is_installed(file: str) -> bool:
+    """Says whether a file is the standard library's or pip's, and so not the program's own."""
+    folders = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages())
+    in_environment = any(file.startswith(folder + os.sep) for folder in folders)
+    return in_environment or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 Group = dict[str, Any]
+LATE_STEP = 2.0**40  # by which both of Adam's bias corrections are exactly 1
 _BUCKET_ELEMENTS = 2**25  # bounds the memory of the float32 copies
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import os
-import site
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from pathlib import Path
 from types import FrameType
 
 from autopatch._gate import GATE
+from autopatch.base import layout
 
 _MARKS_OF_A_ROOT = (".git", "pyproject.toml", "setup.py", "setup.cfg")
 _DEEPEST_SETUP = 4  # folders below the root
@@ -105,12 +105,7 @@ def parse(file: str) -> ast.Module:
 
 
 def _are_own(places: Sequence[str]) -> bool:
-    folders = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages())
-    return not any(
-        place.startswith(tuple(folder + os.sep for folder in folders))
-        or {"site-packages", "dist-packages"} & set(place.split(os.sep))
-        for place in places
-    )
+    return not any(map(layout.is_installed, places))
 
 
 def _is_library_importing() -> bool:

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.float32_updates import fused_adam, in_float32, precise
-
-_LATE_STEP = 2.0**40  # at which the bias corrections have become 1
+from autopatch.patches.float32_updates import LATE_STEP, fused_adam, in_float32, precise
 
 
 @torch.no_grad()
@@ -35,7 +33,7 @@ def multi_tensor_adam(
     grads, *updated = tensor_lists
     group = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
     with in_float32(*updated) as (params, exp_avgs, exp_avg_sqs):
-        count = step if bias_correction else _LATE_STEP
+        count = step if bias_correction else LATE_STEP
         fused_adam(params, list(map(precise, grads)), exp_avgs, exp_avg_sqs, group, count, bool(adam_w_mode))
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopatch.base import outcomes
 from autopatch.kernels import attention
 from autopatch.kernels.attention import AttentionOptions, Packing
 from autopatch.patches import context
@@ -28,9 +29,10 @@ def refuse_given(rule: str, function: str, **arguments: Any) -> None:
             raise context.refusal(rule, f"{function} cannot take {name} on this device. Leave that argument out.")
 
 
-def require_determinism(rule: str, query: Tensor) -> None:
-    """Honours ``deterministic=True``. The CPU's kernel always is, and the NPU's has only a switch for the process."""
-    if query.device.type == "npu" and not torch.are_deterministic_algorithms_enabled():
+def begin(rule: str, function: str, query: Tensor, deterministic: bool) -> None:
+    """Counts a call, and honours ``deterministic``. The CPU's kernel always is; the NPU's has a process-wide switch."""
+    outcomes.count_layer(rule, function)
+    if deterministic and query.device.type == "npu" and not torch.are_deterministic_algorithms_enabled():
         cause = (
             "on an NPU, deterministic=True needs torch.use_deterministic_algorithms(True), or it may vary by rounding"
         )

@@ -7,7 +7,6 @@ choose a CUDA-only kernel, and is told no. An installed package may be either, a
 from __future__ import annotations
 
 import os
-import site
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -83,12 +82,6 @@ def _started_package() -> str:
     return name.partition(".")[0] or _package_of_command(getattr(main, "__file__", None) or "".join(sys.argv[:1]))
 
 
-def is_installed(file: str) -> bool:
-    folders = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages())
-    in_environment = any(file.startswith(folder + os.sep) for folder in folders)
-    return in_environment or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
-
-
 class Audience:
     """The code that is told that the chosen device is CUDA: the script, trainers and ``cuda_visible_to``'s packages."""
 
@@ -115,7 +108,7 @@ class Audience:
         # A package that pip is building asks in order to compile its CUDA extensions.
         if package in _LIBRARIES or os.path.basename(str(module_globals.get("__file__"))) == "setup.py":
             return False
-        if package in ("__main__", "__mp_main__", started) or not is_installed(file):
+        if package in ("__main__", "__mp_main__", started) or not layout.is_installed(file):
             return True
         return installed.is_trainer(file, module) or installed.choosers(file)
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor
 
-from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.patches.flash import attention
 from autopatch.patches.flash.attention import Window
@@ -47,7 +46,7 @@ def padded(
     **_tuning: Any,
 ) -> Tensor:
     """Is ``flash_attn_func`` with attention sinks. The inputs and the output are [batch, seq, heads, head_dim]."""
-    _begin("flash_attn_func", q, deterministic)
+    attention.begin(_RULE, "flash_attn_func", q, deterministic)
     options = attention.options(q, softmax_scale, causal, window_size, softcap, dropout_p, sinks=s_aux)
     return attention.dense(q, k, v, options)
 
@@ -70,12 +69,6 @@ def packed(
     **_tuning: Any,
 ) -> Tensor:
     """Is ``flash_attn_varlen_func`` with attention sinks, on [total_tokens, heads, head_dim]."""
-    _begin("flash_attn_varlen_func", q, deterministic)
+    attention.begin(_RULE, "flash_attn_varlen_func", q, deterministic)
     options = attention.options(q, softmax_scale, causal, window_size, softcap, dropout_p, sinks=s_aux)
     return attention.varlen(q, k, v, options, cu_seqlens_q, cu_seqlens_k)
-
-
-def _begin(function: str, q: Tensor, deterministic: bool) -> None:
-    outcomes.count_layer(_RULE, function)
-    if deterministic:
-        attention.require_determinism(_RULE, q)

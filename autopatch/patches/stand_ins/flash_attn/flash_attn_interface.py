@@ -127,9 +127,7 @@ def flash_attn_with_kvcache(
 
 
 def _begin(function: str, q: Tensor, dropout: float, deterministic: bool, returns_probabilities: bool) -> None:
-    outcomes.count_layer(_RULE, function)
-    if deterministic:
-        attention.require_determinism(_RULE, q)
+    attention.begin(_RULE, function, q, deterministic)
     if returns_probabilities and dropout > 0:
         cause = "cannot take return_attn_probs together with dropout_p, as the kernel keeps no dropout mask."
         raise context.refusal(_RULE, f"{function} {cause}")

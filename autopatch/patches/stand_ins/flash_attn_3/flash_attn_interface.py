@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from autopatch.base import outcomes
 from autopatch.patches import context
 from autopatch.patches.flash import attention, kv_cache
 from autopatch.patches.flash.attention import Window
@@ -144,10 +143,8 @@ def flash_attn_with_kvcache(
 
 
 def _begin(function: str, q: Tensor, deterministic: bool, *unserved: Any) -> None:
-    outcomes.count_layer(_RULE, function)
+    attention.begin(_RULE, function, q, deterministic)
     names = ("qv", "q_descale", "k_descale", "v_descale", "attention_chunk")
     attention.refuse_given(_RULE, function, **dict(zip(names, unserved, strict=True)))
     if q.element_size() == 1:
         raise context.refusal(_RULE, f"{function} cannot take {q.dtype} on this device. Use bfloat16.")
-    if deterministic:
-        attention.require_determinism(_RULE, q)

@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopatch.patches.float32_updates import Group, buckets, fused_adam, gradients, in_float32
+from autopatch.patches.float32_updates import LATE_STEP, Group, buckets, fused_adam, gradients, in_float32
 
 from ._base import ApexOptimizer, count_step
-
-_LATE_STEP = 2.0**40  # by which both of Adam's bias corrections are exactly 1
 
 
 class FusedAdam(ApexOptimizer):
@@ -48,7 +46,7 @@ class FusedAdam(ApexOptimizer):
         count = count_step(group)
         if self.capturable:  # Apex's kernel for CUDA graphs reads the count from a tensor
             group["step"] = torch.tensor([count], dtype=torch.int32)
-        step = count if group["bias_correction"] else _LATE_STEP
+        step = count if group["bias_correction"] else LATE_STEP
         for bucket in buckets(params):
             moments = [
                 [self.state_of(param, name, torch.promote_types(param.dtype, torch.float32)) for param in bucket]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autopatch.kernels.rotary import by_formula
 from autopatch.patches import context
 from autopatch.patches.flash import attention, rotary
 
@@ -67,7 +68,7 @@ def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: boo
     """Rotates by tables with one row for each token, and perhaps a batch dimension. The tables get gradients too."""
     cos, sin = (torch.stack([each, each], -1 if interleaved else -2).flatten(-2)[..., None, :] for each in (cos, sin))
     turned, rest = x.tensor_split([cos.size(-1)], -1)
-    return torch.cat([turned * cos + rotate_half(turned, interleaved) * sin, rest], -1)
+    return torch.cat([by_formula(turned, cos, sin, interleaved=interleaved), rest], -1)
 
 
 class RotaryEmbedding(nn.Module):
