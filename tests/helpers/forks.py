@@ -38,17 +38,17 @@ class Interpreter:
 
     target: Target = CPU
     options: tuple[str, ...] | None = ()  # autopatch's, or None for plain Python
-    library: str | None = "transformers"  # a key of PRELOADS
+    library: str | None = "transformers"  # a key of PRELOADS, or a module
     variables: tuple[tuple[str, object], ...] = ()
     python: str = sys.executable
 
-    def run(self, folder, *arguments, ranks=0, timeout=300):
+    def run(self, folder, *arguments, ranks=0, timeout=300, variables=()):
         """Runs ``python ARGUMENTS`` in ``folder``, as torchrun would if there are ranks. The report goes there too."""
         server = _servers.pop(self, None) or _Server(self)
         for other in [other for other in reversed(_servers) if other.options][_MOST_WITH_OPTIONS:]:
             _servers.pop(other).close()
         try:
-            status, out, err = server.run(Path(folder), [str(word) for word in arguments], ranks, timeout)
+            status, out, err = server.run(Path(folder), list(map(str, arguments)), ranks, timeout, dict(variables))
         except BaseException:
             server.close()
             raise
@@ -66,7 +66,8 @@ class _Server:
         self._connection, theirs = multiprocessing.Pipe()
         # A driver that an import has started does not work in a fork.
         has_driver = interpreter.target.name != "cpu" and not interpreter.target.is_fake
-        modules = [] if has_driver or not interpreter.library else PRELOADS[interpreter.library]
+        library = interpreter.library
+        modules = [] if has_driver or not library else PRELOADS.get(library, [library])
         command = [interpreter.python, "-u", HELPERS / "fork_server.py", str(theirs.fileno()), *modules]
         if interpreter.options is not None:
             options = ["--report=report.json", *interpreter.options]
@@ -78,12 +79,12 @@ class _Server:
                 stdin=subprocess.DEVNULL, stdout=log, stderr=log,
             )  # fmt: skip
 
-    def run(self, folder, arguments, ranks, timeout):
+    def run(self, folder, arguments, ranks, timeout, shared):
         out, err = self._folder / "out", self._folder / "err"
         for path in (out, err):
             path.write_text("")
         store = _store() if ranks else None
-        variables = [_variables_of(rank, ranks, store.port) for rank in range(ranks)] or [{}]
+        variables = [shared | _variables_of(rank, ranks, store.port) for rank in range(ranks)] or [shared]
         job = {"folder": folder, "arguments": arguments, "ranks": variables, "timeout": timeout, "out": out, "err": err}
         try:
             self._connection.send(job)
