@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from autopatch.runtime import api
+from autopatch.runtime import mindspeed_adaptor as _adaptor
 from autopatch.runtime.mindspeed_table import Entry, refresh_adapter
 
 __all__ = ["MindSpeedPatchesManager"]
@@ -61,3 +62,7 @@ class MindSpeedPatchesManager:
             raise ValueError(f"no patch is registered for {orig_func_name}")
         if not entry.remove_wrappers(wrappers_name) and remove_check:
             raise RuntimeError(f"{orig_func_name} has no wrapper called {wrappers_name!r}")
+
+
+# What the stand-in for mindspeed.megatron_adaptor does. They are not public under these names.
+_repatch, _watch_flags = _adaptor.repatch, _adaptor.watch_flags

@@ -1,0 +1,1 @@
+"""Holds the one module of torch_npu that autopatch serves."""
