@@ -36,8 +36,8 @@ else:
 
 # The packages that rules/ patches, listed here so that start-up parses no TOML. A test compares them.
 STOOD_IN_FOR = (
-    "amp_C", "apex", "bitsandbytes", "causal_conv1d", "fla", "flash_attn", "flash_attn_3", "flash_attn_interface",
-    "liger_kernel", "mamba_ssm", "mindspeed", "nvidia_smi", "py3nvml", "pynvml", "triton", "xformers",
+    "amp_C", "apex", "bitsandbytes", "flash_attn", "flash_attn_3", "flash_attn_interface", "liger_kernel", "mindspeed",
+    "nvidia_smi", "py3nvml", "pynvml", "triton", "xformers",
 )  # fmt: skip
 BUILT_IN_PACKAGES = (
     "accelerate", "datasets", "deepspeed", "diffusers", "lightning", "lightning_fabric", "mbridge", "megatron",
