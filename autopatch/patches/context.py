@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from types import CellType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from autopatch import _gate
+from autopatch.base import process
 from autopatch.base.errors import AutopatchError, Skipped
 from autopatch.base.types import Device, Function
 from autopatch.hardware import devices, ranks
 from autopatch.rebind.slots import AttributeSlot, MemberSlot, Slot
 from autopatch.runtime import api, checking, current
 from autopatch.table.rules import Rule, Value
+
+if TYPE_CHECKING:
+    from autopatch.table.flags.reading import Reading
 
 STOOD_IN_FOR = _gate.STOOD_IN_FOR
 adapter = devices.adapter
@@ -68,6 +72,19 @@ def rules_on(function: Any) -> list[Rule]:
 
     inspect.unwrap(function, stop=collect)
     return list(rules)
+
+
+def read_flags(argv: Sequence[str], defined: Mapping[str, Any]) -> Reading:
+    """Says what MindSpeed's flags among a program's arguments mean here."""
+    from autopatch.table.flags import reading
+
+    return reading.read(argv, defined)
+
+
+def inform(message: str) -> None:
+    """Prints a message from rank 0, unless the user asked for quiet."""
+    if _run().table.options.log != "quiet" and not process.rank_in_job():
+        process.say(message)
 
 
 def note(message: str) -> None:

@@ -6,6 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+_SIGNS_OF_LLM = {
+    "--first-k-dense-replace", "--norm-topk-prob", "--seq-aux", "--no-shared-storage", "--handler-name",
+    "--model-type-hf",
+}  # fmt: skip
 
 
 class Refused(Exception):
@@ -18,11 +22,14 @@ class CommandLine:
     def __init__(self, words: Iterable[str]) -> None:
         self._items: list[list[str]] = [[]]  # the first holds what precedes every flag
         self.attributes: dict[str, Any] = {}  # to set on the parsed arguments
+        self.features: dict[str, Any] = {}  # what Megatron has no flag for, and patches/megatron/mindspeed builds
         for word in words:
             if word.startswith("--") and " " not in word.partition("=")[0]:
                 self._items.append([word])
             else:
                 self._items[-1].append(word)
+        self._given = set(self.flags())
+        self._had_llm_spec = " ".join(self.values("--spec") or ()).startswith("mindspeed_llm.")
 
     def words(self, without: Iterable[str] = ()) -> list[str]:
         left_out = set(without)
@@ -57,8 +64,12 @@ class CommandLine:
         self.drop(flag)
         self._items.append([flag, *map(str, values)])
 
-    def drop(self, flag: str) -> None:
-        self._items[1:] = [item for item in self._items[1:] if _name(item) != flag]
+    def drop(self, *flags: str) -> None:
+        self._items[1:] = [item for item in self._items[1:] if _name(item) not in flags]
+
+    def is_for_llm(self) -> bool:
+        """Says whether this is written for MindSpeed-LLM, which gives a few flags another meaning than MindSpeed."""
+        return bool(_SIGNS_OF_LLM & self._given) or self._had_llm_spec
 
 
 def _name(item: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""Reads the table of MindSpeed's flags. ``rules/mindspeed/README.md`` describes its keys."""
+"""Reads the table of MindSpeed's flags. It is in ``rules/mindspeed``, which start-up does not read."""
 
 from __future__ import annotations
 
@@ -51,16 +51,20 @@ class Usage:
 
 @dataclass(frozen=True)
 class Entry:
+    """Says what some flags mean. Entries apply in order, and the first that matches settles a flag of MindSpeed's."""
+
     kind: Kind
     why: str
-    flags: Sequence[str] = ()
-    megatron: Sequence[str] = ()
-    values: Sequence[str] | None = None
-    when: Condition = field(default_factory=dict)
-    to: str = ""
-    set: Mapping[str, Any] = field(default_factory=dict)
-    model: bool = False
-    code: str = ""
+    flags: Sequence[str] = ()  # MindSpeed's own, each as a ``Usage``
+    megatron: Sequence[str] = ()  # Megatron's flags, to which MindSpeed adds values or gives another meaning
+    values: Sequence[str] | None = None  # the entry is only for these, which may hold * and ?
+    when: Condition = field(default_factory=dict)  # other flags: present, absent, or with one of some values
+    to: str = ""  # flags to add or replace, where {} is the given value
+    drop: Sequence[str] = ()  # flags to remove
+    set: Mapping[str, Any] = field(default_factory=dict)  # attributes of the parsed arguments, such as our settings
+    build: Mapping[str, Any] = field(default_factory=dict)  # ``CommandLine.features``
+    code: str = ""  # "module:function" in this package, which changes the command line or raises ``Refused``
+    warn: bool = False  # the translation is known to differ from MindSpeed, as ``why`` says
 
     def usages(self) -> list[Usage]:
         return [Usage(*text.partition(" ")[::2]) for text in self.flags]
@@ -76,7 +80,7 @@ class Entry:
 def _holds(values: list[str] | None, wanted: bool | list[str]) -> bool:
     if isinstance(wanted, bool):
         return (values is not None) == wanted
-    return any(fnmatchcase(" ".join(values or ()), pattern) for pattern in wanted)
+    return values is not None and any(fnmatchcase(" ".join(values), pattern) for pattern in wanted)
 
 
 @cache

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import copy
+import importlib
 import shlex
-from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from autopatch.table.flags import entries
 from autopatch.table.flags.command_line import CommandLine, Refused
 from autopatch.table.flags.entries import Entry, Kind
-
-MODEL_FLAGS = "mindspeed_flags"  # the attribute that holds the flags which autopatch builds into the model
 
 
 @dataclass(frozen=True)
@@ -21,61 +21,90 @@ class Finding:
     kind: Kind
     why: str
     becomes: str = ""  # Megatron's flags and autopatch's settings that take its place
+    warn: bool = False  # it is translated, but not to exactly what MindSpeed computes
 
 
 @dataclass(frozen=True)
 class Reading:
     findings: list[Finding]
     argv: list[str]  # for Megatron's parser; a flag that the table does not know is still in it
-    attributes: dict[str, Any]  # to set on the parsed arguments
+    attributes: dict[str, Any] = field(default_factory=dict)  # to set on the parsed arguments
+    features: dict[str, Any] = field(default_factory=dict)  # for autopatch to build into the model
 
     def of_kind(self, kind: Kind) -> list[Finding]:
         return [finding for finding in self.findings if finding.kind == kind]
 
 
-def read(argv: Sequence[str], defined: Container[str] = ()) -> Reading:
+def read(argv: Sequence[str], defined: Mapping[str, Any] | None = None) -> Reading:
     """Reads the arguments that follow the program's name.
 
-    ``defined`` holds the flags of the program's own parser, which keep the meaning that the program gives them.
-    A command line with none of MindSpeed's flags or values comes back unchanged.
+    ``defined`` has the argparse action of each flag of the program's own parser. Those flags, and their choices, keep
+    the meaning that the program gives them. A command line with nothing of MindSpeed's comes back unchanged.
     """
-    line = CommandLine(argv)
-    theirs = {flag for flag in entries.usages() if flag not in defined}
-    added_values = [(entry, flag) for entry in entries.entries() if entry.values for flag in entry.megatron]
-    if theirs.isdisjoint(line.flags()) and not any(entry.matches(flag, line) for entry, flag in added_values):
-        return Reading([], list(argv), {})
-    findings, settled = [], set()
-    for entry in entries.entries():
-        for flag in entry.names():
-            if flag not in settled and (flag in theirs or flag in entry.megatron) and entry.matches(flag, line):
-                findings.append(_apply(entry, flag, line))
-                if flag in theirs:
-                    settled.add(flag)
-    return Reading(findings, line.words(without=settled), line.attributes)
+    line, defined = CommandLine(argv), defined or {}
+    unsettled = {flag for flag in entries.usages() if flag not in defined}
+
+    def applies(entry: Entry, flag: str) -> bool:
+        if flag not in entry.megatron:
+            return flag in unsettled and entry.matches(flag, line)
+        choices = getattr(defined.get(flag), "choices", None) or ()
+        return entry.matches(flag, line) and not (entry.values and set(line.values(flag) or ()) <= set(choices))
+
+    candidates = [(entry, flag) for entry in entries.entries() for flag in entry.names()]
+    has_added_value = any(entry.values and applies(entry, flag) for entry, flag in candidates)
+    if unsettled.isdisjoint(line.flags()) and not has_added_value:
+        return Reading([], list(argv))
+    findings, left_out = [], set()
+    for entry, flag in candidates:
+        if flag not in left_out and applies(entry, flag) and (finding := _apply(entry, flag, line, defined)):
+            findings.append(finding)
+            if flag not in entry.megatron or finding.kind == "refused":
+                left_out.add(flag)
+    return Reading(findings, line.words(without=left_out), line.attributes, line.features)
 
 
-def _apply(entry: Entry, flag: str, line: CommandLine) -> Finding:
-    values = line.values(flag) or []
+def _apply(entry: Entry, flag: str, line: CommandLine, defined: Mapping[str, Any]) -> Finding | None:
+    """Changes the line as the entry says. Returns None for a flag of Megatron's that turns out to need no change."""
+    values, before = line.values(flag) or [], copy.deepcopy(line)
     given = shlex.join([flag, *values])
     try:
         value = " ".join(values) if flag in entry.megatron else entries.usages()[flag].parse(values)
     except ValueError as wanted:
         return Finding(flag, given, "refused", f"It takes {wanted}.")
-    before, attributes = CommandLine(line.words()), dict(line.attributes)
     try:
-        _translate(entry, flag, value, line)
+        _translate(entry, value, line)
     except Refused as cause:
         return Finding(flag, given, "refused", str(cause))
-    changed = [name for name in line.flags() if line.values(name) != before.values(name)]
-    becomes = [shlex.join([name, *(line.values(name) or ())]) for name in changed]
-    becomes += [f"{k}={v}" for k, v in line.attributes.items() if k != MODEL_FLAGS and attributes.get(k) != v]
-    return Finding(flag, given, entry.kind, entry.why, " ".join(becomes))
+    if lacking := [name for name in line.flags() if defined and name not in (*defined, *before.flags())]:
+        line.drop(*(lacking := [name for name in lacking if name not in entries.usages()]))
+    if lacking:
+        return Finding(flag, given, "refused", f"It needs {lacking[0]}, which this release of Megatron lacks.")
+    becomes = _changes(before, line, flag)
+    if flag in entry.megatron and entry.kind == "translated" and vars(before) == vars(line):
+        return None
+    return Finding(flag, given, entry.kind, entry.why, becomes, entry.warn)
 
 
-def _translate(entry: Entry, flag: str, value: Any, line: CommandLine) -> None:
+def _translate(entry: Entry, value: Any, line: CommandLine) -> None:
+    def filled(given: Any) -> Any:
+        return value if given == "{}" else given
+
+    if entry.code:
+        module, _, function = entry.code.partition(":")
+        getattr(importlib.import_module(f"{__package__}.{module}"), function)(line)
+    line.drop(*entry.drop)
     new = CommandLine(entry.to.split())
     for name in new.flags():
-        line.put(name, *(value if word == "{}" else word for word in new.values(name) or ()))
-    line.attributes.update({name: value if given == "{}" else given for name, given in entry.set.items()})
-    if entry.model:
-        line.attributes.setdefault(MODEL_FLAGS, {})[flag[2:].replace("-", "_")] = value
+        line.put(name, *map(filled, new.values(name) or ()))
+    line.attributes.update({name: filled(given) for name, given in entry.set.items()})
+    line.features.update({name: filled(given) for name, given in entry.build.items()})
+
+
+def _changes(before: CommandLine, after: CommandLine, flag: str) -> str:
+    changed = [name for name in after.flags() if after.values(name) != before.values(name)]
+    parts = [shlex.join([name, *(after.values(name) or ())]) for name in changed]
+    parts += [f"no {name}" for name in before.flags() if name not in after and name != flag]
+    for old, new in ((before.attributes, after.attributes), (before.features, after.features)):
+        shown = {name: "[...]" if isinstance(value, list) else value for name, value in new.items()}
+        parts += [f"{name}={shown[name]}" for name, value in new.items() if old.get(name) != value]
+    return ", ".join(parts)

@@ -1,0 +1,1 @@
+"""Runs a Megatron program whose command line has MindSpeed's flags."""
