@@ -15,5 +15,5 @@ def register_patches(torch: ModuleType) -> None:
         rules = context.rules_on(patch)
         # torch.compile caches a graph on disk only if its functions are built in, or belong to this module. Our wraps
         # do nothing while it traces, but any other might change the graph.
-        if rules and all(rule.name.startswith("kernels-torch.") for rule in rules):
+        if rules and all(rule.built_in and rule.traits.speed_only for rule in rules):
             context.assign(patch, "__module__", functional.__name__)
