@@ -87,7 +87,12 @@ def is_on_host(tensor: Any) -> bool:
 
 def mark_copy(source: Tensor, copy: Tensor) -> Tensor:
     """Returns a copy or a cast of ``source``, marked as on the host if ``source`` is."""
-    return mark(copy, Side.HOST) if is_on_host(source) and copy is not source else copy
+    return mark(copy, Side.HOST) if copy is not source and is_on_host(source) else copy
+
+
+def stays_whoever_asks(tensor: Tensor) -> bool:
+    """Says whether ``finish_transfer`` leaves this tensor as it is, when the destination may be either side."""
+    return not is_plain(tensor) or (side := of(tensor)) is Side.DEVICE or (side is None and tensor.is_floating_point())
 
 
 def finish_transfer(source: Tensor, result: Tensor, side: Side | None, by_script: bool) -> Tensor:

@@ -87,6 +87,8 @@ def tensor_to(original: Function) -> Function:
         if _is_compiling():
             return result
         side = sides.of_device(device)
+        if side is None and result is self and sides.stays_whoever_asks(self):
+            return result  # the commonest call, x.to(y.device), is spared a look at the stack
         by_script = side is not Side.DEVICE and called_by_script()
         return sides.finish_transfer(self, result, side if by_script or side is Side.DEVICE else None, by_script)
 
