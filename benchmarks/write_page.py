@@ -16,8 +16,10 @@ ROOT = Path(__file__).resolve().parents[1]
 SECTIONS = {
     "smollm2": "transformers_step.py SmolLM2-135M",
     "smollm2-cp": "context_parallel.py SmolLM2-135M --tokens 2048",
-    "small-models": "transformers_step.py qwen2 gpt_oss deepseek_v3",
-    "memory-plot": "transformers_step.py --plot memory.svg",
+    "large-shapes": "transformers_step.py Llama-3-8B Qwen3-30B-A3B --without mlp layer",
+    "small-models": "transformers_step.py qwen2 gpt_oss deepseek_v3 --without checkpointing mlp layer",
+    "bfloat16": "half_precision.py",
+    "longest": "longest_sequence.py --plot memory.svg",
     "plain-gpt": "plain_gpt.py",
     "cp-memory": "context_parallel.py llama --only memory",
     "cp-speed": "context_parallel.py llama --only speed",
