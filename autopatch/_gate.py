@@ -37,11 +37,11 @@ else:
 # The packages that rules/ patches, listed here so that start-up parses no TOML. A test compares them.
 STOOD_IN_FOR = (
     "amp_C", "apex", "bitsandbytes", "flash_attn", "flash_attn_3", "flash_attn_interface", "liger_kernel", "mindspeed",
-    "nvidia_smi", "py3nvml", "pynvml", "triton", "xformers",
+    "nvidia_smi", "py3nvml", "pynvml", "torch_npu", "triton", "xformers",
 )  # fmt: skip
 BUILT_IN_PACKAGES = (
     "accelerate", "datasets", "deepspeed", "diffusers", "lightning", "lightning_fabric", "mbridge", "megatron",
-    "mindspore", "mindtorch", "msadapter", "pytorch_lightning", "torch", "torch_npu", "torchvision", "transformers",
+    "mindspore", "mindtorch", "msadapter", "pytorch_lightning", "torch", "torchvision", "transformers",
     "trl", *STOOD_IN_FOR,
 )  # fmt: skip
 # Holds "<fingerprint> <package> ..." once a process has validated the options.

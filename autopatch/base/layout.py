@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import site
+import sys
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
@@ -15,6 +16,11 @@ def _folder(in_wheel: str, in_checkout: str) -> str:
 
 RULES = _folder("_rules", "rules")
 SITE = _folder("_site", "sitecustomize_example")
+
+
+def is_ours(module: str) -> bool:
+    """Says whether the module that is loaded under this name is one of autopatch's files, as a stand-in is."""
+    return str(getattr(sys.modules.get(module), "__file__", "")).startswith(PACKAGE + os.sep)
 
 
 def is_installed(file: str) -> bool:

@@ -99,9 +99,9 @@ def findings(
     """Yields a finding for each other tool that patches the same code as one of ``rules``, which are on.
 
     ``in_place`` maps each module of such a tool to the names of the rules whose targets it has patched. ``imported``
-    is what ``script`` imports. The packages in ``stand_ins`` are autopatch's own, and so no other tool.
+    is what ``script`` imports. The modules in ``stand_ins`` are autopatch's own, and so no other tool.
     """
-    for patcher in (patcher for patcher in _KNOWN if patcher.modules[0] not in stand_ins):
+    for patcher in (patcher for patcher in _KNOWN if not _is_in(patcher.modules[0], tuple(stand_ins))):
         seen = [module for module in in_place if _known(module) is patcher]
         use = "is in place once the libraries have loaded" if seen else ""
         use = use or (f"is imported by {script}" if any(_is_in(name, patcher.modules) for name in imported) else "")

@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any, NoReturn
 
-from autopatch.base import process
+from autopatch.base import layout, process
 from autopatch.base.errors import AutopatchError, RuleProblem, Skipped, UsageError, Wait
 from autopatch.base.types import Function
 from autopatch.engine.counting import Tally
@@ -57,6 +57,8 @@ class TrainingHost(Host):
             self.warn(warning)
 
     def before_lookup(self, rule: Rule) -> None:
+        if rule.built_in and rule.target.parts[0] == npu_plugin.NAME and layout.is_ours(npu_plugin.NAME):
+            raise Skipped("torch_npu is not installed")
         # Where "torch" is a MindSpore adapter, even looking up a name in it imports modules, and may raise.
         if devices.adapter() and (reason := self._table.why_not_on("mindspore", rule)):
             raise Skipped(reason)

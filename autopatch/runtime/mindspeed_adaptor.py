@@ -14,7 +14,7 @@ from autopatch.base.errors import AutopatchError
 from autopatch.base.types import Function
 from autopatch.runtime import api, current
 from autopatch.table.flags import entries
-from autopatch.table.flags.reading import MODEL_FLAGS, Finding, read
+from autopatch.table.flags.reading import Finding, read
 
 _RULE = "device-mindspeed.mindspeed"
 _CONFIG = "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__"
@@ -56,7 +56,7 @@ def _flag(name: str) -> str:
 
 def _words(name: str, value: Any) -> list[str]:
     """Returns an option as a command line gives it. One that is off gives nothing."""
-    if value is None or value is False or value in ("", []) or name == MODEL_FLAGS:
+    if value is None or value is False or value in ("", []):
         return []
     values = value if isinstance(value, (list, tuple)) else [] if value is True else [value]
     return [_flag(name), *map(str, values)]
@@ -64,14 +64,8 @@ def _words(name: str, value: Any) -> list[str]:
 
 def _lost(words: Iterable[str]) -> list[Finding]:
     """Returns MindSpeed's flags among these, but for those that ask for what autopatch does anyway."""
-    reading = read(list(words))
-    in_model = set(map(_flag, reading.attributes.get(MODEL_FLAGS, ())))
-    return [
-        finding
-        for finding in reading.findings
-        if finding.flag in entries.usages()
-        if finding.kind != "translated" or finding.becomes or finding.flag in in_model
-    ]
+    own = (finding for finding in read(list(words)).findings if finding.flag in entries.usages())
+    return [finding for finding in own if finding.kind != "translated" or finding.becomes]
 
 
 def _report(source: str, lost: list[Finding], *, stops: bool) -> None:

@@ -4,7 +4,7 @@ import codecs
 
 import pytest
 
-from autopatch._gate import BUILT_IN_PACKAGES
+from autopatch._gate import BUILT_IN_PACKAGES, STOOD_IN_FOR
 from autopatch.base.errors import UsageError
 from autopatch.table.options import Options
 from autopatch.table.rule_files import read_pack
@@ -158,6 +158,7 @@ def test_work_grows_linearly_to_ten_thousand_rules(project):
 
 def test_gate_watches_the_packages_that_the_built_in_rules_patch():
     assert {rule.target.parts[0] for rule in Table(Options()).rules.values()} == set(BUILT_IN_PACKAGES)
+    assert {rule.target.path for rule in Table(Options()).rules.values() if rule.finder} == set(STOOD_IN_FOR)
 
 
 def test_the_rule_reference_is_up_to_date(project):

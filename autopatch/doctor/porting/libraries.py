@@ -26,6 +26,7 @@ _SCRIPTS = {
     False: "answer = function(*arguments)\n",
     True: "try:\n    answer = function(*arguments)\nexcept ImportError as caught:\n    error = caught\n",
 }
+_FOR_ASCEND = ("torch_npu", "mindspeed")  # where no stand-in serves them, they are libraries like any other
 
 
 class Answer(NamedTuple):
@@ -42,6 +43,9 @@ class Libraries:
         table = run.table
         self._rules = [rule for rule in table.rules.values() if not self.why_off(rule)]
         self._stand_ins = {rule.target.path: rule for rule in table.rules.values() if rule.finder}
+        for name in _FOR_ASCEND:
+            if self.is_installed(name) or self.why_off(self._stand_ins[name]):
+                del self._stand_ins[name]
         # Where two rules have one target, the user's comes last, and wins.
         self._by_target = {rule.target.path: rule for rule in self._rules if rule.action != "after_import"}
         self._answers: dict[tuple[str, str, bool], Answer] = {}

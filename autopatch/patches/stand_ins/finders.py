@@ -28,6 +28,7 @@ class Finder:
 
     hides_installed: bool = False
     answers_script_probes: bool = True
+    is_sign_of_a_device: bool = False  # so whoever would survive without it is told that it is absent
     # For each package, a module that only its port to Ascend has. That port is left alone on an NPU.
     ascend_ports: Mapping[str, str] = field(default_factory=dict)
 
@@ -54,7 +55,7 @@ class Finder:
 
     def is_wanted(self) -> bool:
         """Says whether the import that is under way gets the stand-in."""
-        frame = probes.prober()
+        frame = probes.prober(any_handler=self.is_sign_of_a_device)
         return frame is None or (self.answers_script_probes and _is_script(frame))
 
     def loaded(self, name: str, rule: str) -> None:
@@ -71,6 +72,7 @@ unless_ascend_port = Finder(
     ascend_ports={"apex": "apex.optimizers.npu_fused_adam", "liger_kernel": "triton.backends.ascend"},
 )
 only_if_required = Finder(answers_script_probes=False)
+only_if_fatal = Finder(answers_script_probes=False, is_sign_of_a_device=True)
 
 
 def _is_script(frame: FrameType | None) -> bool:

@@ -23,8 +23,11 @@ _STAND_INS = os.path.join(_PATCHES, "stand_ins", "")
 FIND_SPEC_CODES = {inspect.unwrap(importlib.util.find_spec).__code__}  # and those of our wrappers of it
 
 
-def prober() -> FrameType | None:
-    """Returns the frame that probes for the module now being imported, or None if the import is no probe."""
+def prober(*, any_handler: bool = False) -> FrameType | None:
+    """Returns the frame that probes for the module now being imported, or None if the import is no probe.
+
+    With ``any_handler``, an ``except Exception`` makes it a probe anywhere in the program.
+    """
     program = list(dropwhile(_is_machinery, _stack()))
     if not program:
         return None
@@ -40,7 +43,10 @@ def prober() -> FrameType | None:
         # Further up the stack, an "except Exception" is about the whole program, and not about this import.
         if _is_guarded(frame.f_code.co_filename, frame.f_lineno, not is_near):
             return frame
-        is_near = is_near and frame.f_code.co_name == "<module>"
+        is_module = frame.f_code.co_name == "<module>"
+        if any_handler and is_module and package_of(frame) == "__main__":
+            break  # above it is only what started the script, such as a debugger or a notebook
+        is_near = any_handler or (is_near and is_module)
     return None
 
 

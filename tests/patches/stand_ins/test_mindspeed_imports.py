@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import autopatch
+from forks import Interpreter
 
 
 @pytest.mark.patched(alone=True)
@@ -44,20 +45,53 @@ def test_flags_that_only_the_adaptor_would_read_get_a_warning():
     assert "no effect here:\n  --o2-optimizer" in autopatch.status()["warnings"][-1]
 
 
-@pytest.mark.patched(alone=True)
-def test_transfer_to_npu_patches_nothing(target):
-    import torch
+PORTED = """
+    import importlib.util
+    import autopatch, torch
 
     before = torch.ones, torch.Tensor.to, torch.Tensor.cuda, torch.jit.script, torch.cuda.synchronize
     import torch_npu
     import torch_npu.contrib.transfer_to_npu
-    from torch_npu.contrib import transfer_to_npu  # noqa: F401
+    from torch_npu.contrib import transfer_to_npu
 
     assert before == (torch.ones, torch.Tensor.to, torch.Tensor.cuda, torch.jit.script, torch.cuda.synchronize)
     assert torch.ones(2).cuda().sum().item() == 2
-    device = autopatch.status()["device"]
-    assert hasattr(torch_npu, "npu_rms_norm") == bool(importlib.util.find_spec("torch_npu")) == (device == "npu")
+
+    def imports_it():
+        import torch_npu
+
+    try:
+        import torch_npu
+        print(True)
+    except ImportError:
+        print(False)
+    try:
+        print(imports_it() is None)
+    except Exception:
+        print(False)
+    print(hasattr(torch_npu, "npu_rms_norm"), hasattr(torch, "npu"), bool(importlib.util.find_spec("torch_npu")))
     assert not [rule for rule in autopatch.status()["rules"] if rule["status"] in ("missing", "failed")]
+"""
+LIBRARIES = """
+    import accelerate.utils, transformers.utils
+    from deepspeed.accelerator import get_accelerator
+
+    print(accelerate.utils.is_npu_available(), transformers.utils.is_torch_npu_available())
+    print(get_accelerator().device_name() == "npu", accelerate.PartialState().device.type == "npu")
+"""
+
+
+def test_transfer_to_npu_patches_nothing_and_only_a_real_torch_npu_is_found(project, target):
+    project.write({"train.py": PORTED})
+    found = Interpreter(target, library="torch").run(project.folder, "train.py").words
+    assert found == [str(target.name == "npu")] * 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("disabled", ["kernels*", "kernels*,device-transformers,device-accelerate,device-deepspeed"])
+def test_no_library_takes_the_stand_in_for_an_npu(project, disabled):
+    words = project.run(PORTED + LIBRARIES, env={"AUTOPATCH_DISABLE": disabled}).words
+    assert words.count("False") == 9 and "True" not in words
 
 
 def test_an_installed_mindspeed_is_left_alone_and_its_suites_are_told_what_to_run(project):
