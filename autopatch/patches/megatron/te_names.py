@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from autopatch.base.types import Function
 from autopatch.patches import context
@@ -40,6 +41,12 @@ def as_if_installed(module: ModuleType) -> None:
     supply_layers(module)
     context.assign(module, "HAVE_TE", True)
     context.assign(module, "is_te_min_version", lambda *args, **kwargs: True)
+
+
+def masks_of_a_recent_version(module: ModuleType) -> None:
+    """Makes T5's dataset shape its masks as for Transformer Engine 1.10 and later, which our attention takes."""
+    extensions.skip_if_works(extensions.TE)
+    context.assign(module, "get_te_version", lambda: Version("1.10.0"))
 
 
 def norms_that_take_a_config(original: Function) -> Function:

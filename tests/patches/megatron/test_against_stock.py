@@ -153,6 +153,22 @@ def test_the_te_specs_of_other_models():
     agree("vit", with_gradients(model, model(torch.randn(2, 3, 28, 28, device="cuda"))))
 
 
+@pytest.mark.needs("megatron-core>=0.16")
+def test_the_te_spec_of_t5_with_its_datasets_masks():
+    from megatron.core.datasets.t5_dataset import T5MaskedWordPieceDataset
+    from megatron.core.models.T5 import T5Model, t5_spec
+
+    kind, config = "local" if IS_STOCK else "transformer_engine", models.make_config(num_layers=2)
+    specs = [getattr(t5_spec, f"get_t5_{part}_with_{kind}_block_spec")(2) for part in ("encoder", "decoder")]
+    model = filled(T5Model(config, config, *specs, models.VOCABULARY, 16).cuda())
+    pads = [left_padding(length, *counts).flip(-1)[:, 0, 0] for length, counts in ((16, (5, 0)), (12, (0, 4)))]
+    tokens = [models.tokens(*pad.shape).clamp(min=1).masked_fill(pad, 0) for pad in pads]
+    masks = T5MaskedWordPieceDataset.config_attention_mask(*tokens, *pads, use_local=IS_STOCK)
+    logits = model(*tokens, *masks)[~pads[1]]
+    logits.square().mean().backward()
+    agree("t5", [logits, {local_name(name): p.grad for name, p in model.named_parameters() if p.grad is not None}])
+
+
 # Latent attention and experts.
 
 
