@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,11 +24,13 @@ if TYPE_CHECKING:
     import torch.distributed as dist
 
 _RULE = "megatron-parallel.context-parallel-size"
+_METHODS = ("a2a", "p2p", "a2a+p2p", "all_gather", "allgather")  # Megatron's help and its config differ on the last
 
 
 def with_all_to_all(original: Function) -> Function:
     """Lets ``DotProductAttention`` take ``context_parallel_size`` above 1, by an all-to-all around its forward."""
     is_counted = context.cp_size() > 1
+    inform_once = cache(context.inform)
 
     @wraps(original)
     def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
@@ -41,11 +43,25 @@ def with_all_to_all(original: Function) -> Function:
         if cause := _obstacle(self):
             raise context.refusal(_RULE, f"context_parallel_size={config.context_parallel_size}, and {cause}.")
         if self.cp_group.size() > 1:
+            if others := _other_methods(config):
+                inform_once(
+                    f"context parallelism runs as a2a (Ulysses), where cp_comm_type asks for {' and '.join(others)}. "
+                    "The numbers are the same, and the traffic and memory differ."
+                )
             # Set on the instance, so that no other patch or subclass takes a shard for the whole sequence.
             self.forward = partial(_forward, self, is_counted)
         return None
 
     return __init__
+
+
+def _other_methods(config: Any) -> list[str]:
+    """Returns the methods that ``cp_comm_type`` names, apart from the one that runs."""
+    given = config.cp_comm_type or []
+    methods = {given} if isinstance(given, str) else set(given) - {None}
+    if not methods <= set(_METHODS):
+        raise context.refusal(_RULE, f"cp_comm_type={given!r} is unknown. Choose from {', '.join(_METHODS[:-1])}.")
+    return sorted(methods - {"a2a"})
 
 
 def _group(module: Any) -> dist.ProcessGroup:
