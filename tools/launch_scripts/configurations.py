@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,10 +42,9 @@ def _read(file: Path) -> Configuration:
 def _words(value: object) -> list[str]:
     if value is True:
         return []
-    text = f"[{' '.join(map(str, value))}]" if isinstance(value, list) else str(value)
-    if listed := re.fullmatch(r"\[([^]]+)\]", text):
-        return listed[1].split()
-    return [text.replace("\\", "")]  # backslashes protect a pipeline layout from the harness's shell
+    text = " ".join(map(str, value)) if isinstance(value, list) else str(value).removeprefix("[").removesuffix("]")
+    text = text.replace("${REPEAT}", "1")  # the harness's count of repeats, which some use as a seed
+    return text.replace("\\", "").split()  # backslashes protect a pipeline layout from the harness's shell
 
 
 def _exclusion(mode: str | None, flags: Flags) -> str | None:

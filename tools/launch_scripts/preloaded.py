@@ -5,6 +5,7 @@ import ctypes
 import importlib
 import inspect
 import multiprocessing
+import os
 import signal
 from contextlib import suppress
 from functools import cache, partial
@@ -14,6 +15,7 @@ _MODULES = (
     "torch._dynamo", "megatron.training", "pretrain_gpt", "pretrain_bert", "pretrain_t5", "torch.utils.tensorboard",
     "transformers.models.auto.tokenization_auto", "transformers.models.gpt2.tokenization_gpt2",
     "transformers.models.bert.tokenization_bert", "megatron.core.dist_checkpointing.strategies.torch",
+    "megatron.core.tokenizers.text.models",
 )  # fmt: skip
 _PR_SET_PDEATHSIG = 1
 
@@ -24,6 +26,10 @@ def _forked_queue():
     manager.start(ctypes.CDLL(None).prctl, (_PR_SET_PDEATHSIG, int(signal.SIGKILL)))  # it ends with its rank
     return manager.Queue()
 
+
+# Gloo's threads spin on a lock while its holder is pre-empted, which happens often with more ranks than cores.
+with suppress(OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 for name in _MODULES:
     with suppress(Exception):  # a run that needs it raises again

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import json
 import math
@@ -11,9 +12,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
+
+import psutil
 
 from forks import Interpreter
 from targets import CPU, FAKE_NPU
@@ -27,6 +31,7 @@ _VARIABLES = {
     "HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false", "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "PYTHONDONTWRITEBYTECODE": "1",
 }  # fmt: skip
+_PR_SET_CHILD_SUBREAPER = 36
 _STEP = re.compile(r" iteration +\d+/ *\d+ \|.*")
 _EXCEPTION = re.compile(r"(?m)^(?:\[rank\d+\]: ?)?((?:[\w.]*(?:Error|Exception))\b.*|[\w.-]+\.py: error: .*)$")
 
@@ -77,6 +82,10 @@ class Runner:
             self._finished[folder] = self._kept(folder) or self._run(job, folder, keep)
         return self._finished[folder]
 
+    def codes(self) -> list[str]:
+        """The versions behind the outcomes so far. With ``reuse="passed"`` there may be several."""
+        return sorted({outcome.code for outcome in self._finished.values()})
+
     def _kept(self, folder: Path) -> Outcome | None:
         if self.reuse == "none" or not (folder / "outcome.json").exists():
             return None
@@ -101,6 +110,7 @@ class Runner:
     def _call(
         self, folder: Path, program: Path, arguments: list[str], ranks: int, variables: dict[str, str]
     ) -> tuple[str | None, str]:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # a dead rank's children stay our descendants
         try:
             result = self._python.run(
                 folder, program, *arguments, ranks=ranks, timeout=self.timeout, variables=variables
@@ -109,6 +119,8 @@ class Runner:
             error = (read_cause(result.err) or f"exit status {result.status}") if result.status else None
         except AssertionError as failure:  # its first line says that time ran out, and the others are the output
             log, error = str(failure), str(failure).partition("\n")[0]
+        finally:
+            _end_leftovers(folder)
         launch = ["torchrun", f"--nproc-per-node={ranks}", "-m", "autopatch", str(program), *arguments]
         command = shlex.join(["env", *(f"{name}={value}" for name, value in variables.items()), *launch])
         (folder / "log").write_text(f"{command}\n\n{log}")
@@ -139,6 +151,14 @@ class Runner:
                 sys.exit(f"The training data could not be generated: {error}\nSee {partial / 'log'}.")
             partial.rename(folder)
         return folder
+
+
+def _end_leftovers(folder: Path) -> None:
+    """Ends what a job has left running, such as the checkpoint writer of a rank that was killed."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if Path(process.cwd()).is_relative_to(folder.resolve()):
+                process.kill()
 
 
 def commit(checkout: Path, *paths: str) -> str:

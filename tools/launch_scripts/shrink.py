@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+import re
 
 from launch_scripts.runner import Flags, Job
 
 STEPS = 6
 _SCALING_STEPS = 20  # float16's loss scale starts at 2^32, and Megatron skips each step until it has fallen far enough
-_MOST_RANKS = 8
+_SLOW_RATE, _SLOW_STEPS = 1e-4, 24  # at a lower learning rate, the loss needs more steps to fall clear of its noise
+MOST_RANKS = 4
 
-_AT_MOST = {
+AT_MOST = {
     "--hidden-size": 64, "--ffn-hidden-size": 128, "--num-attention-heads": 4, "--num-query-groups": 2,
-    "--kv-channels": 16, "--seq-length": 32, "--encoder-seq-length": 32, "--decoder-seq-length": 32,
+    "--kv-channels": 16, "--seq-length": 32, "--encoder-seq-length": 32, "--decoder-seq-length": 24,
     "--max-position-embeddings": 32, "--vocab-size": 255, "--make-vocab-size-divisible-by": 128,
     "--encoder-num-layers": 2, "--decoder-num-layers": 2,
     "--q-lora-rank": 32, "--kv-lora-rank": 32, "--qk-head-dim": 16, "--qk-pos-emb-head-dim": 8, "--v-head-dim": 16,
@@ -26,17 +28,14 @@ _AT_MOST = {
     "--micro-batch-size": 2, "--num-workers": 0, "--log-interval": 1, "--eval-iters": 1,
     "--lr-warmup-iters": 1, "--lr-warmup-samples": 1,
 }  # fmt: skip
-_PATHS = {
+PATHS = {
     "--data-path": "data/corpus", "--data-cache-path": "data/cache", "--merge-file": "data/hub/gpt2/merges.txt",
     "--tokenizer-model": "data/sentencepiece.model", "--save": "saved", "--load": "saved",
     "--tensorboard-dir": "tensorboard", "--wandb-save-dir": "wandb",
 }  # fmt: skip
-# With one of these, the number of layers is part of a pattern, and stays.
-_PER_LAYER = (
-    "--pipeline-model-parallel-layout", "--moe-layer-freq", "--linear-attention-freq",
-    "--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers",
-    "--account-for-embedding-in-pipeline-split", "--account-for-loss-in-pipeline-split",
-)  # fmt: skip
+_TENSOR, _PIPELINE = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+_EXPERT_TENSOR, _LAYOUT = "--expert-tensor-parallel-size", "--pipeline-model-parallel-layout"
+_NEEDS_STAGES = re.compile("virtual|pipeline-(num|split|model-parallel-layout)|p2p-comm|defer-embedding|layer-list")
 # These would do nothing on one data-parallel rank.
 _DATA_PARALLEL = (
     "--use-distributed-optimizer", "--overlap-grad-reduce", "--use-torch-fsdp2", "--use-megatron-fsdp",
@@ -51,23 +50,24 @@ def number(flags: Flags, flag: str, default: int = 1) -> int:
 def shrink(job: Job) -> Job:
     """Shrinks a job that has upstream's flags and number of ranks."""
     flags = dict(job.flags)
-    flags |= {flag: [str(min(number(flags, flag), most))] for flag, most in _AT_MOST.items() if flag in flags}
-    flags |= {flag: [path] for flag, path in _PATHS.items() if flag in flags}
+    flags |= {flag: [str(min(number(flags, flag), most))] for flag, most in AT_MOST.items() if flag in flags}
+    flags |= {flag: [path] for flag, path in PATHS.items() if flag in flags}
     if "--vocab-file" in flags:
         is_gpt = "--merge-file" in flags
         flags["--vocab-file"] = ["data/hub/gpt2/vocab.json" if is_gpt else "data/hub/bert-large-cased/vocab.txt"]
     if levels := flags.get("--hierarchical-context-parallel-sizes"):
         flags["--context-parallel-size"] = [str(math.prod(map(int, levels)))]
-    flags |= {"--num-workers": ["0"], "--log-interval": ["1"], **_layers(flags, job.flags)}
-    ranks, replicas = _ranks(flags, job)
-    stages = number(flags, "--pipeline-model-parallel-size")
+    flags, ranks = _fitted(flags, job)
+    flags |= {"--num-workers": ["0"], "--log-interval": ["1"], **_layers(flags)}
+    replicas, stages = ranks // _dense(flags), number(flags, _PIPELINE)
     micro_batches = max(2, stages, number(flags, "--microbatch-group-size-per-virtual-pipeline-stage"))
     batch = number(flags, "--micro-batch-size") * replicas * micro_batches
     flags["--global-batch-size"] = [str(batch)]
     if "--rampup-batch-size" in flags:
         flags["--rampup-batch-size"] = [str(batch), str(batch), str(2 * batch)]
         flags["--global-batch-size"] = [str(2 * batch)]
-    steps = STEPS + _SCALING_STEPS * ("--fp16" in flags and "--loss-scale" not in flags)
+    steps = _SLOW_STEPS if float(flags.get("--lr", ["1"])[0]) < _SLOW_RATE else STEPS
+    steps += _SCALING_STEPS * ("--fp16" in flags and "--loss-scale" not in flags)
     return Job(job.program, with_steps(flags, steps), ranks, job.variables)
 
 
@@ -76,34 +76,64 @@ def with_steps(flags: Flags, steps: int) -> Flags:
     samples = steps * number(flags, "--global-batch-size")
     lengths = {
         "--train-iters": steps, "--lr-decay-iters": 2 * steps, "--exit-interval": steps,
+        "--save-interval": steps, "--save-retain-interval": steps, "--eval-interval": 2 * steps,
         "--train-samples": samples, "--lr-decay-samples": 2 * samples,
     }  # fmt: skip
     return flags | {flag: [str(length)] for flag, length in lengths.items() if flag in flags}
 
 
-def _layers(flags: Flags, given: Flags) -> Flags:
-    stages = "--pipeline-model-parallel-size"
-    if "--num-layers" not in flags or "--pipeline-model-parallel-layout" in flags:
+def _layers(flags: Flags) -> Flags:
+    """The fewest layers that fill the pipeline, and the flags that describe them one by one."""
+    if "--num-layers" not in flags:
         return {}
-    if any(flag in flags for flag in _PER_LAYER):  # they may not divide among fewer stages
-        names = (stages, "--num-layers-per-virtual-pipeline-stage", "--num-virtual-stages-per-pipeline-rank")
-        return {flag: given[flag] for flag in names if flag in given}
-    is_interleaved = any("virtual" in flag for flag in flags)
-    return {"--num-layers": [str(min(number(flags, "--num-layers"), 4 if is_interleaved else 2))]}
+    changed, layers = {}, 4 if any("virtual" in flag for flag in flags) else 2
+    if _LAYOUT in flags:  # two chunks on each rank; the last keeps its kinds of layer
+        last = re.sub(r"t(t|\*\d+)*", "t", re.split(r"\|\)\*\d+|\|", flags[_LAYOUT][0])[-1])
+        changed[_LAYOUT] = [f"Et|t|t|{last}"]
+        layers = changed[_LAYOUT][0].count("t")
+    elif uneven := [flag for flag in flags if re.search("(first|last)-pipeline-num-layers", flag)]:
+        changed = {flag: [str(count)] for count, flag in enumerate(uneven, 1)}
+        layers = 3
+    elif counted := sum(flag.startswith("--account-for-") for flag in flags):  # each takes the place of a layer
+        layers = 2 * layers - counted
+    elif "--linear-attention-freq" in flags:
+        layers = max(layers, 2 * math.ceil(number(flags, "--linear-attention-freq") / 2))
+    if not flags.get("--moe-layer-freq", ["1"])[0].isdigit():  # a list, of dense layers and then expert layers
+        changed["--moe-layer-freq"] = [f"[0]+[1]*{layers - 1}"]
+    return changed | {"--num-layers": [str(layers)]}
 
 
-def _ranks(flags: Flags, job: Job) -> tuple[int, int]:
-    """The fewest ranks on which each kind of parallelism in the flags is at work, and their data-parallel size."""
+def _fitted(flags: Flags, job: Job) -> tuple[Flags, int]:
+    """Keeps as many kinds of parallelism at work as ``MOST_RANKS`` allows. Returns the flags and the ranks."""
+    replicas = instances = number(flags, "--num-distributed-optimizer-instances")
+    if job.ranks > _dense(job.flags) and (_dense(flags) == 1 or any(flag in flags for flag in _DATA_PARALLEL)):
+        replicas *= 2
 
-    def product(flags: Flags, *kinds: str) -> int:
-        return math.prod(number(flags, f"--{kind}-parallel-size") for kind in kinds)
+    def ranks() -> int:
+        expert_tensor = number(flags, _EXPERT_TENSOR, number(flags, _TENSOR))
+        experts = expert_tensor * number(flags, "--expert-model-parallel-size") * number(flags, _PIPELINE)
+        return math.lcm(_dense(flags) * replicas, experts * instances)
 
-    dense = product(flags, "tensor-model", "pipeline-model", "context")
-    expert_tensor = "expert-tensor" if "--expert-tensor-parallel-size" in flags else "tensor-model"
-    ranks = math.lcm(dense, product(flags, expert_tensor, "expert-model", "pipeline-model"))
-    had_replicas = job.ranks > product(job.flags, "tensor-model", "pipeline-model", "context")
-    needs_replicas = dense == 1 or any(flag in flags for flag in _DATA_PARALLEL)
-    if had_replicas and needs_replicas:
-        instances = number(flags, "--num-distributed-optimizer-instances")
-        ranks = max(ranks, min(dense * 2 * instances, _MOST_RANKS))
-    return ranks, ranks // dense
+    def given_up(*sizes: str) -> Flags:
+        return flags | {size: ["1"] for size in sizes if size in flags}
+
+    if ranks() > MOST_RANKS and not any(map(_NEEDS_STAGES.search, flags)):
+        flags = given_up(_PIPELINE)
+    if ranks() > MOST_RANKS and instances == 1:
+        replicas = 1
+    if ranks() > MOST_RANKS:
+        flags = given_up(_TENSOR, _EXPERT_TENSOR)
+    return flags, ranks()
+
+
+def _dense(flags: Flags) -> int:
+    """The ranks that hold one replica of a dense layer."""
+    return math.prod(number(flags, size) for size in (_TENSOR, _PIPELINE, "--context-parallel-size"))
+
+
+def layout(job: Job) -> str:
+    """Names the parallel sizes above 1, as in "TP2 DP2 EP2"."""
+    names = {"TP": _TENSOR, "PP": _PIPELINE, "CP": "--context-parallel-size"}
+    sizes = {name: number(job.flags, flag) for name, flag in names.items()} | {"DP": job.ranks // _dense(job.flags)}
+    sizes |= {"EP": number(job.flags, "--expert-model-parallel-size"), "ETP": number(job.flags, _EXPERT_TENSOR)}
+    return " ".join(f"{name}{size}" for name, size in sizes.items() if size > 1) or "one rank"

@@ -8,6 +8,8 @@ from statistics import mean
 from launch_scripts.runner import Outcome
 from launch_scripts.shrink import STEPS
 
+LEAST_FALL = 0.01  # without a margin, a model that learns nothing would pass half of the time
+
 
 def training_fault(outcome: Outcome) -> str | None:
     """Says why the run is not training with finite, falling losses, if it is not."""
@@ -15,8 +17,8 @@ def training_fault(outcome: Outcome) -> str | None:
         return fault
     losses = outcome.series()
     half = len(losses) // 2
-    if not mean(losses[-half:]) < mean(losses[:half]):
-        return f"its loss does not fall: {losses[0]:.3f} to {losses[-1]:.3f}"
+    if not mean(losses[-half:]) < (1 - LEAST_FALL) * mean(losses[:half]):
+        return f"its loss does not fall by {LEAST_FALL:.0%}: {losses[0]:.3f} to {losses[-1]:.3f}"
     return None
 
 
