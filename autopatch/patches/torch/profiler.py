@@ -1,4 +1,4 @@
-"""Maps the profiling of CUDA to the chosen device, and makes the calls that signal Nsight do nothing."""
+"""Maps the profiling of CUDA to the chosen device, with the calls that signal Nsight."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from autopatch.base.types import Function
 from autopatch.patches import context
 from autopatch.patches.arguments import editing
-from autopatch.patches.torch import callers, runtime
+from autopatch.patches.torch import callers, capture, runtime
 from autopatch.patches.torch.names import map_device
 
 
@@ -64,13 +64,22 @@ def not_enabled(original: Function) -> Function:
     return editing(original, enabled=lambda _: False)
 
 
+def marker(original: Function) -> Function:
+    """Wraps one of NVTX's marks, or ``torch.cuda.profiler.start`` or ``stop``."""
+    switch = {"start": capture.start, "stop": capture.stop}.get(original.__name__)
+    return wraps(original)(lambda: switch()) if switch else runtime.marker(original)
+
+
 class _CudaRuntime:
-    """Stands in for ``torch.cuda.cudart()``. Starting and stopping the profiler succeed, and other calls raise."""
+    """Stands in for ``torch.cuda.cudart()``. It starts and stops the profiler, and other calls raise."""
 
     def cudaProfilerStart(self) -> int:
+        capture.start()
         return 0
 
-    cudaProfilerStop = cudaProfilerStart
+    def cudaProfilerStop(self) -> int:
+        capture.stop()
+        return 0
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):

@@ -23,6 +23,7 @@ def _clocks() -> tuple[float, float]:
 
 
 _current = SimpleNamespace(index=0, clocks=_clocks())
+os.register_at_fork(after_in_child=lambda: setattr(_current, "clocks", _clocks()))  # a child's CPU time starts at 0
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
