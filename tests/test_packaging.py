@@ -64,6 +64,8 @@ def test_wheel_has_one_package_and_never_asks_for_torch(wheel):
     with zipfile.ZipFile(wheel) as archive:
         tops = {name.split("/")[0] for name in archive.namelist()}
         (info,) = tops - {"autopatch"}
+        for path in (ROOT / "rules/mindspeed").iterdir():
+            assert archive.read(f"autopatch/_rules/mindspeed/{path.name}") == path.read_bytes()
         metadata = archive.read(f"{info}/METADATA").decode()
     needs = [line.split()[1].partition(">")[0] for line in metadata.splitlines() if line.startswith("Requires-Dist")]
     assert sorted(needs) == ["packaging", "tomli", "wrapt"]

@@ -23,6 +23,7 @@ class CommandLine:
         self._items: list[list[str]] = [[]]  # the first holds what precedes every flag
         self.attributes: dict[str, Any] = {}  # to set on the parsed arguments
         self.features: dict[str, Any] = {}  # what Megatron has no flag for, and patches/megatron/mindspeed builds
+        self.warning = ""  # how the translation in progress differs from MindSpeed on this line
         for word in words:
             if word.startswith("--") and " " not in word.partition("=")[0]:
                 self._items.append([word])
@@ -59,6 +60,18 @@ class CommandLine:
             return kind(value)
         except ValueError:
             raise Refused(f"It needs {flag}, whose value {' '.join(values)!r} cannot be read.") from None
+
+    def has(self, flag: str, value: str) -> bool:
+        return self.values(flag) == [value]
+
+    def positive(self, flag: str, default: int | None = None) -> int:
+        if (value := self.get(flag, int, default)) <= 0:
+            raise Refused(f"It needs {flag} to be above 0.")
+        return value
+
+    def size(self, kind: str) -> int:
+        """Returns the "tensor", "pipeline", "expert" or "context" parallel size."""
+        return self.positive("--context-parallel-size" if kind == "context" else f"--{kind}-model-parallel-size", 1)
 
     def put(self, flag: str, *values: object) -> None:
         self.drop(flag)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from itertools import groupby
 
+from autopatch.table.flags import layers
 from autopatch.table.flags.command_line import CommandLine, Refused
 
 _BALANCING = "--moe-router-load-balancing-type"
 _BIAS = "--moe-router-enable-expert-bias"
 _CAPACITY = "--moe-expert-capacity-factor"
+_PADDING = "--moe-pad-expert-input-to-capacity"
 _PRE_SOFTMAX = "--moe-router-pre-softmax"
 _SCALING = "--moe-router-topk-scaling-factor"
 
@@ -18,9 +20,14 @@ def dense_layers(line: CommandLine) -> None:
     if not line.get("--num-experts", int, 0):
         return
     first, every = line.get("--first-k-dense-replace", int), line.get("--moe-layer-freq", int, 1)
-    layers = range(line.get("--num-layers", int))
-    pattern = [int(not (first and every) or (index >= first and index % every == 0)) for index in layers]
+    indices = range(line.get("--num-layers", int))
+    pattern = [int(not (first and every) or (index >= first and index % every == 0)) for index in indices]
     line.put("--moe-layer-freq", "+".join(f"[{kind}]*{len(list(run))}" for kind, run in groupby(pattern)))
+
+
+def frequency_unread_by_llm(line: CommandLine) -> None:
+    if line.values("--moe-layer-freq") not in (["1"], ["-1"]):
+        layers.unread_by_llm(line)
 
 
 def shared_experts(line: CommandLine) -> None:
@@ -30,14 +37,60 @@ def shared_experts(line: CommandLine) -> None:
 
 
 def experts_over_tensor_ranks(line: CommandLine) -> None:
-    ranks = line.get("--expert-model-parallel-size", int, 1) * line.get("--tensor-model-parallel-size", int, 1)
+    ranks = line.size("expert") * line.size("tensor")
     line.put("--expert-model-parallel-size", ranks)
     line.put("--expert-tensor-parallel-size", 1)
 
 
-def capacity_is_per_rank(line: CommandLine) -> None:
-    if _CAPACITY in line and line.get("--tensor-model-parallel-size", int, 1) > 1:
-        raise Refused(f"It applies {_CAPACITY} to all tensor-parallel ranks' tokens, and Megatron to each rank's.")
+def capacity_across_ranks(line: CommandLine) -> None:
+    """With alltoall_seq all tensor-parallel ranks' tokens share one capacity. Megatron gives each rank its own."""
+    if line.get(_CAPACITY, float, -1) < 0 or line.size("tensor") == 1:
+        return
+    if _BIAS in line or "--seq-aux" in line or line.has(_BALANCING, "seq_aux_loss"):
+        raise Refused(
+            "One capacity for all tensor-parallel ranks is not built with a bias or a loss for each sequence."
+        )
+    line.drop(_PADDING)  # padding has no weight, and would need the same number of tokens from every rank
+    line.features["capacity_across_ranks"] = True
+
+
+def capacity_of_context_ranks(line: CommandLine) -> None:
+    if line.size("context") > 1 and (
+        line.get(_CAPACITY, float, -1) >= 0 or line.has("--moe-model-type", "deepspeed_moe")
+    ):
+        line.warning = (
+            "Each context-parallel rank drops tokens by itself. A rank holds other tokens here than with this "
+            "algorithm of MindSpeed's, so other tokens are dropped."
+        )
+
+
+def whole_experts(line: CommandLine) -> None:
+    has_bias = "--disable-bias-linear" not in line
+    if has_bias and line.size("tensor") > 1 and "--expert-tensor-parallel-size" not in line:
+        line.put("--expert-tensor-parallel-size", 1)
+
+
+def gshard_gate(line: CommandLine) -> None:
+    has_loss = line.get("--moe-aux-loss-coeff", float, 0) or "--moe-z-loss-coeff" in line
+    if line.get("--moe-router-topk", int, 2) != 2 or has_loss or "--use-legacy-models" in line:
+        raise Refused("It is built only for 2 experts a token, without a router loss or --use-legacy-models.")
+    if line.get("--num-experts", int, 0):
+        line.put(_CAPACITY, line.get("--moe-train-capacity-factor", float, 1.0))
+        line.put("--moe-token-dispatcher-type", "alltoall")
+        line.put("--moe-router-dtype", "fp32")
+        line.drop(_PADDING)
+        line.features["gshard_gate"] = True
+
+
+def limited_groups(line: CommandLine) -> None:
+    if line.get("--micro-batch-size", int) > 1 or line.size("tensor") * line.size("context") > 1:
+        raise Refused("Its losses are built only for a micro-batch of 1, without tensor or context parallelism.")
+    if _CAPACITY in line or _BIAS in line:
+        raise Refused("It has no capacity and no bias.")
+    line.positive("--moe-router-group-topk")
+    line.put("--moe-router-num-groups", line.get("--moe-router-num-groups", int, line.size("expert")))
+    if "--norm-topk-prob" in line and line.get("--moe-router-topk", int, 2) > 1:
+        line.features["normalize_routing"] = True
 
 
 def normalize_weights(line: CommandLine) -> None:
@@ -59,7 +112,7 @@ def softmax_topk(line: CommandLine) -> None:
 
 def identity_experts(line: CommandLine) -> None:
     has_shared_expert = "--moe-shared-expert-intermediate-size" in line
-    if "shortcut_experts" not in line.features or line.values(_BALANCING) != ["softmax_topk"] or has_shared_expert:
+    if "shortcut_experts" not in line.features or not line.has(_BALANCING, "softmax_topk") or has_shared_expert:
         raise Refused("It is built only for LongCat's layer spec, with softmax_topk and no shared expert.")
 
 
@@ -69,13 +122,17 @@ def unused_bias(line: CommandLine) -> None:
 
 
 def balance_routed_tokens(line: CommandLine) -> None:
-    """The two counts differ only if a bias or groups keep a token from its best experts."""
-    kinds = line.values(_BALANCING) or ["aux_loss"]
-    has_loss = "--moe-aux-loss-coeff" in line and kinds in (["aux_loss"], ["seq_aux_loss"])
+    """The two counts differ only if a bias, groups or a capacity keep a token from its best experts."""
+    kind = " ".join(line.values(_BALANCING) or ["aux_loss"])
+    if kind not in ("aux_loss", "seq_aux_loss") or not line.get("--moe-aux-loss-coeff", float):
+        return
+    if line.has("--moe-router-score-function", "sigmoid") and line.has("--moe-router-topk", "1"):
+        raise Refused("With one expert a token, the loss of Megatron 0.12 did not normalise sigmoid scores.")
     has_groups = 0 < line.get("--moe-router-group-topk", int, 0) < line.get("--moe-router-num-groups", int, 1)
-    if has_loss and (_BIAS in line or has_groups):
-        if _CAPACITY in line and kinds == ["aux_loss"]:
-            raise Refused("With a bias or groups, its loss counts the tokens that were routed before any was dropped.")
+    is_steered, drops = _BIAS in line or has_groups, line.get(_CAPACITY, float, -1) >= 0
+    if drops and (_PADDING in line if kind == "seq_aux_loss" else is_steered):
+        raise Refused(f"Together with {_CAPACITY}, its loss counts tokens in a way that is not built.")
+    if is_steered or (drops and kind == "seq_aux_loss"):
         line.features["balance_routed_tokens"] = True
 
 

@@ -73,16 +73,19 @@ def _apply(entry: Entry, flag: str, line: CommandLine, defined: Mapping[str, Any
         return Finding(flag, given, "refused", f"It takes {wanted}.")
     try:
         _translate(entry, value, line)
+        warning, line.warning = line.warning, ""
     except Refused as cause:
         return Finding(flag, given, "refused", str(cause))
+    except (ArithmeticError, OSError, ValueError) as cause:
+        return Finding(flag, given, "refused", f"It cannot be computed from this command line ({cause}).")
     if lacking := [name for name in line.flags() if defined and name not in (*defined, *before.flags())]:
         line.drop(*(lacking := [name for name in lacking if name not in entries.usages()]))
     if lacking:
         return Finding(flag, given, "refused", f"It needs {lacking[0]}, which this release of Megatron lacks.")
-    becomes = _changes(before, line, flag)
-    if flag in entry.megatron and entry.kind == "translated" and vars(before) == vars(line):
+    becomes, warns = _changes(before, line, flag), entry.warn or bool(warning)
+    if flag in entry.megatron and entry.kind == "translated" and vars(before) == vars(line) and not warns:
         return None
-    return Finding(flag, given, entry.kind, entry.why, becomes, entry.warn)
+    return Finding(flag, given, entry.kind, f"{entry.why} {warning}".strip(), becomes, warns)
 
 
 def _translate(entry: Entry, value: Any, line: CommandLine) -> None:

@@ -12,13 +12,7 @@ _ORIGINAL_LENGTH = "--rope-scaling-original-max-position-embeddings"
 def _head_size(line: CommandLine) -> int:
     if "--kv-channels" in line:
         return line.get("--kv-channels", int)
-    return line.get("--hidden-size", int) // _positive(line, "--num-attention-heads")
-
-
-def _positive(line: CommandLine, flag: str) -> int:
-    if (value := line.get(flag, int)) <= 0:
-        raise Refused(f"It needs {flag} to be above 0.")
-    return value
+    return line.get("--hidden-size", int) // line.positive("--num-attention-heads")
 
 
 def _rotary_size(line: CommandLine) -> int:
@@ -57,10 +51,10 @@ def llama3(line: CommandLine) -> None:
 
 def yarn(line: CommandLine) -> None:
     """Without latent attention, the factor is the ratio of the two lengths, whatever --rope-scaling-factor says."""
-    length, size = _positive(line, _ORIGINAL_LENGTH), _head_size(line)
+    length, size = line.positive(_ORIGINAL_LENGTH), _head_size(line)
     if _rotary_size(line) != size:
         raise Refused("MindSpeed-LLM computes YaRN for the whole head, whatever --rotary-percent says.")
-    factor = _positive(line, "--max-position-embeddings") / length
+    factor = line.positive("--max-position-embeddings") / length
 
     def index_with(turns: int) -> float:
         return size * math.log(length / (turns * 2 * math.pi)) / (2 * math.log(_base(line)))
@@ -75,7 +69,7 @@ def yarn(line: CommandLine) -> None:
 
 
 def longrope(line: CommandLine) -> None:
-    length = _positive(line, _ORIGINAL_LENGTH)
+    length = line.positive(_ORIGINAL_LENGTH)
     which = "long" if line.get("--seq-length", int) > length else "short"
     divisors = line.get(f"--{which}-factor", lambda text: [float(part) for part in text.split(",")])
     if len(divisors) != _rotary_size(line) // 2:
@@ -91,7 +85,7 @@ def latent_yarn(line: CommandLine) -> None:
     line.put("--mscale", line.get("--rope-scaling-mscale", float, 1.0))
     line.put("--mscale-all-dim", line.get("--rope-scaling-mscale-all-dim", float, 0.0))
     line.attributes.update(
-        original_max_position_embeddings=_positive(line, _ORIGINAL_LENGTH),
+        original_max_position_embeddings=line.positive(_ORIGINAL_LENGTH),
         beta_fast=line.get("--beta-fast", int, 32),
         beta_slow=line.get("--beta-slow", int, 1),
     )
@@ -109,26 +103,16 @@ def latent_attention(line: CommandLine) -> None:
     line.drop("--rotary-scaling-factor", "--mscale", "--mscale-all-dim", "--group-query-attention")
 
 
-def attention_scalar(line: CommandLine) -> None:
-    line.attributes["softmax_scale"] = _positive(line, "--query-pre-attn-scalar") ** -0.5
-
-
 def partial_rotary(line: CommandLine) -> None:
     if share := line.get("--partial-rotary-factor", float):
         line.put("--rotary-percent", share * line.get("--rotary-percent", float, 1.0))
 
 
-def window(line: CommandLine) -> None:
-    line.put("--window-size", f"{_positive(line, '--sliding-window')},0")
-
-
-def window_in_every_other_layer(line: CommandLine) -> None:
-    """MindSpeed-LLM cuts this window out of the data loader's mask, and only two flags make the loader build one."""
-    size = _positive(line, "--interleave-sliding-window")
-    has_mask = line.values("--tokenizer-padding-side") == ["left"] or line.values("--attention-mask-type") == [
-        "general"
-    ]
-    if size < line.get("--seq-length", int) and (not has_mask or "--reset-attention-mask" in line):
-        raise Refused("MindSpeed-LLM would not apply it here. For a window, give --window-size.")
-    line.put("--window-size", f"{size - 1},0")
-    line.put("--window-attn-skip-freq", 2)
+def restarting_positions(line: CommandLine) -> None:
+    """Within one document, a restart changes no distance between tokens. It matters only if pieces span documents."""
+    if line.size("pipeline") > 1 or "--multi-latent-attention" in line or "--mtp-num-layers" in line:
+        raise Refused(
+            "With --reset-position-ids, the rotary positions restart inside a piece. That is built only for one "
+            "pipeline stage, without latent attention or multi-token prediction."
+        )
+    line.features["given_positions"] = True

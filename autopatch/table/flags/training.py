@@ -14,7 +14,7 @@ _RAW_DATA = (".parquet", ".arrow", ".csv", ".json", ".jsonl", ".txt")
 
 def _lay_out(line: CommandLine, stages: Sequence[Sequence[int]]) -> None:
     """Gives Megatron's layout for the number of layers in each model chunk of each pipeline stage."""
-    layers, size = line.get("--num-layers", int), line.get("--pipeline-model-parallel-size", int, 1)
+    layers, size = line.get("--num-layers", int), line.size("pipeline")
     if len(stages) != size or len({len(stage) for stage in stages}) > 1 or sum(map(sum, stages)) != layers:
         raise Refused(f"It must share {layers} layers among {size} pipeline stages.")
     chunks = "|".join(
@@ -35,6 +35,14 @@ def layers_of_chunks(line: CommandLine) -> None:
         return [json.loads(stage) for stage, times in found for _ in range(int(times or 1))]
 
     _lay_out(line, line.get("--pipeline-num-transformer-layers", stages))
+
+
+def adam_on_the_host(line: CommandLine) -> None:
+    if line.get("--optimizer", str, "adam") != "adam":
+        raise Refused("As in MindSpeed, it needs --optimizer adam.")
+    line.put("--optimizer-cpu-offload")
+    line.put("--optimizer-offload-fraction", 1.0)
+    line.put("--use-precision-aware-optimizer")
 
 
 def hugging_face_tokenizer(line: CommandLine) -> None:
@@ -74,20 +82,3 @@ def must_load(line: CommandLine) -> None:
 def is_training(line: CommandLine) -> None:
     if "--train-iters" not in line and "--train-samples" not in line:
         raise Refused("It belongs to MindSpeed-LLM's own programs, and only a training run can do without it.")
-
-
-def prediction_input(line: CommandLine) -> None:
-    layers = line.get("--mtp-num-layers", int)
-    if not layers:
-        line.drop("--mtp-num-layers")
-    elif line.is_for_llm():
-        if layers > 1:
-            raise Refused("In MindSpeed-LLM each layer predicts from the unnormalised output of the one before.")
-        if any(name in line.features for name in ("logit_scale", "logit_cap", "hidden_size_embedding_scale")):
-            raise Refused("MindSpeed-LLM scales the embeddings or logits of the main prediction only.")
-        line.features["predict_before_final_norm"] = True
-
-
-def one_tensor_rank(line: CommandLine) -> None:
-    if line.get("--tensor-model-parallel-size", int, 1) > 1:
-        raise Refused("As in MindSpeed-LLM, its norms need every head on one rank, and so no tensor parallelism.")

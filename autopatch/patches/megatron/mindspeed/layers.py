@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import is_dataclass, replace
 from typing import Any
 
+import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
@@ -13,7 +14,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
 from autopatch.patches.megatron import norms
-from autopatch.patches.megatron.mindspeed import experts, parsing
+from autopatch.patches.megatron.mindspeed import parsing, routers
 from autopatch.patches.megatron.mindspeed.parsing import features
 
 
@@ -32,6 +33,24 @@ class PostNormLayer(TransformerLayer):  # type: ignore[misc]
         return norm(output[0]), output[1]
 
 
+class WithIdentityExperts(MoELayer):  # type: ignore[misc]
+    """Has a router with more experts than the layer holds. The others return their input."""
+
+    def route(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        weights, routes = super().route(hidden_states, *args, **kwargs)
+        weights, held = weights * routes, self.config.num_moe_experts
+        share = weights[:, held:].sum(-1).view(*hidden_states.shape[:-1], 1)
+        self._passed_on = [hidden_states * share.to(hidden_states.dtype)]
+        # Megatron's dispatchers expect k experts for each token, so others fill the gaps, in turn and with no weight.
+        numbers = torch.arange(held, device=routes.device)
+        turns = (numbers - torch.arange(len(routes), device=routes.device)[:, None]) % held
+        chosen = (routes[:, :held] * held - turns).float().topk(self.router.topk).indices
+        return weights[:, :held].contiguous(), routers.mask_of(chosen, routes[:, :held])
+
+    def postprocess(self, *args: Any, **kwargs: Any) -> Any:
+        return super().postprocess(*args, **kwargs) + self._passed_on.pop()
+
+
 class ShortcutLayer(TransformerLayer):  # type: ignore[misc]
     """Is two dense layers. Experts read the input of the first MLP, and their output is added after the second."""
 
@@ -42,7 +61,7 @@ class ShortcutLayer(TransformerLayer):  # type: ignore[misc]
         dense = replace(submodules, mlp=ModuleSpec(module=MLP, submodules=linears))
         super().__init__(config, dense, *args, **kwargs)
         self.second = TransformerLayer(config, dense, *args, **kwargs)
-        kind = experts.WithIdentityExperts if features.get("identity_experts") else MoELayer
+        kind = WithIdentityExperts if features.get("identity_experts") else MoELayer
         self.shortcut = kind(config, submodules.mlp.submodules, pg_collection=self.pg_collection)
         self.shortcut.set_layer_number(self.layer_number)
 
@@ -74,11 +93,13 @@ def edited(spec: Any) -> Any:
         return spec
     parts = ("layer_specs", "submodules", "transformer_layer", "self_attention", "mlp")
     copy: Any = replace(spec, **{name: edited(getattr(spec, name)) for name in parts if hasattr(spec, name)})
-    if isinstance(copy, MoESubmodules) and not experts.FEATURES.isdisjoint(features):
-        copy.router = experts.Router
+    if isinstance(copy, MoESubmodules) and not routers.FEATURES.isdisjoint(features):
+        copy.router = routers.Router
     if hasattr(copy, "k_layernorm") and "norm_across_heads" in features:
         copy.q_layernorm = ModuleSpec(module=_NormAcrossHeads, params={"heads": "num_attention_heads"})
         copy.k_layernorm = ModuleSpec(module=_NormAcrossHeads, params={"heads": "num_query_groups"})
+    if "gated_delta_net" in features and hasattr(getattr(copy, "submodules", None), "out_norm"):
+        copy.params = {**copy.params, "A_init_range": (0, 16)}
     for feature, layer in (("post_norm", PostNormLayer), ("shortcut_experts", ShortcutLayer)):
         if feature in features and hasattr(getattr(copy, "submodules", None), "self_attention"):
             if copy.module is not TransformerLayer:

@@ -22,7 +22,7 @@ _RELEASES = {"megatron-core": "==0.16.*"}  # the layers here extend that release
 def only_gpt(original: Function) -> Function:
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        if features:
+        if parsing.change_the_model():
             from megatron.core.models.gpt import GPTModel
 
             if not isinstance(self, GPTModel):
@@ -37,7 +37,7 @@ def with_features(original: Function) -> Function:
 
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        if not features:
+        if not parsing.change_the_model():
             return original(self, *args, **kwargs)  # type: ignore[no-any-return]
         if versions.unmet(_RELEASES):
             raise parsing.refusal("a release of megatron-core other than 0.16")
@@ -69,6 +69,8 @@ def _finish(model: Any) -> None:
     if (divisors := features.get("rotary_divisors")) and hasattr(model, "rotary_pos_emb"):
         rotary = model.rotary_pos_emb
         rotary.inv_freq = rotary.inv_freq / rotary.inv_freq.new_tensor(divisors)
+    if "given_positions" in features and hasattr(model, "rotary_pos_emb"):
+        _rotate_by_given_positions(model)
     if hasattr(model, "embedding"):
         if word_scale := features.get("word_embedding_scale"):
             _on_output(model.embedding.word_embeddings, lambda words: words * word_scale)
@@ -89,7 +91,8 @@ def _finish(model: Any) -> None:
             _on_output(module, partial(torch.mul, other=(config.hidden_size / config.kv_lora_rank) ** 0.5))
     if "norm_weights_start_at_one" in features:
         for name, parameter in model.named_parameters():
-            if name.endswith(("norm.weight", "layer_norm_weight")):
+            # MindSpeed-LLM's gated delta net has a plain norm, which Megatron's 1 + 0 equals.
+            if name.endswith(("norm.weight", "layer_norm_weight")) and not name.endswith(".out_norm.weight"):
                 nn.init.ones_(parameter)
     if "predict_before_final_norm" in features and hasattr(model, "mtp"):
         _predict_before_final_norm(model)
@@ -102,6 +105,20 @@ def _on_output(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
         return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
 
     module.register_forward_hook(hook)
+
+
+def _rotate_by_given_positions(model: Any) -> None:
+    """Makes the rotary angles follow ``position_ids``. Megatron's follow each token's place in the sequence."""
+    held: list[Tensor] = []
+
+    def hold(_embedding: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+        held[:] = [kwargs["position_ids"]]
+
+    def look_up(rotary: Any, inputs: tuple[int, ...], _angles: Tensor) -> Tensor:
+        return rotary.get_emb(inputs[0]).squeeze(1)[held.pop().T]  # type: ignore[no-any-return]
+
+    model.embedding.register_forward_pre_hook(hold, with_kwargs=True)
+    model.rotary_pos_emb.register_forward_hook(look_up)
 
 
 def _predict_before_final_norm(model: Any) -> None:

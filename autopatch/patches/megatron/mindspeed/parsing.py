@@ -19,6 +19,10 @@ features: dict[str, Any] = {}  # what the parsed flags ask of the model, beyond 
 _unreported: list[Any] = []  # the findings of the latest parse
 
 
+def change_the_model() -> bool:
+    return bool(features.keys() - {"end_as_pad", "rounded_moments"})
+
+
 def with_flags(original: Function) -> Function:
     @wraps(original)
     def parse_args(
@@ -53,7 +57,7 @@ def _translating(parser: ArgumentParser, reports: bool) -> ArgumentParser:
             os.environ.update(HCCL_DETERMINISTIC="true", CLOSE_MATMUL_K_SHIFT="1")
             torch.use_deterministic_algorithms(True)
         for flag in ("use_legacy_models", "yaml_cfg"):
-            if features and getattr(parsed, flag, None):
+            if change_the_model() and getattr(parsed, flag, None):
                 raise refusal(f"--{flag.replace('_', '-')}")
         return parsed, unknown
 
