@@ -47,7 +47,8 @@ def active(*rules, check=True, strict=False):
 
 
 def found():
-    return {entry["rule"].partition(".")[2]: entry for entry in autopatch.status()["checks"]}
+    entries = autopatch.status()["checks"]  # which rules of kernels-cpu run depends on the processor
+    return {entry["rule"].partition(".")[2]: entry for entry in entries if not entry["rule"].startswith("kernels-cpu.")}
 
 
 def failed():

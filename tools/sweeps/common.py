@@ -26,7 +26,7 @@ def outcomes():
     """Calls so far, by rule and by the reason for stock code."""
     counts = Counter()
     for entry in autopatch.status()["layers"]:
-        if entry["rule"].startswith("kernels-torch."):  # its rules have the same ids as those for transformers
+        if entry["rule"].startswith(("kernels-torch.", "kernels-cpu.")):  # these serve any model
             continue
         for reason, calls in {FUSED: entry["fused"], **entry["stock"]}.items():
             counts[entry["rule"].partition(".")[2], reason] += calls

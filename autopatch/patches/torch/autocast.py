@@ -12,6 +12,7 @@ from autopatch.base.types import Device, Function
 from autopatch.patches import context
 from autopatch.patches.torch import callers
 from autopatch.patches.torch.cpu import autocast_operators, sides
+from autopatch.patches.torch.kernels import small_models
 
 _stock_dtype, _stock_set_dtype = torch.get_autocast_dtype, torch.set_autocast_dtype
 _stock_enabled = torch.is_autocast_enabled
@@ -50,6 +51,8 @@ def context_manager(original: Function) -> Function:
                 device_type, dtype = target, dtype or _dtype_on(target)
                 if target == "cpu" and kwargs.get("enabled", args[0] if args else True):
                     autocast_operators.follow_cuda()
+        if device_type == "cpu" and kwargs.get("enabled", args[0] if args else True):
+            small_models.stay()
         original(self, device_type, dtype, *args, **kwargs)
 
     return __init__
