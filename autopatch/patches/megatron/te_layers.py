@@ -14,6 +14,7 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from autopatch.patches.megatron import norms
+from autopatch.patches.megatron.documents.masks import lengths_of
 from autopatch.patches.megatron.extra_state import IgnoresExtraState, WithEmptyExtraState
 from autopatch.patches.megatron.kernels import readings
 
@@ -126,6 +127,8 @@ def _is_placeholder(mask: Tensor | None, q_len: int, kv_len: int) -> bool:
     """
     if mask is None or mask.dtype != torch.bool or mask.dim() != 4:
         return True
+    if lengths_of(mask) and mask.shape[2:] == (q_len, kv_len):  # reading its diagonal would build it
+        return False
     if mask.size(2) not in (1, q_len) or mask.size(3) != kv_len:
         return True
     diagonal = mask.expand(-1, -1, q_len, -1).diagonal(kv_len - q_len, 2, 3)

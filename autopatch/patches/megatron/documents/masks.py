@@ -41,6 +41,9 @@ class DocumentMask(Deferred):
             result.lengths = self.lengths
         return result
 
+    def copy_for_check(self) -> Tensor:
+        return document_mask(self.lengths, self.device, self.dim()) if self.is_pending else super().copy_for_check()
+
     def pin_memory(self, *args: Any, **kwargs: Any) -> Tensor:
         return self if self.is_pending else self.plain().pin_memory(*args, **kwargs)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from itertools import pairwise
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 from autopatch.base.types import Function
 from autopatch.kernels.attention import AttentionOptions, Packing, attend, attend_packed
 from autopatch.patches import context
+from autopatch.patches.megatron.documents.masks import DocumentMask
 from autopatch.patches.megatron.kernels import readings
 from autopatch.patches.stock_torch import Replaced
 
@@ -77,6 +78,15 @@ class AttentionCall:
         """Returns the attention sinks, one logit for each head, or None."""
         return getattr(self.module, "softmax_offset", None)
 
+    @property
+    def documents(self) -> Packing | None:
+        """Returns the documents that the mask stands for, if they can run as packed sequences in its place."""
+        mask = self.attention_mask
+        if not isinstance(mask, DocumentMask) or not mask.is_pending or self.attention_bias is not None:
+            return None
+        fits = self.packed_seq_params is None and mask.shape == (self.query.size(1), 1, len(self.query), len(self.key))
+        return mask.packing if fits else None
+
     def is_beyond_stock(self) -> bool:
         """Says whether Megatron's own forward would raise on this call, or would ignore part of it."""
         if self.attention_bias is not None or self.packed_seq_params is not None:
@@ -93,6 +103,8 @@ class AttentionCall:
         mask, shape = self.attention_mask, (len(self.query), len(self.key))
         if mask is None or mask.dtype != torch.bool or mask.shape[2:] != shape:
             return False
+        if self.documents is not None:
+            return True
         return readings.once(mask, "hides the future", lambda: not (~mask).triu_(shape[1] - shape[0] + 1).any())
 
     def suits_the_kernel(self) -> bool:
@@ -112,20 +124,23 @@ class AttentionCall:
         """Runs the kernel, and returns [seq, batch, num_heads * head_dim], or [tokens, num_heads * head_dim]."""
         from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
-        options = self._options()
+        documents = self.documents
+        options = self._options(self.attention_mask if self.packed_seq_params is None and documents is None else None)
         if self.value.requires_grad and self.value._base is not self.query._base:
             # As views, they would keep the whole output of the projection alive until backward.
             self.key, self.value = self.key.contiguous(), self.value.contiguous()
         # With sequence parallelism, the whole block runs on the rank's own random stream already.
         forks = options.dropout and not self.module.config.sequence_parallel
         with get_cuda_rng_tracker().fork() if forks else nullcontext():
+            if documents is not None:
+                return self._by_document(documents, replace(options, right=0))
             return self._batched(options) if self.packed_seq_params is None else self._packed(options)
 
-    def _options(self) -> AttentionOptions:
+    def _options(self, mask: Tensor | None) -> AttentionOptions:
         module = self.module
         left, right = self.kernel_window
         sinks = self.sinks
-        mask = _as_4d(self.attention_mask) if self.packed_seq_params is None else None
+        mask = _as_4d(mask)
         sizes = self.query.shape[:2], len(self.key)
         return AttentionOptions(
             # apply_query_key_layer_scaling divides the first factor by the layer number and multiplies the second.
@@ -152,6 +167,11 @@ class AttentionCall:
         if options.attn_mask is None or options.sinks is not None or self.window is not None:
             return None
         return options.once("rows without keys", partial(_rows_without_keys, options.attn_mask))
+
+    def _by_document(self, documents: Packing, options: AttentionOptions) -> Tensor:
+        query, key, value = (part.transpose(0, 1).flatten(0, 1) for part in (self.query, self.key, self.value))
+        output = attend_packed(query, key, value, documents, documents, options)
+        return output.flatten(1).unflatten(0, (-1, len(self.query))).transpose(0, 1).contiguous()
 
     def _packed(self, options: AttentionOptions) -> Tensor:
         packed = self.packed_seq_params
