@@ -9,10 +9,15 @@ import torch
 
 from autopatch.base.types import Function
 from autopatch.patches.arguments import editing
+from autopatch.patches.megatron import offload
 
 
 def _is_over_torch_adam(optimizer: Any) -> bool:
-    return isinstance(optimizer.optimizer, (torch.optim.Adam, torch.optim.AdamW))
+    return isinstance(optimizer.optimizer, (torch.optim.Adam, torch.optim.AdamW)) or _is_offloaded(optimizer)
+
+
+def _is_offloaded(optimizer: Any) -> bool:
+    return offload.is_over_torch_adam(optimizer.optimizer)
 
 
 def before_the_first_step(original: Function) -> Function:
@@ -20,7 +25,9 @@ def before_the_first_step(original: Function) -> Function:
 
     @wraps(original)
     def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_over_torch_adam(self) and not self.optimizer.state:
+        if _is_offloaded(self) and not self.optimizer.state:
+            offload.create_state(self.optimizer)
+        elif _is_over_torch_adam(self) and not self.optimizer.state:
             self.init_state_fn(self.optimizer, self.config)
             for state in self.optimizer.state.values():
                 state["step"] = torch.tensor(0.0)
@@ -56,6 +63,7 @@ def read_without_step(original: Function) -> Function:
         tensors = original(self, *args, **kwargs)
         if _is_over_torch_adam(self):
             tensors.pop("step", None)
+            tensors.pop("master_param", None)  # an offloaded optimizer's copy of "param"
         return tensors
 
     return get
@@ -68,7 +76,10 @@ def write_without_step(original: Function) -> Function:
     def set_(self: Any, model_param: Any, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if _is_over_torch_adam(self):
             group, position = self.model_param_group_index_map[model_param]
-            state = self.optimizer.state[self.optimizer.param_groups[group]["params"][position]]
+            parameter = self.optimizer.param_groups[group]["params"][position]
+            state = self.optimizer.state[parameter]
+            if _is_offloaded(self):
+                return offload.load_into(parameter, state, tensors)
             if "step" in state:
                 tensors = {**tensors, "step": state["step"]}
         with torch.no_grad():  # in fp32 the optimizer's parameter is a view of the model's
