@@ -109,3 +109,33 @@ def _grouped_along_k(x, weight, counts):
     require(max(len(x), weight[0].size(1)) < 65536, "M and N below 65,536")
     pairs = zip(x.double().split(counts, 1), weight[0].double().split(counts), strict=True)
     return torch.stack([left @ right for left, right in pairs]).to(x.dtype)
+
+
+def npu_moe_token_permute(tokens, indices):
+    """The second result gives, for each entry of ``indices``, the row of the first that holds its token."""
+    require(tokens.dtype == torch.bfloat16, "bfloat16 tokens, the only dtype that every release documents")
+    require(tokens.dim() == 2 and indices.dim() in (1, 2) and len(indices) == len(tokens), "indices for each token")
+    require(indices.dtype in (torch.int32, torch.int64), "int32 or int64 indices")
+    top_k, limit = indices.size(1) if indices.dim() == 2 else 1, 2**24 - 1
+    require(top_k <= 512 and indices.numel() < limit, "topK at most 512, and under 16,777,215 indices")
+    require(((indices >= 0) & (indices < limit)).all(), "indices in [0, 16,777,215)")
+    order = indices.flatten().argsort(stable=True)
+    return tokens[order // top_k], order.argsort().int()
+
+
+def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None):
+    require(permuted_tokens.dtype == torch.bfloat16, "bfloat16 tokens, the only dtype that every release documents")
+    require(permuted_tokens.dim() == 2 and sorted_indices.dtype == torch.int32, "2-D tokens and int32 sorted_indices")
+    rows = torch.arange(len(permuted_tokens), dtype=torch.int32)
+    require(torch.equal(sorted_indices.sort().values, rows), "sorted_indices names each row once")
+    gathered = permuted_tokens[sorted_indices]
+    if probs is None:
+        return gathered
+    one_dtype([permuted_tokens, probs])
+    require(probs.dim() == 2 and probs.numel() == len(rows) and probs.size(1) <= 512, "probs of [tokens, topK <= 512]")
+    return (gathered.double().unflatten(0, probs.shape) * probs[..., None]).sum(1).to(permuted_tokens.dtype)
+
+
+def npu_moe_token_unpermute_for_training(permuted_tokens, sorted_indices, probs=None):
+    """torch_npu also returns the rows that its backward will need."""
+    return npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs), None
