@@ -39,6 +39,11 @@ def _normalised(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return torch.mul(upcast, rstd, out=output).mul_(weight).to(x.dtype), rstd
 
 
+def scaled(x: Tensor, weight: Tensor, rstd: Tensor) -> Tensor:
+    """Returns the output of the CPU's kernel again, from the tensors that it has saved."""
+    return (x * rstd).mul_(weight).to(x.dtype)
+
+
 class _LeanRMSNorm(TensorFunction):
     """RMSNorm for the CPU, where torch composes it of small operators that save float32 copies of the input."""
 
@@ -47,7 +52,7 @@ class _LeanRMSNorm(TensorFunction):
         output, rstd = _normalised(x, weight, eps)
         ctx.save_for_backward(x, weight, rstd)
         ctx.eps = eps
-        return output
+        return output.data  # its version counter starts at 0, so that a later write in place shows
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:

@@ -50,7 +50,7 @@ class _LeanSwiGLU(TensorFunction):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
+        return F.silu(gate).mul_(up).data  # its version counter starts at 0, so that a later write in place shows
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:

@@ -4,14 +4,18 @@ from autopatch.table.options import Options
 from autopatch.table.table import Table
 
 
-def on_for_cuda(prefix, **options):
+def on_for_cuda(prefix, but="-", **options):
     table = Table(Options(**options))
-    rules = [rule for name, rule in table.rules.items() if name.startswith(prefix)]
+    rules = [rule for name, rule in table.rules.items() if name.startswith(prefix) and not name.startswith(but)]
     return {not table.why_not_on("cuda", rule) for rule in rules}
 
 
 def test_every_kernel_is_off_on_cuda():
-    assert on_for_cuda("kernels") == {False}
+    assert on_for_cuda("kernels", "kernels-memory") == {False}
+
+
+def test_cheap_recomputation_is_on_as_it_is_no_kernel_and_confirms_its_own_results():
+    assert on_for_cuda("kernels-memory") == {True}
 
 
 def test_enable_turns_the_kernels_on():

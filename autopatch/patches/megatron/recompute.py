@@ -9,7 +9,8 @@ import torch
 
 from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.megatron import settings
+from autopatch.patches.megatron import memory, settings
+from autopatch.patches.memory.levels import Level
 
 _RULE = "megatron-memory.recompute-norm"
 
@@ -30,7 +31,7 @@ def _chosen(block: Any) -> list[Any]:
     count = settings.value("recompute_norm_num_layers", config)
     if type(count) is not int or count < -1:
         raise context.refusal(_RULE, f"recompute_norm_num_layers must be a count, or -1 for all, not {count!r}.")
-    layers = list(block.layers)
+    layers = [] if memory.level() == Level.layer else list(block.layers)  # which keeps no norm's output either
     if config.recompute_granularity == "full":  # fully recomputed layers save no activations anyway
         layers = layers[config.recompute_num_layers :] if config.recompute_method == "block" else []
     layers = [layer for layer in layers if not getattr(layer, "is_noop", False)]
@@ -46,8 +47,11 @@ def _turn_on(layer: Any) -> None:
         raise context.refusal(_RULE, 'with fp8 or fp4, use recompute_modules=["layernorm"], not recompute_norm.')
     layer.recompute_input_layernorm = not isinstance(layer.input_layernorm, IdentityOp)
     layer.recompute_pre_mlp_layernorm = not isinstance(layer.pre_mlp_layernorm, IdentityOp)
+    recomputed = set(layer.mlp.modules()) if memory.level() == Level.mlp else ()
     for module in layer.modules():
-        if hasattr(type(module), "recompute_norm"):  # a norm that is part of a linear layer
+        if (
+            hasattr(type(module), "recompute_norm") and module not in recomputed
+        ):  # a norm that is part of a linear layer
             module.recompute_norm = True
 
 

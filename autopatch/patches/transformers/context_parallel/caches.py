@@ -6,17 +6,9 @@ from typing import Any
 
 from autopatch.patches import context
 from autopatch.patches.transformers.context_parallel import RULE
+from autopatch.patches.transformers.parts import is_cache
 
 _MARK = "_autopatch_unfilled"
-
-
-def is_cache(value: Any) -> bool:
-    from transformers import Cache
-
-    kind = type(value)
-    # In older releases, the caches of hybrid models do not derive from Cache.
-    is_legacy = kind.__name__.endswith("Cache") and kind.__module__.startswith("transformers")
-    return is_legacy or isinstance(value, Cache)
 
 
 def is_given(values: dict[str, Any]) -> bool:

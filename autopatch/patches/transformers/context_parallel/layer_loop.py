@@ -37,35 +37,6 @@ _SUPPORTED = (
 )
 
 
-def layers_of(model: nn.Module) -> list[nn.Module]:
-    """Returns the model's own transformer layers, without those of a model nested in it.
-
-    They are its ``GradientCheckpointingLayer``s. If it has neither those nor a nested model, they are the entries of
-    its ``ModuleList``s that have children.
-    """
-    from transformers import GradientCheckpointingLayer, PreTrainedModel
-
-    def find(parent: nn.Module, by_class: bool) -> Iterator[nn.Module]:
-        for child in parent.children():
-            is_listed = isinstance(parent, nn.ModuleList) and next(child.children(), None) is not None
-            if isinstance(child, GradientCheckpointingLayer) if by_class else is_listed:
-                yield child
-            elif not isinstance(child, PreTrainedModel):
-                yield from find(child, by_class)
-
-    found = list(find(model, True))
-    if not found and not any(isinstance(part, PreTrainedModel) for part in model.modules() if part is not model):
-        found = list(find(model, False))
-    return list(dict.fromkeys(found))
-
-
-def has_layers(model: nn.Module) -> bool:
-    """Says whether the model, or a model nested in it, has transformer layers."""
-    from transformers import PreTrainedModel
-
-    return any(isinstance(part, PreTrainedModel) and layers_of(part) for part in model.modules())
-
-
 def norms_of(model: nn.Module) -> list[nn.Module]:
     """Returns the norms among the model's children. If the final norm runs on shards too, so can the loss."""
     return [child for child in model.children() if type(child).__name__.endswith("Norm")]

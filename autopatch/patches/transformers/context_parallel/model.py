@@ -16,6 +16,7 @@ from autopatch.base.compiling import at_trace_time
 from autopatch.base.types import Function
 from autopatch.patches import context
 from autopatch.patches.fusing import layers
+from autopatch.patches.transformers import parts
 from autopatch.patches.transformers.context_parallel import RULE, caches, layer_loop, proof, scope, whole
 from autopatch.patches.transformers.context_parallel.attention import LayerScope
 from autopatch.patches.transformers.context_parallel.call import ModelCall
@@ -54,7 +55,7 @@ def _wrap(original: Function) -> Function:
         call = ModelCall(self, arguments.values)
         token = _call.set(call)
         try:
-            with call.same_random_numbers() if _has_text(arguments) and layer_loop.has_layers(self) else nullcontext():
+            with call.same_random_numbers() if _has_text(arguments) and parts.has_layers(self) else nullcontext():
                 output = map_tensors(whole.gathered, _run(call, self, original, arguments))
         finally:
             _call.reset(token)
@@ -92,7 +93,7 @@ def _run(call: ModelCall, model: Any, original: Function, arguments: Arguments) 
         return arguments.pass_to(original.__get__(model))
 
     values, active = arguments.values, scope.current()
-    own_layers = layer_loop.layers_of(model)
+    own_layers = parts.layers_of(model)
     # True in the forward of a base class, which the model's own forward has called.
     is_under_way = isinstance(active, layer_loop.LayerLoopScope) and active.layers == own_layers
     if is_under_way or not own_layers or not _has_text(arguments):
