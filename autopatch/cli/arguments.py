@@ -14,6 +14,7 @@ _USAGE = """\
 autopatch [OPTIONS] script.py [ARGS...]       run a script; also -m MODULE, -c CODE
        autopatch exec [OPTIONS] -- COMMAND [ARGS...]  run any command, its Python processes patched
        autopatch doctor [OPTIONS] [script.py]         check the rules, and list what needs CUDA
+       autopatch doctor [OPTIONS] launch.sh [ARGS...] say what becomes of a launch script's flags
        autopatch verify [OPTIONS] script.py [ARGS...] compare a few steps with and without the rules
        autopatch list [OPTIONS]                       show every rule, and whether it is on
        autopatch explain [OPTIONS] NAME               show a rule or a pack in full

@@ -68,8 +68,6 @@ def _verify(options: Options, given: Namespace, words: list[str]) -> int:
 
 
 def _doctor(options: Options, given: Namespace, words: list[str]) -> int:
-    if words and len(words) != (2 if words[0] == "-m" else 1):
-        raise UsageError('"autopatch doctor" takes at most the name of a script, or -m MODULE, and does not run it.')
     table = launch.checked_table(options)
     from autopatch.doctor import command
 

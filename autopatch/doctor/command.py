@@ -17,9 +17,11 @@ from autopatch._gate import GATE
 from autopatch.base import layout, machine
 from autopatch.base.errors import UsageError
 from autopatch.base.types import Device
-from autopatch.doctor import ascend, patchers
+from autopatch.doctor import ascend, flag_report, patchers
 from autopatch.doctor.findings import LEVELS, Finding, Fit, Level, RuleResult
 from autopatch.doctor.porting import entries
+from autopatch.doctor.shell import launches
+from autopatch.doctor.shell.text import ScriptError
 from autopatch.hardware import devices
 from autopatch.table.rules import Rule
 from autopatch.table.table import Table
@@ -33,8 +35,9 @@ _ISOLATED = ("mindspore", "mindspeed", *devices.ADAPTERS)
 class _Diagnosis:
     """Collects the results of all child processes."""
 
-    def __init__(self, table: Table, program: list[str]) -> None:
-        self._table, self.program = table, program
+    def __init__(self, table: Table, program: list[str], launch: list[str]) -> None:
+        self._table, self.program, self.launch = table, program, launch
+        self.flags: flag_report.Report | None = None
         self.porting: list[entries.Entry] | None = None
         self.reading: dict[str, Any] | None = None  # how far the program was read, and for which device
         self._imported: list[str] = []  # the libraries' modules and names that the program imports
@@ -67,7 +70,15 @@ class _Diagnosis:
         """Examines these rules in a child process. Returns False if it crashed; the next then skips the cause."""
         folder = os.path.dirname(os.path.realpath(self.program[0])) if len(self.program) == 1 else os.getcwd()
         program = self.program if self.porting is None else []
-        job = {"library": library, "rules": names, "crashed": self._crashed, "folder": folder, "program": program}
+        job: dict[str, Any] = {
+            "library": library,
+            "rules": names,
+            "crashed": self._crashed,
+            "folder": folder,
+            "program": program,
+        }
+        is_unread = self.launch and self.flags is None
+        job["launch"] = [self.launch[0], self.launch[1:], dict(os.environ)] if is_unread else []
         options = replace(self._table.chosen, strict=False, check=False, log="quiet")
         records, ending = _run_survey(job, options.as_environment())
         state: dict[str, Any] = {}
@@ -103,6 +114,9 @@ class _Diagnosis:
         elif "porting" in record:
             self.porting = [entries.Entry(*fields) for fields in record["porting"]]
             self.reading, self._imported = {"name": " ".join(self.program), **record["program"]}, record["libraries"]
+        elif "launch" in record:
+            self.flags = flag_report.Report.from_json(record["launch"])
+            self.findings += self.flags.gaps(self.launch[0])
         elif "broken" in record:
             self._broken(record["broken"], f"Importing it raises {record['error']}")
         elif "device" in record and is_main:
@@ -164,21 +178,31 @@ def _wait(child: subprocess.Popen[bytes], job: bytes | None, log: Path) -> str:
 def run(table: Table, program: list[str], as_json: bool) -> int:
     """Prints the findings and returns the exit status: 1 for a fault, or for a warning under ``--strict``.
 
-    ``program`` is a script's name, or "-m" and a module's, or empty.
+    ``program`` is a script's name, or "-m" and a module's, or a shell script's name and arguments, or empty.
     """
-    if len(program) == 1 and not os.path.isfile(program[0]):
+    if len(program) == 1 and program != ["-m"] and not os.path.isfile(program[0]):
         raise UsageError(f"there is no script {program[0]}.")
-    diagnosis = _Diagnosis(table, program)
+    is_launch = bool(program) and launches.is_shell_script(program[0])
+    if is_launch:
+        try:
+            launches.read(program[0], program[1:])  # the child reads it again, but this error need not wait for torch
+        except ScriptError as error:
+            raise UsageError(f"cannot read {error}") from None
+    elif len(program) > 1 + (program[:1] == ["-m"]) or program == ["-m"]:
+        raise UsageError('"autopatch doctor" takes at most the name of a script, or -m MODULE, and does not run it.')
+    diagnosis = _Diagnosis(table, [], program) if is_launch else _Diagnosis(table, program, [])
     diagnosis.run()
-    porting = diagnosis.porting or []
-    findings = sorted([*diagnosis.findings, *entries.findings(porting)], key=lambda item: LEVELS.index(item.level))
+    porting, flags = diagnosis.porting or [], diagnosis.flags
+    findings = [*diagnosis.findings, *entries.findings(porting), *(flags.findings() if flags else ())]
+    findings.sort(key=lambda item: LEVELS.index(item.level))
     levels = Counter(finding.level for finding in findings)
     has_failed = bool(levels["fault"] or (levels["warning"] and table.options.strict))
     rules = [diagnosis.rules[name] for name in table.rules]
     if as_json:
         facts = {"format": FORMAT, "ok": not has_failed, "device": diagnosis.device, "versions": diagnosis.versions}
         lists = {"findings": [item._asdict() for item in findings], "porting": [item._asdict() for item in porting]}
-        print(json.dumps({**facts, "program": diagnosis.reading, **lists, "rules": rules}, indent=1))
+        launch = flags and {"name": program[0], **flags.as_json()}
+        print(json.dumps({**facts, "program": diagnosis.reading, "launch": launch, **lists, "rules": rules}, indent=1))
     else:
         print(_text(diagnosis, rules, levels, table.options.log == "verbose"))
     return int(has_failed)
@@ -202,6 +226,8 @@ def _text(diagnosis: _Diagnosis, rules: list[RuleResult], levels: Counter[Level]
         if reading["unfollowed"]:
             lines.append(f"imports by a computed name were not followed: {', '.join(reading['unfollowed'])}")
         lines += entries.text(diagnosis.porting)
+    if diagnosis.flags:
+        lines += diagnosis.flags.text(diagnosis.launch[0])
     for level, subject, problem, advice in diagnosis.findings:
         lines += ["", f"{level}: {subject}", f"  {problem}", f"  {advice}"]
     totals = [f"{levels[level] or 'no'} {level}{'s' * (levels[level] != 1)}" for level in LEVELS[:2]]

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from autopatch._gate import BUILT_IN_PACKAGES
+from autopatch.base import layout
 from autopatch.base.errors import nearest
 from autopatch.rebind.slots import namespace
 from autopatch.table.rules import Rule
@@ -107,7 +108,8 @@ class _Scan:
 
     def _imported(self, name: str, node: ast.stmt, is_conditional: bool) -> ModuleType | None:
         package = name.partition(".")[0]
-        is_other = package not in ("", self._library, self._home) and sys.modules.get(package) is None
+        is_absent = sys.modules.get(package) is None or (package == "torch_npu" and layout.is_ours(package))
+        is_other = package not in ("", self._library, self._home) and is_absent
         if is_other and (is_conditional or self._home == "autopatch"):  # it may be for another device
             return None
         try:

@@ -12,13 +12,14 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from autopatch._gate import GATE
-from autopatch.base import machine
+from autopatch.base import layout, machine
 from autopatch.base.errors import RuleProblem, UsageError
 from autopatch.base.types import Device, Requested
-from autopatch.doctor import patchers
+from autopatch.doctor import flags, patchers
 from autopatch.doctor.examine import Examination, Unloadable, describe_error
 from autopatch.doctor.porting import catalogue, walk
 from autopatch.doctor.porting.libraries import Libraries
+from autopatch.doctor.shell import launches
 from autopatch.engine import stand_ins
 from autopatch.hardware import devices
 from autopatch.runtime import current
@@ -72,6 +73,8 @@ class Survey:
     def run(self) -> None:
         requested = self._choice.requested
         device = self._device()
+        if self._job["launch"]:
+            self._read_launch(*self._job["launch"])
         if self._job["program"]:
             self._read_program(device if requested == "auto" else requested)
         own = {(rule.code_module or "").partition(".")[0] for rule in self._run.session.states}
@@ -88,6 +91,7 @@ class Survey:
                 other_patchers=[name for name in other_patchers if not name.startswith("_autopatch_rules")],
             )
         served = [rule.target.path for rule in self._run.session.states if rule.finder and stand_ins.is_loaded(rule)]
+        served += filter(layout.is_ours, patchers.loaded())
         self._write(versions=machine.installed(), patchers=patchers.loaded(), stand_ins=served, done=True)
 
     def _read_program(self, device: Device) -> None:
@@ -99,6 +103,9 @@ class Survey:
             os._exit(0)
         program = {"device": device, "files": report.files, "unfollowed": report.unfollowed}
         self._write(porting=report.entries, program=program, libraries=report.libraries)
+
+    def _read_launch(self, file: str, arguments: list[str], environment: dict[str, str]) -> None:
+        self._write(launch=flags.examine(launches.read(file, arguments, environment), self._load))
 
     @contextmanager
     def _importing(self, name: str) -> Iterator[None]:

@@ -132,11 +132,13 @@ def test_each_flag_has_the_line_on_which_it_was_written(read, tmp_path):
         )
         CMD="torchrun --nproc_per_node=8 --nnodes $((1 + 1)) -m autopatch x.py $MODEL ${A[@]} \\
             --b"
-        srun -l sh -c "$CMD"
+        export X=1 Y; Y=2; Z=3; (export Z)
+        W=$TP srun -l sh -c "$CMD"
     """
     (launch,) = read(text, TP="2").launches
     places = {word.text: (word.place.file.rpartition("/")[2], word.place.line) for word in launch.arguments}
     assert launch.words() == ["--num-layers", "4", "--a", "2", "--b"] and launch.ranks() == 16
+    assert launch.variables == {"W": "2", "X": "1", "Y": "2"}
     assert (places["--num-layers"], places["--a"], places["--b"]) == (("model.sh", 2), ("run.sh", 3), ("run.sh", 6))
 
 

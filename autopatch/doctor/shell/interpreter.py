@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from itertools import dropwhile
+from typing import NamedTuple
 
 from autopatch.doctor.shell import conditions, syntax
 from autopatch.doctor.shell.expansion import Scope
@@ -17,6 +18,12 @@ from autopatch.doctor.shell.text import Char, Place, ScriptError, Text, at, know
 _MOST_STEPS, _MOST_ROUNDS = 20_000, 256
 _SHELLS = ("bash", "sh")
 Status = bool | None  # None if only a run can tell whether the command succeeds
+
+
+class Command(NamedTuple):
+    words: list[Text]
+    folder: str
+    variables: dict[str, str]  # those that the script exports to it, if their values are known
 
 
 class _Jump(Exception):
@@ -40,7 +47,8 @@ class Interpreter:
         self._shadowed: list[dict[str, list[Text] | None]] = []  # by the locals of each running function
         self._output: list[Text | None] = []
         self._steps = 0
-        self.commands: list[tuple[list[Text], str]] = []  # each with its working directory
+        self._exported: set[str] = set()
+        self.commands: list[Command] = []
         self.undecided: list[Place] = []
         self.doubts: list[tuple[Place, str]] = []
 
@@ -169,6 +177,8 @@ class Interpreter:
             for name in [*names, *map(plain, words)]:
                 self._shadowed[-1].setdefault(name, variables.get(name))
             variables.update({plain(word): [] for word in words})
+        if command == "export":
+            self._exported.update(names, map(plain, words))
         for assignment in node.assignments:
             self._scope.assign(assignment, node.place)
         for word in words:  # as in: export "$KEY"="$VALUE"
@@ -242,10 +252,13 @@ class Interpreter:
         options = from_shell[1 : len(from_shell) - len(rest)]
         script = rest or (words if plain(words[0]).endswith(".sh") else [])
         if not script or any(plain(word).endswith(".py") for word in words[: len(words) - len(script)]):
-            self.commands.append((words, self._folder()))
+            with self._subshell():
+                self._declare("export", node, [])
+                values = {name: known((self._scope.variables.get(name) or [()])[0]) for name in sorted(self._exported)}
+                self.commands.append(Command(words, self._folder(), {k: text for k, text in values.items() if text}))
             return None
         with self._subshell():
-            self._declare("", node, [])
+            self._declare("export", node, [])
             if any(re.fullmatch(r"-\w*c", plain(option)) for option in options):
                 self._scope.variables["@"] = script[2:]
                 self._evaluate(script[0], node.place)
@@ -294,10 +307,10 @@ class Interpreter:
     @contextmanager
     def _subshell(self) -> Iterator[None]:
         scope = self._scope
-        before = dict(scope.variables), scope.has_arguments, dict(self._functions)
+        before = dict(scope.variables), scope.has_arguments, dict(self._functions), set(self._exported)
         with suppress(_Jump):
             yield
-        scope.variables, scope.has_arguments, self._functions = before
+        scope.variables, scope.has_arguments, self._functions, self._exported = before
 
     @contextmanager
     def _call(self, arguments: list[Text] | None, local: Sequence[str] | None) -> Iterator[None]:

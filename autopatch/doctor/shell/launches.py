@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autopatch.doctor.shell import syntax
-from autopatch.doctor.shell.interpreter import Interpreter
+from autopatch.doctor.shell.interpreter import Command, Interpreter
 from autopatch.doctor.shell.text import Char, Place, ScriptError, Text, at, known, plain
 
 _MOST_PATHS, _LARGEST = 64, 2**20
@@ -33,6 +33,7 @@ class Launch:
     program: Argument
     arguments: tuple[Argument, ...]
     folder: str  # the working directory, or "" if it is not known
+    variables: dict[str, str] = field(compare=False)  # those that the script exports to it
 
     def words(self) -> list[str]:
         return [argument.text for argument in self.arguments]
@@ -79,11 +80,12 @@ def read(
         except RecursionError:
             raise ScriptError(f"{file}: it nests too deeply, or calls itself without end.") from None
         script.doubts += shell.doubts
-        for words, directory in shell.commands:
+        for command in shell.commands:
+            words = command.words
             if plain(words[0]).startswith("--"):
                 problem = f"{plain(words[0])} is run as a command, as the line above does not end in a backslash."
                 script.mistakes.append((words[0][0].place, problem))
-            elif launch := _launch([_argument(word, Place(file, 1)) for word in words], directory):
+            elif launch := _launch([_argument(word, Place(file, 1)) for word in words], command):
                 script.launches.append(launch)
         later = shell.undecided[shell.undecided.index(false_at[-1]) + 1 :] if false_at else shell.undecided
         for place in later:
@@ -121,7 +123,7 @@ def _first_place(chars: Iterable[Char], fallback: Place) -> Place:
     return next((char.place for char in chars if char.text), fallback)
 
 
-def _launch(words: list[Argument], folder: str) -> Launch | None:
+def _launch(words: list[Argument], command: Command) -> Launch | None:
     is_python, has_file = False, any(word.text.endswith(".py") for word in words)
     for number, word in enumerate(words):
         before = words[number - 1].text if number else ""
@@ -129,6 +131,6 @@ def _launch(words: list[Argument], folder: str) -> Launch | None:
         is_computed = not (word.is_known or has_file or before.startswith("--") or word.text.startswith("-"))
         is_file = word.text.endswith(".py") and not word.text.startswith("-")
         if (is_file and not number) or (is_python and (is_file or is_module or is_computed)):
-            return Launch(tuple(words[:number]), word, tuple(words[number + 1 :]), folder)
+            return Launch(tuple(words[:number]), word, tuple(words[number + 1 :]), command.folder, command.variables)
         is_python = is_python or not (number or word.is_known) or bool(_STARTS_PYTHON.fullmatch(Path(word.text).name))
     return None

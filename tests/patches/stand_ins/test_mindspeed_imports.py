@@ -1,6 +1,7 @@
 """The imports with which a script was ported to Ascend may stay: MindSpeed's adaptor and transfer_to_npu."""
 
 import importlib.util
+import json
 import sys
 
 import pytest
@@ -92,6 +93,15 @@ def test_transfer_to_npu_patches_nothing_and_only_a_real_torch_npu_is_found(proj
 def test_no_library_takes_the_stand_in_for_an_npu(project, disabled):
     words = project.run(PORTED + LIBRARIES, env={"AUTOPATCH_DISABLE": disabled}).words
     assert words.count("False") == 9 and "True" not in words
+
+
+@pytest.mark.slow
+def test_doctor_finds_no_fault_in_these_imports(project):
+    script = "import torch_npu\nfrom torch_npu.contrib import transfer_to_npu\nimport mindspeed.megatron_adaptor"
+    rules = ["--disable", "*", "--enable", "device-torch,device-mindspeed"]
+    result = project.write({"train.py": script}).python("-m", "autopatch", "doctor", "--json", *rules, "train.py")
+    report = json.loads(result.out)
+    assert [line["verdict"] for line in report["porting"]] == ["served"] * 3 and not report["findings"]
 
 
 def test_an_installed_mindspeed_is_left_alone_and_its_suites_are_told_what_to_run(project):
