@@ -40,9 +40,9 @@ STOOD_IN_FOR = (
     "nvidia_smi", "py3nvml", "pynvml", "torch_npu", "triton", "xformers",
 )  # fmt: skip
 BUILT_IN_PACKAGES = (
-    "accelerate", "datasets", "deepspeed", "diffusers", "lightning", "lightning_fabric", "mbridge", "megatron",
-    "mindspore", "mindtorch", "msadapter", "pytorch_lightning", "torch", "torchvision", "transformers",
-    "trl", *STOOD_IN_FOR,
+    "accelerate", "datasets", "deepspeed", "diffusers", "emerging_optimizers", "lightning", "lightning_fabric",
+    "mbridge", "megatron", "mindspore", "mindtorch", "msadapter", "pytorch_lightning", "torch", "torchvision",
+    "transformers", "trl", *STOOD_IN_FOR,
 )  # fmt: skip
 # Holds "<fingerprint> <package> ..." once a process has validated the options.
 CHECKED_VARIABLE = "_AUTOPATCH_CHECKED"

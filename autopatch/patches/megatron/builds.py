@@ -64,3 +64,13 @@ def without_triton(package: ModuleType) -> None:
     )
     context.assign_entry(sys.modules, name, module)
     context.assign(package, "batch_invariant_kernels", module)
+
+
+def muon_without_triton(package: ModuleType) -> None:
+    """Supplies ``emerging_optimizers.triton_kernels`` as it is with too old a Triton, which Muon does without."""
+    if importlib.util.find_spec("triton"):
+        context.skip("triton is installed")
+    module = ModuleType(f"{package.__name__}.triton_kernels")
+    vars(module).update(HAS_TRITON_340=False)
+    context.assign_entry(sys.modules, module.__name__, module)
+    context.assign(package, "triton_kernels", module)

@@ -18,3 +18,17 @@ def with_additional_special_tokens(original: Function) -> Function:
         return added
 
     return add_special_tokens
+
+
+def in_order_of_ids(original: Function) -> Function:
+    @wraps(original)
+    def inv_vocab(self: Any) -> Any:
+        tokens = original(self)
+        if tokens is not getattr(self, "_autopatch_sorted", None):  # Megatron keeps one dictionary
+            entries = sorted(tokens.items())
+            tokens.clear()
+            tokens.update(entries)
+            self._autopatch_sorted = tokens
+        return tokens
+
+    return inv_vocab

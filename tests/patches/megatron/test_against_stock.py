@@ -47,7 +47,8 @@ def variant(request):
     report, kernels = autopatch.status(), {"attention", "rms-norm", *["rotate-once"] * (RELEASE >= 16)}
     calls = {entry["id"]: entry["calls"] for entry in report["rules"]}
     used = {name for name in kernels if calls[f"kernels-megatron.{name}"]}
-    checked = {entry["rule"].partition(".")[2] for entry in report["checks"] if entry["calls"]}
+    checks = [entry for entry in report["checks"] if not entry["rule"].startswith("kernels-cpu.")]
+    checked = {entry["rule"].partition(".")[2] for entry in checks if entry["calls"]}
     assert used == checked == (kernels if request.param == "kernels" else set())
 
 

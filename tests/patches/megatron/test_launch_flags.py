@@ -1,5 +1,6 @@
 """What Megatron-LM's functional configurations need of megatron-core, beyond its models."""
 
+import importlib.util
 import json
 
 import pytest
@@ -32,11 +33,31 @@ def test_cp_comm_type_says_once_what_runs_and_changes_no_number(capsys):
 
 
 @pytest.mark.needs("megatron-core>=0.16")
-def test_a_hugging_face_tokenizer_has_t5s_sentinels(tmp_path):
+def test_a_hugging_face_tokenizer_has_t5s_sentinels_and_a_fixed_order(tmp_path):
     from megatron.core.tokenizers.text.libraries.huggingface_tokenizer import HuggingFaceTokenizer
 
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nword\n")
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "BertTokenizer"}))
     tokenizer = HuggingFaceTokenizer(str(tmp_path), additional_special_tokens=["<extra_id_0>", "<extra_id_1>"])
     assert tokenizer.additional_special_tokens_ids == [6, 7]
+    assert list(tokenizer.inv_vocab) == list(range(8)) and tokenizer.inv_vocab[5] == "word"
     assert HuggingFaceTokenizer(str(tmp_path)).additional_special_tokens_ids == []
+
+
+def test_muons_package_imports_without_triton(tmp_path, monkeypatch):
+    (package := tmp_path / "emerging_optimizers").mkdir()
+    files = {
+        "__init__": "",
+        "triton_kernels": "import triton",
+        "muon": "from emerging_optimizers import triton_kernels",
+    }
+    for name, text in files.items():
+        (package / f"{name}.py").write_text(text)
+    # As in Megatron, the import is a library's probe, which does not get the stand-in for Triton.
+    (tmp_path / "prober.py").write_text(
+        "try:\n from emerging_optimizers import muon\nexcept ImportError:\n muon = None"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    if importlib.util.find_spec("triton"):
+        pytest.skip("Triton is installed")
+    assert importlib.import_module("prober").muon.triton_kernels.HAS_TRITON_340 is False
