@@ -69,6 +69,8 @@ def _comparable(given: Flags) -> Flags:
     if "--use-megatron-fsdp" not in flags:
         flags["--ckpt-format"] = ["torch_dist"]  # the one that loads into any layout
     flags |= {"--hidden-dropout": ["0"], "--attention-dropout": ["0"], "--eval-iters": ["0"], "--split": ["1,0,0"]}
+    if "--fim-data" in flags:  # like dropout, it draws from a stream that each rank has for itself
+        flags["--fim-rate"] = ["0"]
     if "--fp16" in flags:
         flags["--initial-loss-scale"] = ["256"]  # no step is skipped
     # Sinkhorn balances the tokens that one rank holds, so a split sequence is routed differently on a GPU too.

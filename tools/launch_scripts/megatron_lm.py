@@ -58,6 +58,8 @@ def examine(configuration: Configuration, runner: Runner) -> Row:
     job = shrink(configuration.job)
     outcome = runner.run(job)
     if fault := training_fault(outcome):
+        if "--error-injection-rate" in job.flags and fault in ("exit status 16", "exit status 17"):
+            fault = f"It injects an error on purpose, and Megatron stops as it should, with {fault}."
         row = Row(configuration.name, layout(job), fault)
     else:
         first, *_, last = outcome.series()

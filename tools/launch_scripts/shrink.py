@@ -9,7 +9,9 @@ from launch_scripts.runner import Flags, Job
 
 STEPS = 6
 _SCALING_STEPS = 20  # float16's loss scale starts at 2^32, and Megatron skips each step until it has fallen far enough
-_SLOW_RATE, _SLOW_STEPS = 1e-4, 24  # at a lower learning rate, the loss needs more steps to fall clear of its noise
+# The loss needs more steps to fall clear of its noise at a lower learning rate, on Megatron's mock data, and in
+# BERT, which predicts few tokens.
+_SLOW_RATE, _SLOW_STEPS = 1e-4, 24
 MOST_RANKS = 4
 
 AT_MOST = {
@@ -66,7 +68,9 @@ def shrink(job: Job) -> Job:
     if "--rampup-batch-size" in flags:
         flags["--rampup-batch-size"] = [str(batch), str(batch), str(2 * batch)]
         flags["--global-batch-size"] = [str(2 * batch)]
-    steps = _SLOW_STEPS if float(flags.get("--lr", ["1"])[0]) < _SLOW_RATE else STEPS
+    is_slow = float(flags.get("--lr", ["1"])[0]) < _SLOW_RATE or job.program == "pretrain_bert.py"
+    is_slow |= "--mock-data" in flags
+    steps = _SLOW_STEPS if is_slow else STEPS
     steps += _SCALING_STEPS * ("--fp16" in flags and "--loss-scale" not in flags)
     return Job(job.program, with_steps(flags, steps), ranks, job.variables)
 
