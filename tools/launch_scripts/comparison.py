@@ -66,7 +66,9 @@ def compare(runner: Runner, job: Job) -> Comparison:
 
 def _comparable(given: Flags) -> Flags:
     flags = {flag: values for flag, values in given.items() if not _BOOKKEEPING.search(flag)}
-    if "--use-megatron-fsdp" not in flags:
+    if "--overlap-param-gather-with-optimizer-step" in flags:  # Megatron allows it only with its old format
+        flags["--auto-detect-ckpt-format"] = []
+    elif "--use-megatron-fsdp" not in flags:
         flags["--ckpt-format"] = ["torch_dist"]  # the one that loads into any layout
     flags |= {"--hidden-dropout": ["0"], "--attention-dropout": ["0"], "--eval-iters": ["0"], "--split": ["1,0,0"]}
     if "--fim-data" in flags:  # like dropout, it draws from a stream that each rank has for itself

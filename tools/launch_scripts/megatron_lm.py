@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from importlib.util import find_spec
+from itertools import groupby
 
 from launch_scripts import configurations, page
 from launch_scripts.comparison import compare
 from launch_scripts.configurations import Configuration
 from launch_scripts.runner import Runner
-from launch_scripts.shrink import layout, shrink
+from launch_scripts.shrink import AT_MOST, PATHS, layout, shrink
 from launch_scripts.verdicts import training_fault
 
 TARGET = 0.9
@@ -38,6 +41,8 @@ def sections(options: Namespace, runner: Runner) -> Iterator[page.Section]:
     chosen = [one for one in counted if any(fnmatch(one.name, pattern) for pattern in options.names or ["*"])]
     if not chosen:
         return
+    if not find_spec("tensorboard"):  # Megatron would go on, and skip every --log-*-to-tensorboard
+        sys.exit("Megatron-LM's configurations log to TensorBoard. Install it: pip install tensorboard")
     rows = [examine(one, runner) for one in chosen]
     passed, failed = [row for row in rows if not row.fault], [row for row in rows if row.fault]
 
@@ -45,13 +50,28 @@ def sections(options: Namespace, runner: Runner) -> Iterator[page.Section]:
     share = len(passed) / len(rows)
     summary = f"On {_DEVICES[runner.device]}, {len(passed)} of {among} configurations pass ({share:.1%})."
     exclusions = Counter(one.exclusion for one in everything if one.exclusion)
-    body = f"The checkout has {len(everything)}, of which {len(counted)} are counted"
-    body += "".join(f"; {count} {reason}" for reason, count in exclusions.most_common())
+    body = f"The checkout has {len(everything)}, of which {len(counted)} are counted. Of the others, "
+    body += "; ".join(f"{count} {reason}" for reason, count in exclusions.most_common())
     body += f".\nThe runs are of {' and of '.join(runner.codes())}.\n\n"
+    families = {name: list(group) for name, group in groupby(rows, lambda row: row.name.partition("/")[0])}
+    counts = ((f"`{name}`", sum(not row.fault for row in group), len(group)) for name, group in families.items())
+    body += page.table(("Family", "Pass", "Of"), counts) + "\n"
     if failed:
         body += page.table(("Fails", "Layout", "Cause"), ((f"`{row.name}`", row.layout, row.fault) for row in failed))
     body += "\n" + page.table(_HEAD, (row.cells() for row in passed))
+    yield _limits()
     yield page.Section(f"megatron-lm on {runner.device}", summary, body, share >= TARGET)
+
+
+def _limits() -> page.Section:
+    def rows(values: Mapping[str, object], form: str) -> Iterator[tuple[str, str]]:
+        for value, flags in groupby(sorted(values, key=values.get), values.get):
+            yield form.format(value), ", ".join(f"`{flag}`" for flag in flags)
+
+    body = page.table(("Becomes", "Flags"), (*rows(AT_MOST, "at most {}"), *rows(PATHS, "`{}`")))
+    return page.Section(
+        "shrinking", f"Shrinking limits {len(AT_MOST)} sizes and replaces {len(PATHS)} paths.", body, True
+    )
 
 
 def examine(configuration: Configuration, runner: Runner) -> Row:
