@@ -89,6 +89,13 @@ def test_a_flag_that_only_megatrons_program_reads_is_warned_of(flag):
         assert [each.given for each in reading_of(f"--num-experts 2 {flag} {sign}").findings if each.warn] == warned
 
 
+def test_flags_for_memory_become_settings():
+    reading = read(["--recompute-activation-function", "--swap-attention", "--recompute-norm", "--noop-layers", "0,5"])
+    assert not reading.argv and reading.attributes == {
+        "autopatch_recompute": "cheap", "autopatch_offload": True, "recompute_norm": True, "noop_layers": "0,5",
+    }  # fmt: skip
+
+
 def test_a_command_line_of_megatrons_own_is_unchanged():
     words = (
         f"{SIZES} --train-iters 5 --multi-latent-attention --optimizer muon --fp8-format e4m3 --spec mine layer".split()

@@ -44,7 +44,7 @@ def experts_over_tensor_ranks(line: CommandLine) -> None:
 
 def capacity_across_ranks(line: CommandLine) -> None:
     """With alltoall_seq all tensor-parallel ranks' tokens share one capacity. Megatron gives each rank its own."""
-    if line.get(_CAPACITY, float, -1) < 0 or line.size("tensor") == 1:
+    if line.get(_CAPACITY, float, -1.0) < 0 or line.size("tensor") == 1:
         return
     if _BIAS in line or "--seq-aux" in line or line.has(_BALANCING, "seq_aux_loss"):
         raise Refused(
@@ -56,7 +56,7 @@ def capacity_across_ranks(line: CommandLine) -> None:
 
 def capacity_of_context_ranks(line: CommandLine) -> None:
     if line.size("context") > 1 and (
-        line.get(_CAPACITY, float, -1) >= 0 or line.has("--moe-model-type", "deepspeed_moe")
+        line.get(_CAPACITY, float, -1.0) >= 0 or line.has("--moe-model-type", "deepspeed_moe")
     ):
         line.warning = (
             "Each context-parallel rank drops tokens by itself. A rank holds other tokens here than with this "
@@ -64,14 +64,14 @@ def capacity_of_context_ranks(line: CommandLine) -> None:
         )
 
 
-def whole_experts(line: CommandLine) -> None:
-    has_bias = "--disable-bias-linear" not in line
-    if has_bias and line.size("tensor") > 1 and "--expert-tensor-parallel-size" not in line:
+def experts_with_biases(line: CommandLine) -> None:
+    line.put("--no-bias-swiglu-fusion" if "--swiglu" in line else "--no-bias-gelu-fusion")
+    if line.size("tensor") > 1 and "--expert-tensor-parallel-size" not in line:
         line.put("--expert-tensor-parallel-size", 1)
 
 
 def gshard_gate(line: CommandLine) -> None:
-    has_loss = line.get("--moe-aux-loss-coeff", float, 0) or "--moe-z-loss-coeff" in line
+    has_loss = line.get("--moe-aux-loss-coeff", float, 0.0) or "--moe-z-loss-coeff" in line
     if line.get("--moe-router-topk", int, 2) != 2 or has_loss or "--use-legacy-models" in line:
         raise Refused("It is built only for 2 experts a token, without a router loss or --use-legacy-models.")
     if line.get("--num-experts", int, 0):
@@ -129,7 +129,7 @@ def balance_routed_tokens(line: CommandLine) -> None:
     if line.has("--moe-router-score-function", "sigmoid") and line.has("--moe-router-topk", "1"):
         raise Refused("With one expert a token, the loss of Megatron 0.12 did not normalise sigmoid scores.")
     has_groups = 0 < line.get("--moe-router-group-topk", int, 0) < line.get("--moe-router-num-groups", int, 1)
-    is_steered, drops = _BIAS in line or has_groups, line.get(_CAPACITY, float, -1) >= 0
+    is_steered, drops = _BIAS in line or has_groups, line.get(_CAPACITY, float, -1.0) >= 0
     if drops and (_PADDING in line if kind == "seq_aux_loss" else is_steered):
         raise Refused(f"Together with {_CAPACITY}, its loss counts tokens in a way that is not built.")
     if is_steered or (drops and kind == "seq_aux_loss"):

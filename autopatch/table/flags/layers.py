@@ -44,6 +44,32 @@ def gated_delta_net(line: CommandLine) -> None:
     line.put("--linear-conv-kernel-dim", line.get("--mamba-d-conv", int, 4))
 
 
+def sparse_attention(line: CommandLine) -> None:
+    if line.size("context") > 1 or not line.get("--num-experts", int, 0) or "--q-lora-rank" not in line:
+        raise Refused("It is built only with experts and --q-lora-rank, and without context parallelism.")
+    magnitudes = line.get("--rope-scaling-mscale", float, 1.0), line.get("--rope-scaling-mscale-all-dim", float, 0.0)
+    if line.has("--rope-scaling-type", "yarn") and magnitudes[0] != magnitudes[1]:
+        raise Refused("With YaRN, it is built only for equal --rope-scaling-mscale and --rope-scaling-mscale-all-dim.")
+    is_absorbed = "--enable-mla-absorb" in line and ("--use-sparse-flash-attn" in line or "--mla-mm-split" in line)
+    if "--use-sparse-flash-attn" in line and not is_absorbed:
+        raise Refused("With --use-sparse-flash-attn, MindSpeed-LLM uses the indexer only under --enable-mla-absorb.")
+    if is_absorbed:  # MindSpeed-LLM's other path gives the indexer the latent queries before their norm
+        line.features["index_reads_norm"] = True
+    if (every := line.get("--index-topk-freq", int, 1)) > 1:
+        if line.get("--mtp-num-layers", int, 0) or "--noop-layers" in line:
+            raise Refused("Layers that share an indexer are not built with multi-token prediction or --noop-layers.")
+        line.features["index_sharing"] = every, max(line.get("--index-skip-topk-offset", int, 2), 1)
+    is_fused = "--use-fused-lightning-indexer" in line or "--use-fused-lightning-indexer-loss" in line
+    if line.size("tensor") > 1 and not is_fused:
+        line.warning = (
+            "The indexer learns from all heads. In MindSpeed-LLM's unfused loss each rank's sees only its own."
+        )
+    line.put("--dsa-indexer-n-heads", line.positive("--index-n-heads", 64))
+    line.put("--dsa-indexer-head-dim", line.positive("--index-head-dim", 128))
+    line.put("--dsa-indexer-topk", line.positive("--index-topk", 2048))
+    line.put("--dsa-indexer-loss-coeff", line.get("--indexer-loss-coeff", float, 1.0))
+
+
 def prediction_input(line: CommandLine) -> None:
     layers = line.get("--mtp-num-layers", int)
     if not layers:

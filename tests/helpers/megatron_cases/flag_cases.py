@@ -25,6 +25,8 @@ V3_ROUTER = """--num-experts 8 --moe-router-score-function sigmoid --moe-router-
 V2_ROUTER = f"""{EXPERTS} --num-experts 8 --micro-batch-size 1 {BALANCING} group_limited_greedy --moe-router-topk 3
     --moe-router-num-groups 4 --moe-router-group-topk 2 --moe-router-topk-scaling-factor 4 --moe-aux-loss-coeff 0.3
     --moe-device-level-aux-loss-coeff 0.5 --moe-comm-aux-loss-coeff 0.2 --seq-aux"""
+INDEXER = f"""--spec mindspeed_llm.tasks.models.spec.deepseek_spec layer_spec {LATENT} --q-lora-rank 14 --qk-layernorm
+    {EXPERTS} --enable-dsa-indexer --index-n-heads 16 --index-head-dim 12 --index-topk 4 --indexer-loss-coeff 0.7"""
 LONGROPE = "--swiglu --rope-scaling-type longrope --long-factor 1.5,2,4,9 --short-factor 1.1,1.2,1.3,1.4"
 
 
@@ -90,6 +92,12 @@ CASES = {
         --moe-layer-freq -1 --first-k-dense-replace -1 --moe-router-topk-scaling-factor 2""",
         Formula(qk_norm="head", router=f.softmax_router(loss=0.3)),
     ),
+    "qwen3-next": (
+        f"""{spec("qwen3_next")} --swiglu --qk-layernorm --add-rmsnorm-offset --full-attention-interval 2 {GROUPED}
+        --mamba-d-conv 3 --linear-key-head-dim 8 --linear-value-head-dim 8 --linear-num-key-heads 2
+        --linear-num-value-heads 2 --no-enable-linear-qkv""",
+        Formula(qk_norm="head", norm_offset=1, gated_attention=True, delta_layers=(0,), groups=2),
+    ),
     "softmax-topk": (
         f"""{EXPERTS} {BALANCING} softmax_topk --norm-topk-prob --routed-scaling-factor 2 --moe-aux-loss-coeff 0.3
         --num-layers 3 --first-k-dense-replace 1 --moe-layer-freq 2 --n-group 2 --topk-group 1""",
@@ -117,6 +125,21 @@ CASES = {
             latent=(1, 1), neighbours=True, rotary=f.yarn(8, 40, 64, fast=8), scale=f.magnitude(40, 0.7) ** 2 / 14**0.5,
             amplitude=f.magnitude(40, 1.5) / f.magnitude(40, 0.7), dense_layers=(0,), shared_width=32, experts=8,
             router=f.deepseek_v3_router(2, 1, 2.5, 0.3, per_sequence=True),
+        ),
+    ),
+    "deepseek-v3.2": (
+        f"{INDEXER} --rope-scaling-type yarn --rope-scaling-factor 40 {ORIGINAL} 64 --rope-scaling-mscale-all-dim 1",
+        Formula(
+            latent=(1, 1), neighbours=True, rotary=f.yarn(8, 40, 64), scale=f.magnitude(40, 1) ** 2 / 14**0.5,
+            router=f.softmax_router(), indexers=(0, 1),
+        ),
+    ),
+    "glm-5.2": (
+        f"""{INDEXER} --num-layers 5 --index-topk-freq 2 --index-skip-topk-offset 2 --apply-rope-no-in-complex
+        --enable-mla-absorb --use-sparse-flash-attn""",
+        Formula(
+            latent=(1, 1), neighbours=True, router=f.softmax_router(), windows=(None,) * 5, indexers=(0, 1, 3),
+            index_reads_norm=True, index_neighbours=True,
         ),
     ),
     "steered-balance": (

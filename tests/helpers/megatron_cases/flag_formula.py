@@ -133,6 +133,9 @@ class Formula:
     scale: float | None = None
     windows: tuple[int | None, ...] = (None, None)  # how many earlier tokens each layer sees
     latent: tuple[float, float] | None = None  # the factors of the latent queries and keys
+    indexers: tuple[int, ...] = ()  # the layers that pick 4 keys for each query, which later layers keep
+    index_reads_norm: bool = False
+    index_neighbours: bool = False
     qk_norm: str = ""  # "head" or "across"
     gated_attention: bool = False
     delta_layers: tuple[int, ...] = ()
@@ -205,9 +208,10 @@ class Formula:
         gate = F.linear(x, self.weights[f"{name}.shared_experts.gate_weight"]).sigmoid() if self.shared_gate else 1
         return total + self._mlp(x, f"{name}.shared_experts") * gate
 
-    def _rotate(self, x):
+    def _rotate(self, x, neighbours=None):
         size = 2 * len(self.rotary)
-        pairs = (x[..., 0:size:2], x[..., 1:size:2]) if self.neighbours else x[..., :size].chunk(2, -1)
+        neighbours = self.neighbours if neighbours is None else neighbours
+        pairs = (x[..., 0:size:2], x[..., 1:size:2]) if neighbours else x[..., :size].chunk(2, -1)
         angles = self.positions[:, :, None, None] * self.rotary
         turned = torch.complex(*pairs) * torch.polar(torch.full_like(angles, self.amplitude), angles)
         return torch.cat([turned.real, turned.imag, x[..., size:]], -1)
@@ -220,8 +224,26 @@ class Formula:
         scores = torch.einsum("qbhd,kbhd->bhqk", query, key) * (self.scale or query.size(-1) ** -0.5)
         distance = torch.arange(len(x))[:, None] - torch.arange(len(x))
         hidden = (distance < 0) | (distance > (self.windows[number] or len(x)))
+        if number in self.indexers:
+            index = self._index(x.detach(), name).masked_fill(hidden, -math.inf)
+            self.unpicked = (hidden | (best(index, 4) == 0))[:, None]
+            target = scores.detach().masked_fill(self.unpicked, -math.inf).softmax(-1).mean(1)
+            predicted = index.masked_fill(self.unpicked[:, 0], -1e30).log_softmax(-1)
+            self.extra += 0.7 * F.kl_div(predicted, target, reduction="none").sum(-1).mean()
+        hidden = self.unpicked if self.indexers else hidden
         mixed = torch.einsum("bhqk,kbhd->qbhd", scores.masked_fill(hidden, -math.inf).softmax(-1), value)
         return self._linear((mixed * gate).flatten(2), f"{name}.linear_proj")
+
+    def _index(self, x, name):
+        """Has 16 heads of size 12."""
+        latent, own = self._linear(x, f"{name}.linear_q_down_proj"), f"{name}.dsa_indexer"
+        latent = self._norm(latent, f"{name}.q_layernorm") if self.index_reads_norm else latent
+        query = self._linear(latent.detach(), f"{own}.wq_b").unflatten(-1, (16, 12))
+        norm = self.weights[f"{own}.k_norm.weight"], self.weights[f"{own}.k_norm.bias"]
+        key = F.layer_norm(self._linear(x, f"{own}.wk"), (12,), *norm, 1e-6)[:, :, None]
+        query, key = (self._rotate(part, self.index_neighbours).permute(1, 2, 0, 3) for part in (query, key))
+        shares = self._linear(x, f"{own}.weights_proj").permute(1, 2, 0)[..., None] / 16**0.5 / 12**0.5
+        return ((query @ key.mT).relu() * shares).sum(1)
 
     def _parts(self, x, name):
         each = HEADS // self.groups

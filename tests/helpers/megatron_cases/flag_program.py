@@ -25,9 +25,10 @@ _TYPES = {
         qk-head-dim qk-pos-emb-head-dim v-head-dim mtp-num-layers window-attn-skip-freq tensor-model-parallel-size
         expert-model-parallel-size expert-tensor-parallel-size context-parallel-size linear-attention-freq
         linear-conv-kernel-dim linear-key-head-dim linear-value-head-dim linear-num-key-heads linear-num-value-heads
-        recompute-num-layers train-iters eval-interval""",
+        recompute-num-layers train-iters eval-interval dsa-indexer-n-heads dsa-indexer-head-dim dsa-indexer-topk""",
     float: """rotary-percent rope-scaling-factor rotary-scaling-factor mscale mscale-all-dim moe-aux-loss-coeff
-        moe-router-topk-scaling-factor moe-expert-capacity-factor hidden-dropout attention-dropout init-method-std""",
+        moe-router-topk-scaling-factor moe-expert-capacity-factor hidden-dropout attention-dropout init-method-std
+        dsa-indexer-loss-coeff""",
     str: """normalization position-embedding-type transformer-impl rope-type moe-router-load-balancing-type
         moe-router-score-function moe-router-dtype moe-token-dispatcher-type experimental-attention-variant
         recompute-granularity recompute-method tokenizer-type tokenizer-model""",
@@ -35,7 +36,8 @@ _TYPES = {
     bool: """swiglu disable-bias-linear group-query-attention qk-layernorm multi-latent-attention rotary-interleaved
         moe-router-pre-softmax moe-router-enable-expert-bias moe-shared-expert-gate moe-pad-expert-input-to-capacity
         attention-output-gate sequence-parallel untie-embeddings-and-output-weights reset-attention-mask
-        reset-position-ids no-create-attention-mask-in-dataloader tokenizer-hf-use-fast allow-ambiguous-pad-tokens""",
+        reset-position-ids no-create-attention-mask-in-dataloader tokenizer-hf-use-fast allow-ambiguous-pad-tokens
+        no-bias-swiglu-fusion""",
 }
 
 

@@ -54,9 +54,9 @@ def assert_close(found, expected, label):
     assert error < 1e-4, f"{label} is off by {error}"
 
 
-def check(name, flags="", formula=None, tensor_ranks=1, context_ranks=1):
+def check(name, flags="", formula=None, tensor_ranks=1, context_ranks=1, common=COMMON):
     """Compares each token's loss and the gradients, which include those of the routers' losses."""
-    command_line, formula = f"{COMMON} {CASES[name][0]} {flags}", formula or CASES[name][1]
+    command_line, formula = f"{common} {CASES[name][0]} {flags}", formula or CASES[name][1]
     models.start(tensor_model_parallel_size=tensor_ranks, context_parallel_size=context_ranks)
     model, generator = flag_program.build(command_line), torch.Generator().manual_seed(3)
     biases = {name: bias for name, bias in model.named_buffers() if name.endswith("expert_bias")}
@@ -94,7 +94,9 @@ def test_formula(name, layers):
     check(name, f"--transformer-impl {layers}")
 
 
-@pytest.mark.parametrize("name", ["gemma2", "longcat", "restarting-positions", "further-token", "deepseek-v2"])
+@pytest.mark.parametrize(
+    "name", ["gemma2", "longcat", "restarting-positions", "further-token", "deepseek-v2", "glm-5.2"]
+)
 def test_formula_under_recompute(name):
     check(
         name,
@@ -102,14 +104,36 @@ def test_formula_under_recompute(name):
     )
 
 
+def test_experts_with_biases():
+    check("gshard", "--transformer-impl local", common=COMMON.replace("--disable-bias-linear", ""))
+
+
+def test_sparse_attention_in_blocks_of_queries(monkeypatch):
+    monkeypatch.setattr("autopatch.patches.megatron.mindspeed.sparse._QUERIES_AT_ONCE", 5)
+    check("deepseek-v3.2")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma2", "longcat", "restarting-positions", "gshard", "deepseek-v2"])
+@pytest.mark.parametrize(
+    "level",
+    [
+        pytest.param(level, marks=pytest.mark.patched(options=[f"--set=recompute={level}"]))
+        for level in ("mlp", "layer")
+    ],
+)
+@pytest.mark.parametrize("name", ["gemma2", "longcat", "further-token", "deepseek-v2", "glm-5.2"])
+def test_formula_under_the_setting_recompute(name, level):
+    check(name, "--transformer-impl local")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma2", "longcat", "restarting-positions", "gshard", "deepseek-v2", "glm-5.2"])
 def test_formula_on_the_npu(npu, name):
     check(name, "--transformer-impl local")
 
 
 @two_ranks
-@pytest.mark.parametrize("name", ["capacity", "gshard", "grok", "longcat", "restarting-positions"])
+@pytest.mark.parametrize("name", ["capacity", "gshard", "grok", "longcat", "restarting-positions", "glm-5.2"])
 def test_formula_with_tensor_parallelism(name):
     formula = replace(CASES[name][1], router=flag_formula.gshard_router(0.75, ranks=2)) if name == "gshard" else None
     check(name, "--transformer-impl local --tensor-model-parallel-size 2 --sequence-parallel", formula, tensor_ranks=2)
@@ -120,6 +144,13 @@ def test_formula_with_tensor_parallelism(name):
 def test_a_ring_gives_the_same_numbers(name):
     ring = "--context-parallel-size 2 --context-parallel-algo megatron_cp_algo --use-cp-send-recv-overlap"
     check(name, f"--transformer-impl transformer_engine {ring}", context_ranks=2)
+
+
+def test_norms_with_an_offset_start_as_in_mindspeed():
+    models.start()
+    model = flag_program.build(f"{COMMON} {CASES['qwen3-next'][0]}")
+    starts = {name: each.unique().tolist() for name, each in model.named_parameters() if "norm" in name}
+    assert len(starts) == 8 and starts == {name: [0 if "out_norm" in name else 1] for name in starts}
 
 
 def test_o2_optimizer_rounds_the_moments():

@@ -9,12 +9,13 @@ import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
 from autopatch.patches.megatron import norms
-from autopatch.patches.megatron.mindspeed import parsing, routers
+from autopatch.patches.megatron.mindspeed import parsing, routers, sparse
 from autopatch.patches.megatron.mindspeed.parsing import features
 
 
@@ -100,6 +101,8 @@ def edited(spec: Any) -> Any:
         copy.k_layernorm = ModuleSpec(module=_NormAcrossHeads, params={"heads": "num_query_groups"})
     if "gated_delta_net" in features and hasattr(getattr(copy, "submodules", None), "out_norm"):
         copy.params = {**copy.params, "A_init_range": (0, 16)}
+    if "sparse_attention" in features and getattr(copy, "module", None) is MLASelfAttention:
+        copy.module = sparse.SparseAttention
     for feature, layer in (("post_norm", PostNormLayer), ("shortcut_experts", ShortcutLayer)):
         if feature in features and hasattr(getattr(copy, "submodules", None), "self_attention"):
             if copy.module is not TransformerLayer:

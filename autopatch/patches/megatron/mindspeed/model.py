@@ -41,7 +41,7 @@ def with_features(original: Function) -> Function:
             return original(self, *args, **kwargs)  # type: ignore[no-any-return]
         if versions.unmet(_RELEASES):
             raise parsing.refusal("a release of megatron-core other than 0.16")
-        from autopatch.patches.megatron.mindspeed import layers
+        from autopatch.patches.megatron.mindspeed import layers, sparse
 
         call = signature.bind(self, *args, **kwargs)
         _configure(call.arguments["config"])
@@ -49,6 +49,8 @@ def with_features(original: Function) -> Function:
             call.arguments[name] = layers.edited(call.arguments[name])
         original(*call.args, **call.kwargs)
         _finish(self)
+        if "sparse_attention" in features:
+            sparse.prepare(self)
         return None
 
     return __init__
@@ -60,6 +62,8 @@ def _configure(config: Any) -> None:
         config.bias_activation_fusion = False
     if "softmax_with_bias" in features:
         config.moe_router_enable_expert_bias = True
+    if "index_sharing" in features:
+        config.hetereogenous_dist_checkpoint = True  # only some layers have an indexer
     if "variable_seq_lengths" in features:
         config.variable_seq_lengths = True
 
