@@ -21,7 +21,7 @@ if IS_CHILD:  # Megatron is slow to import, and parts of it need the rules
 
     convert = SimpleNamespace(**runpy.run_path(str(ROOT / "examples/convert_weights.py")))
 
-pytestmark = [pytest.mark.slow, pytest.mark.needs("mbridge"), pytest.mark.patched(ranks=2, library="megatron")]
+pytestmark = [pytest.mark.needs("mbridge"), pytest.mark.patched(ranks=2, library="megatron")]
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
@@ -68,15 +68,18 @@ def round_trip(name, kind, fields, layout):
     assert AutoModelForCausalLM.from_pretrained(Path(name, "back")).config.model_type == kind
 
 
+@pytest.mark.slow(name="qwen")
 @pytest.mark.parametrize("name", CASES)
 def test_a_model_has_transformers_logits_and_converts_back(name):
     round_trip(name, *CASES[name])
 
 
+@pytest.mark.slow
 def test_on_an_npu(npu):
     round_trip("npu", *CASES["mixtral"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [TP, PP, EP], ids=["tp", "pp", "ep"])
 def test_a_split_model_is_written_whole(layout):
     models.start(**layout)
