@@ -58,4 +58,6 @@ def _is_stock(function: Any, name: str) -> bool:
         rule = getattr(function, "_autopatch_rule", None)
         inner = getattr(function, "__wrapped__", None)
         return getattr(rule, "built_in", True) and (inner is None or _is_stock(inner, name))
+    if package == "deepspeed":  # ZeRO-3's F.linear computes the same, and only saves its weight in another way
+        return (name, function.__name__) == ("linear", "zero3_linear_wrap")
     return package == "torch_npu" or (package == "torch" and function.__name__.strip("_") == name.strip("_"))

@@ -5,6 +5,6 @@ or soft-capping, runs in chunks of tokens. Every other use computes them in full
 as from ``F.linear``.
 """
 
-from autopatch.kernels.loss.logits import Logits, Origin, Share, Usage, linear
+from autopatch.kernels.loss.logits import Logits, Origin, Share, Usage, can_fuse, linear, sharded_cross_entropy
 
-__all__ = ["Logits", "Origin", "Share", "Usage", "linear"]
+__all__ = ["Logits", "Origin", "Share", "Usage", "can_fuse", "linear", "sharded_cross_entropy"]

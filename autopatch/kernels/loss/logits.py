@@ -20,11 +20,11 @@ gradients, which stay pending too, and the output layer computes them all in one
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate, groupby, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard, cast
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +34,8 @@ from torch.utils._pytree import tree_map_only
 from autopatch.kernels import devices
 from autopatch.kernels.deferred import Deferred, aten, shaped
 from autopatch.kernels.gradients import TensorFunction, gradients_of, may_overwrite, needs_formula
-from autopatch.kernels.loss import chunks, saving
+from autopatch.kernels.loss import chunks, loans, saving
+from autopatch.kernels.loss.shards import Shard
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload
@@ -65,6 +66,15 @@ class Usage:
     was_fused: bool = False
     was_built: bool = False
     was_not_worth_it: bool = False  # whether a loss was left to torch because of ``Origin.may_recompute``
+    was_guess_wrong: bool = False  # whether the gradient of a per-token loss was no multiple of the guess
+    on_first_use: Callable[[Usage], None] | None = None
+
+    def note(self, *, was_fused: bool) -> None:
+        """Records a fused loss, or else that the logits were computed."""
+        self.was_fused, self.was_built = self.was_fused or was_fused, self.was_built or not was_fused
+        listener, self.on_first_use = self.on_first_use, None
+        if listener is not None:
+            listener(self)
 
 
 @dataclass
@@ -74,6 +84,8 @@ class Origin:
     hidden_states: Tensor  # in its original shape; ``head`` has it as [tokens, hidden_size]
     head: chunks.Head
     needs_gradient: list[bool]  # for hidden_states, weight and bias
+    loan: loans.Loan | None  # if ``head.weight`` is the output layer's own memory
+    is_cast: bool  # whether ``head.weight`` is autocast's copy
     usage: Usage = field(default_factory=Usage)
     is_out: bool = False  # whether the script has these logits, and may keep them
     may_recompute: bool = True  # whether to fuse a loss whose backward must compute the logits a second time
@@ -84,8 +96,19 @@ class Origin:
     compute: Callable[..., tuple[Tensor, list[Tensor | None]]] = chunks.losses_and_gradients
 
     def build(self, shape: tuple[int, ...]) -> Tensor:
-        self.usage.was_built = True
+        self.verify()
+        self.usage.note(was_fused=False)
         return self.head.logits(self.head.hidden_states).view(shape)
+
+    def verify(self, *, thoroughly: bool = True) -> None:
+        """Raises unless ``head.weight`` still has the values of the forward pass."""
+        if self.loan is not None:
+            self.loan.verify(thoroughly=thoroughly)
+
+    def task(self, steps: Sequence[_Step], rows: Tensor, targets: Tensor, smoothing: float) -> chunks.Task:
+        if len(steps) == 1 and steps[0].kwargs.get("dtype") == torch.float32 and self.head.weight.itemsize < 4:
+            steps = ()  # the usual ``.float()``, which the softmax does anyway
+        return chunks.Task(self.head, steps, rows, targets, smoothing, is_cast=self.is_cast)
 
 
 @dataclass(frozen=True)
@@ -109,17 +132,21 @@ class _Recipe(NamedTuple):
     is_piece: bool = False  # whether they were split, so that more losses are likely to follow
 
 
-def linear(hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Logits:
+def linear(hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None, *, borrow: bool | None = None) -> Logits:
     """Returns ``F.linear(hidden_states, weight, bias)`` as deferred logits, [..., vocab_size].
 
-    It copies its operands, because the logits may be read after an optimizer step has changed them.
+    The logits may be read after the operands have changed, so they hold copies. With ``borrow``, the weight is copied
+    only when that proves necessary (see ``loans``). By default it is borrowed if a backward pass can follow.
     """
-    operands = _snapshot(hidden_states), _snapshot(weight), None if bias is None else _snapshot(bias)
-    needed = [part is not None and part.requires_grad for part in operands]
-    values = operands[0].detach()
-    own_bias = None if operands[2] is None else operands[2].detach()
-    head = chunks.Head(values.view(-1, values.size(-1)), operands[1].detach(), own_bias)
-    logits = _Projection.apply(*operands, Origin(values, head, needed), (*hidden_states.shape[:-1], len(weight)))
+    operands = hidden_states, weight, bias
+    needed = [part is not None and part.requires_grad and torch.is_grad_enabled() for part in operands]
+    is_cast = devices.matmul_dtype(weight) != weight.dtype
+    is_borrowed = (any(needed) if borrow is None else borrow) and not is_cast and loans.is_possible(weight)
+    loan = loans.Loan(weight) if is_borrowed else None
+    own = _snapshot(hidden_states), weight if loan else _snapshot(weight), None if bias is None else _snapshot(bias)
+    values, own_bias = own[0].detach(), None if own[2] is None else own[2].detach()
+    head = chunks.Head(values.view(-1, values.size(-1)), loan.values if loan else own[1].detach(), own_bias)
+    logits = _Projection.apply(*own, weight if is_cast else None, Origin(values, head, needed, loan, is_cast))
     return cast("Logits", logits)
 
 
@@ -129,15 +156,24 @@ def _snapshot(operand: Tensor) -> Tensor:
     return operand.to(devices.matmul_dtype(operand), memory_format=torch.contiguous_format, copy=True)
 
 
+def _like(form: Tensor, dtype: torch.dtype | None = None, memory_format: Any = None) -> Tensor:
+    """Returns ``empty_like`` of a meta tensor. torch's own runs in Python, so the common cases are done here."""
+    if memory_format == torch.contiguous_format:
+        return shaped(*form.shape, dtype=dtype or form.dtype)
+    if memory_format in (None, torch.preserve_format) and form.is_contiguous():
+        return torch.empty_strided(form.shape, form.stride(), dtype=dtype or form.dtype, device="meta")
+    return torch.empty_like(form, dtype=dtype, memory_format=memory_format or torch.preserve_format)
+
+
 def _pointwise(source: Deferred, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """Returns a meta tensor for the result of a cast or of a scaling by a Python number, and None otherwise."""
     form = source._form
     if operator in _SCALINGS and isinstance(args[1], int | float):
-        return torch.empty_like(form)
+        return _like(form)
     dtype = kwargs.get("dtype") or form.dtype
     stays = (kwargs.get("device") or source.device) == source.device and not kwargs.get("pin_memory")
     if operator is aten._to_copy.default and stays and dtype.is_floating_point:
-        return torch.empty_like(form, dtype=dtype, memory_format=kwargs.get("memory_format") or torch.preserve_format)
+        return _like(form, dtype=dtype, memory_format=kwargs.get("memory_format"))
     return None
 
 
@@ -153,9 +189,15 @@ class Logits(Deferred):
         assert self._source is not None
         return self._source
 
+    @property
+    def replay(self) -> Callable[[Tensor], Tensor]:
+        """A function that does to an output layer's result what has been done to these logits."""
+        assert self._recipe is not None
+        return partial(reduce, lambda logits, step: step(logits), self._recipe.history)
+
     def _run(self, build: Callable[[], Tensor]) -> None:
         super()._run(build)
-        self._recipe = self._source = None  # they hold a copy of the output layer's weight
+        self._recipe = self._source = None  # they hold the output layer's weight
 
     def defer(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         recipe, form, rest, source, dim = self._recipe, self._form, args[1:], self._source, self._vocabulary_dim
@@ -180,16 +222,17 @@ class Logits(Deferred):
             elif recipe is not None and result.shape != form.shape:  # a slice of the tokens, which ``rows`` has too
                 recipe = recipe._replace(rows=step(recipe.rows))
         elif operator is aten.clone.default:
-            result = torch.empty_like(form, **kwargs)
+            result = _like(form, **kwargs)
         elif operator is aten.detach.default:
-            result, recipe = form, None
+            # DeepSpeed passes each module's output through an autograd Function that returns it detached.
+            result, recipe = form, recipe if _is_inside_function() else None
         else:
-            pointwise = (
-                torch.empty_like(form) if operator is aten.tanh.default else _pointwise(self, operator, args, kwargs)
-            )
+            pointwise = _like(form) if operator is aten.tanh.default else _pointwise(self, operator, args, kwargs)
             if pointwise is None:
                 return None
             result = pointwise
+            if source and any(source.needs_gradient) and _is_inside_function():
+                recipe = None  # that Function's backward need not be this step's derivative
             recipe = recipe and recipe._replace(steps=(*recipe.steps, _for_any_layout(step)))
         derived = self.derived(result, operator, args, kwargs)
         derived._recipe, derived._source = recipe and recipe._replace(history=(*recipe.history, step)), source
@@ -213,6 +256,11 @@ class Logits(Deferred):
             return function(*args, **kwargs or {}) if loss is None else loss
 
 
+def _is_inside_function() -> bool:
+    """Says whether the ``forward`` of an autograd Function is running, which turns off forward-mode gradients."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def _for_any_layout(step: _Step) -> _Step:
     """Drops a cast's memory format, which may not suit the [tokens, vocab_size] chunks that the step will get."""
     return replace(step, kwargs={name: value for name, value in step.kwargs.items() if name != "memory_format"})
@@ -227,12 +275,10 @@ def _fused(
     **others: Any,
 ) -> Tensor | None:
     """Computes ``F.cross_entropy`` in chunks, or returns None to leave an unsupported or invalid call to torch."""
-    if not (isinstance(logits, Logits) and logits.is_pending and logits._recipe is not None):
+    if not can_fuse(logits) or logits.dim() + logits._vocabulary_dim != 1:
         return None
-    origin, history = logits.origin, logits._recipe.history
-    # A checkpoint around the loss alone must recompute it the same way, but may by then find the logits computed.
-    if logits.dim() + logits._vocabulary_dim != 1 or saving.hooks() != origin.hooks or not may_overwrite():
-        return None
+    assert logits._recipe is not None
+    origin, replay = logits.origin, logits.replay
     tokens = (len(logits), *logits.shape[2:])
     has_classes = type(target) is Tensor and target.dtype == torch.int64 and target.shape == tokens
     is_plain = all(value is None for value in others.values()) and reduction in ("mean", "sum", "none")
@@ -249,23 +295,22 @@ def _fused(
     if needs_gradient and recomputes and not origin.may_recompute:
         origin.usage.was_not_worth_it = True
         return None
+    origin.verify(thoroughly=origin.is_out and not origin.usage.was_fused)
     arguments = flat, target.flatten(), ignore_index, reduction, label_smoothing
     loss = _one_of_many(*arguments) if is_one_of_many else _only_loss(*arguments, needs_gradient and not recomputes)
     if loss is None:
         return None
-    origin.usage.was_fused = True
 
     def loss_from_logits(logits: Tensor) -> Tensor:
-        for step in history:
-            logits = step(logits)
         return F.cross_entropy(
-            logits, target, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
+            replay(logits), target, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
         )
 
     if origin.share is not None:
         loss = origin.share.all_reduce(loss)
     elif origin.approves and not origin.approves(origin, loss_from_logits):
         return None
+    origin.usage.note(was_fused=True)
     if reduction == "none" and logits.dim() > 2:
         loss = loss.view(tokens)
     return loss if torch.is_autocast_enabled(logits.device.type) else loss.to(logits.dtype)
@@ -291,8 +336,9 @@ def _only_loss(
             labelled[local],
             targets[local],
         )
-    task = chunks.Task(head, logits._recipe.steps, rows, targets, smoothing)
-    return _CrossEntropy.apply(_own_copy(logits), origin, task, labelled, all_labelled, reduction, precompute)
+    task = origin.task(logits._recipe.steps, rows, targets, smoothing)._replace(head=head)
+    loss = _Loss(origin, task, labelled, all_labelled, share)
+    return _CrossEntropy.apply(_own_copy(logits), loss, reduction, precompute)
 
 
 def _one_of_many(logits: Logits, target: Tensor, ignore_index: int, reduction: str, smoothing: float) -> Tensor | None:
@@ -305,10 +351,49 @@ def _one_of_many(logits: Logits, target: Tensor, ignore_index: int, reduction: s
     targets, every_row = target.masked_fill(is_ignored, 0), torch.arange(len(target), device=target.device)
     if target.is_cpu and ((targets < 0) | (targets >= logits.size(1))).any():  # elsewhere, the kernel's gather raises
         return None
-    task = chunks.Task(logits.origin.head, logits._recipe.steps, logits._recipe.rows[:, 0], targets, smoothing)
-    losses = _CrossEntropy.apply(_own_copy(logits), logits.origin, task, every_row, (every_row, targets), "none", False)
-    losses = losses.masked_fill(is_ignored, 0)
+    task = logits.origin.task(logits._recipe.steps, logits._recipe.rows[:, 0], targets, smoothing)
+    loss = _Loss(logits.origin, task, every_row, (every_row, targets))
+    losses = _CrossEntropy.apply(_own_copy(logits), loss, "none", False).masked_fill(is_ignored, 0)
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / (~is_ignored).sum()
+
+
+def can_fuse(logits: object) -> TypeGuard[Logits]:
+    """Says whether these are deferred logits that a loss can take in chunks."""
+    if not (isinstance(logits, Logits) and logits.is_pending and logits._recipe is not None):
+        return False
+    # A checkpoint around the loss alone must recompute it the same way, but may by then find the logits computed.
+    return saving.hooks() == logits.origin.hooks and may_overwrite()
+
+
+def sharded_cross_entropy(
+    logits: Logits,
+    target: Tensor,
+    first: int,
+    gather: Callable[[Tensor], Tensor],
+    guess: Tensor | None = None,
+    precompute: bool = False,
+) -> Tensor:
+    """Returns each token's float32 loss, where ``logits`` are [..., this rank's classes], and ``can_fuse`` holds.
+
+    ``first`` and ``gather`` are as in ``Shard``. The losses may get any gradient, and ``guess`` is what it is expected
+    to be a multiple of. With ``precompute``, forward computes the gradients for the guess, so that backward need only
+    scale them if it is right.
+    """
+    origin, flat, targets = logits.origin, logits.flatten(0, -2), target.flatten()
+    assert isinstance(flat, Logits) and flat._recipe is not None
+    origin.verify(thoroughly=False)
+    every_row = torch.arange(len(targets), device=targets.device)
+    shard = Shard(first, gather, torch.empty(len(targets), 2, dtype=torch.float32, device=targets.device))
+    task = origin.task(flat._recipe.steps, flat._recipe.rows[:, 0], targets, 0.0)._replace(shard=shard)
+    loss = _Loss(origin, task, every_row, (every_row, targets))
+    # In float16, loss scaling must come before rounding.
+    if guess is not None and torch.float16 not in (logits.dtype, origin.head.weight.dtype):
+        loss.guess = guess.detach().to(torch.float32, copy=True).flatten()
+    precompute = precompute and loss.guess is not None and torch.is_grad_enabled() and logits.requires_grad
+    losses = _CrossEntropy.apply(_own_copy(flat), loss, "none", precompute)
+    shard.is_known = True
+    origin.usage.note(was_fused=True)
+    return losses.view(target.shape)
 
 
 def _own_copy(logits: Logits) -> Tensor:
@@ -335,11 +420,11 @@ class _Gradient(Deferred):
         elif operator in _TRANSPOSES:
             result, undone = operator(form, *args[1:]), 1
         elif operator is aten.clone.default:
-            result = torch.empty_like(form, **kwargs)
+            result = _like(form, **kwargs)
         elif operator is aten.slice_backward.default:
             result = shaped(*args[1], dtype=form.dtype)
         elif operator is aten.tanh_backward.default and form.is_contiguous():
-            result, undone = torch.empty_like(form), 1
+            result, undone = _like(form), 1
         elif operator in (aten.cat.default, aten.add.Tensor):
             parts = list(args[0] if operator is aten.cat.default else args)
             if kwargs or not all(map(self._can_join, parts)):
@@ -379,7 +464,8 @@ def _joined(losses: list[tuple[_Loss, Tensor]]) -> Iterator[tuple[_Loss, Tensor]
 
     def kind(entry: tuple[_Loss, Tensor]) -> object:
         loss = entry[0]
-        return (loss.task.steps, loss.task.label_smoothing) if loss.precomputed is None else object()
+        can_join = loss.precomputed is None and loss.task.shard is None
+        return (loss.task.steps, loss.task.label_smoothing) if can_join else object()
 
     for _, group in groupby(losses, kind):
         (first, grad_output), *others = entries = list(group)
@@ -392,12 +478,16 @@ def _joined(losses: list[tuple[_Loss, Tensor]]) -> Iterator[tuple[_Loss, Tensor]
 
 
 class _Projection(TensorFunction):
-    """The output layer. Forward returns deferred logits; backward takes a pending ``_Gradient`` or any other."""
+    """The output layer. Forward returns deferred logits; backward takes a pending ``_Gradient`` or any other.
+
+    Under autocast, the kernel's float32 gradient goes straight to ``uncast_weight``, which saves two copies of it.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden_states: Tensor, weight: Tensor, bias: Tensor | None, origin: Origin, shape: tuple[int, ...]
+        ctx: Any, hidden_states: Tensor, weight: Tensor, bias: Tensor | None, uncast_weight: object, origin: Origin
     ) -> Logits:
+        shape = (*hidden_states.shape[:-1], len(weight))
         ctx.save_for_backward(hidden_states, weight)
         ctx.origin = id(origin)  # only the id: the node outlives backward, and must not keep the operands
         logits = Logits(shaped(*shape, dtype=weight.dtype), weight.device, partial(origin.build, shape))
@@ -407,13 +497,17 @@ class _Projection(TensorFunction):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        loans.end_after_backward()
         if (
             isinstance(grad_output, _Gradient)
             and id(grad_output.origin) == ctx.origin
             and grad_output.is_pending
             and grad_output.steps_to_undo == 0
         ):
-            return (*grad_output.head_gradients(), None, None)
+            grad_hidden_states, grad_weight, grad_bias = grad_output.head_gradients()
+            if grad_output.origin.is_cast:
+                return grad_hidden_states, None, grad_bias, grad_weight, None
+            return grad_hidden_states, grad_weight, grad_bias, None, None
         hidden_states, weight = ctx.saved_tensors
         grad_output = grad_output.reshape(-1, len(weight))
         needed = ctx.needs_input_grad
@@ -434,17 +528,26 @@ class _Loss:
     task: chunks.Task
     labelled: Tensor  # the rows of the logits that have a label and belong to this rank
     all_labelled: tuple[Tensor, Tensor]  # the labelled rows of all ranks, and their labels
-    precomputed: list[Tensor | None] | None  # the gradients for a grad_output of 1, if forward has computed them
-    share: Share | None
+    share: Share | None = None
+    guess: Tensor | None = None  # for a loss per token, what its grad_output is expected to be a multiple of
+    # The gradients for a grad_output of 1, or of ``guess``, if forward has computed them.
+    precomputed: list[Tensor | None] | None = None
 
     def head_gradients(self, grad_output: Tensor) -> list[Tensor | None]:
         """Returns the gradients of the output layer's hidden_states, weight and bias."""
-        precomputed, self.precomputed = self.precomputed, None
-        if precomputed is not None:
-            gradients = [None if gradient is None else gradient.mul_(grad_output) for gradient in precomputed]
-        else:
-            per_token = grad_output.expand(len(self.task.rows))
+        gradients, self.precomputed = self.precomputed, None
+        factor = None if gradients is None else grad_output
+        if self.guess is not None:
+            factor = _factor(grad_output, self.guess)
+            self.origin.usage.was_guess_wrong = factor is None
+        if gradients is None or factor is None:
+            del gradients  # before the new ones are allocated
+            self.origin.verify()
+            # A right guess is used even now, so that the bits do not depend on whether forward has precomputed.
+            per_token = grad_output.expand(len(self.task.rows)) if factor is None else self.guess
             gradients = self.origin.compute(self.task, self.origin.needs_gradient, per_token)[1]
+        if factor is not None:
+            gradients = [None if part is None else chunks.scale_in_place(part, factor) for part in gradients]
         if (grad_hidden_states := gradients[0]) is not None:
             gradients[0] = (
                 self.share.full_gradient(grad_hidden_states)
@@ -456,13 +559,20 @@ class _Loss:
     def logits_gradient(self, logits: Tensor, grad_output: Tensor) -> Tensor:
         """Returns the full gradient of the logits, [tokens, vocab_size], including the tokens of other ranks."""
         labelled, targets = self.all_labelled
-        log_probs = logits[labelled].log_softmax(-1, dtype=grad_output.dtype)
-        gradient = chunks.gradient_in_place(log_probs, targets[:, None], self.task.label_smoothing)
+        scores = logits[labelled].to(grad_output.dtype)
+        softmax = chunks.Softmax.of(self.task._replace(targets=targets), scores, slice(None))
         per_token = (grad_output[labelled] if grad_output.dim() else grad_output) / (
             self.share.group_size if self.share else 1
         )
-        gradient = gradient.mul_(per_token.reshape(-1, 1)).to(logits.dtype)
+        gradient = chunks.gradient_in_place(softmax, per_token.reshape(-1, 1)).to(logits.dtype)
         return gradient.new_zeros(logits.shape).index_copy_(0, labelled, gradient)
+
+
+def _factor(grad_output: Tensor, guess: Tensor) -> Tensor | None:
+    """Returns the scalar by which ``guess`` gives ``grad_output``, or None if there is none. It is a host sync."""
+    place = guess.abs().argmax(0, keepdim=True)
+    factor = (grad_output.gather(0, place) / guess.gather(0, place))[0]
+    return factor if ((guess * factor - grad_output).abs() <= 3e-7 * grad_output.abs()).all() else None
 
 
 class _CrossEntropy(TensorFunction):
@@ -473,24 +583,17 @@ class _CrossEntropy(TensorFunction):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        logits: Logits,
-        origin: Origin,
-        task: chunks.Task,
-        labelled: Tensor,
-        all_labelled: tuple[Tensor, Tensor],
-        reduction: str,
-        precompute: bool,
-    ) -> Tensor:
-        losses, gradients = origin.compute(task, origin.needs_gradient if precompute else [False] * 3)
+    def forward(ctx: Any, logits: Logits, loss: _Loss, reduction: str, precompute: bool) -> Tensor:
+        origin, task = loss.origin, loss.task
+        losses, gradients = origin.compute(task, origin.needs_gradient if precompute else [False] * 3, loss.guess)
         ctx.save_for_backward(logits)
-        ctx.loss = _Loss(origin, task, labelled, all_labelled, gradients if precompute else None, origin.share)
-        history = logits._recipe.history if logits._recipe else ()
-        ctx.steps_to_undo = len(task.steps) + sum(step.operator in _TRANSPOSES for step in history)
-        ctx.reduction, count = reduction, len(all_labelled[0])
+        ctx.loss, loss.precomputed = loss, gradients if precompute else None
+        recipe = logits._recipe
+        assert recipe is not None
+        ctx.steps_to_undo = len(recipe.steps) + sum(step.operator in _TRANSPOSES for step in recipe.history)
+        ctx.reduction, count = reduction, len(loss.all_labelled[0])
         if reduction == "none":
-            return losses.new_zeros(len(logits)).index_copy_(0, labelled, losses)
+            return losses.new_zeros(len(logits)).index_copy_(0, loss.labelled, losses)
         return losses.sum() if reduction == "sum" else losses.sum() / (count or math.nan)
 
     @staticmethod
@@ -501,7 +604,11 @@ class _CrossEntropy(TensorFunction):
         grad_all = grad_output / max(1, len(loss.all_labelled[0])) if ctx.reduction == "mean" else grad_output
         grad_output = grad_all[loss.labelled] if ctx.reduction == "none" else grad_all
 
-        if needs_formula(grad_output):
+        if needs_formula(grad_output) and loss.task.shard is not None:
+            with torch.no_grad():  # as in Megatron, whose backward takes the softmax for a constant
+                gradient = loss.logits_gradient(logits, torch.ones_like(loss.task.shard.results[:, 0]))
+            gradient = gradient * grad_output[:, None]
+        elif needs_formula(grad_output):
 
             def formula(logits: Tensor) -> Tensor:
                 upcast = logits[loss.labelled].to(grad_output.dtype)
@@ -515,4 +622,4 @@ class _CrossEntropy(TensorFunction):
             gradient = _Gradient(form, logits.device, partial(loss.logits_gradient, logits, grad_all))
             gradient.origin, gradient.losses = loss.origin, [(loss, grad_output)]
             gradient.steps_to_undo = ctx.steps_to_undo
-        return gradient, None, None, None, None, None, None
+        return gradient, None, None, None

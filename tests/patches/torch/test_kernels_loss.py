@@ -181,6 +181,7 @@ def test_autocast(dtype):
     same_as_stock(gradients(model, loss * 1024), logits.dtype, tolerance=2e-2)
 
 
+@torch.no_grad()  # so that that pack defers nothing
 def test_a_transformers_model_is_left_to_its_own_pack():
     model = beside_stock.model("llama", vocab_size=VOCABULARY)
     with reported("loss", "belongs to a model of transformers"), reported("attention"), reported("rms-norm-layers"):

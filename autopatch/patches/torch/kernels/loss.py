@@ -2,12 +2,12 @@
 
 Nothing marks a ``F.linear`` call as the output layer, and it runs before the loss shows what it was for. So the rule
 guesses: a call is deferred if it is as wide as a vocabulary, which is the length of an embedding table or the number of
-classes in an earlier loss. A wrong guess costs a copy of the weight and changes no value, and the rule learns from it.
+classes in an earlier loss. A wrong guess costs a little time and changes no value, and the rule learns from it.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
@@ -16,44 +16,22 @@ from torch import Tensor
 
 from autopatch.base import outcomes
 from autopatch.base.types import Function
-from autopatch.kernels.loss import Logits, Usage, saving
+from autopatch.kernels.loss import Logits, saving
+from autopatch.patches import context
 from autopatch.patches.fusing import layers, logits, recognition
 from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.torch.kernels import calls
 
 RULE = "kernels-torch.loss"
-FEWEST_LOGITS = 2**21  # the kernel's smallest chunk holds half as many
-_WIDEST_MLP = 4  # times the hidden size. Logits no wider than an MLP's activations are not worth saving.
-# Some losses cost the kernel a fourth matmul. That is worth it where the logits are this many times the weight's size.
-_WORTH_RECOMPUTING = 4
-_NO_OUTPUT_LAYER = f"no F.linear was seen to widen its input more than {_WIDEST_MLP} times into logits"
-_WAS_READ = "the script needs its logits for more than cross-entropy"
-_TOO_COSTLY = "its loss is in pieces, per token or in float16, with too few tokens to pay for a second matmul"
+_NO_OUTPUT_LAYER = f"no F.linear was seen to widen its input more than {logits.WIDEST_MLP} times into logits"
 _REPLACED = Replaced("linear", "cross_entropy", "log_softmax", "nll_loss")
 
 
 @dataclass
-class _OutputLayer:
-    """Remembers whether deferring has paid for one vocabulary size, with or without gradients."""
+class _OutputLayer(logits.Record):
+    """The record of one vocabulary size, with or without gradients."""
 
     why_stock: str = _NO_OUTPUT_LAYER  # for its latest call
-    latest: Usage = field(default_factory=Usage)
-    misses: int = 0  # how many deferred logits in a row had to be computed after all
-    pause: int = 0  # how many losses must run before the next try
-
-    def why_missed(self) -> str:
-        """Says why the latest logits that were deferred, and that had to be computed, did not fuse."""
-        return _TOO_COSTLY if self.latest.was_not_worth_it else _WAS_READ
-
-    def is_paused(self) -> bool:
-        """Takes stock of the latest deferral. From the second miss in a row on, each pause is 4 times the last."""
-        if self.latest.was_built:
-            self.misses += 1
-            self.pause = 4 ** (self.misses - 2) if self.misses > 1 else 0
-        elif self.latest.was_fused:
-            self.misses = 0
-        self.latest = Usage(was_not_worth_it=self.latest.was_not_worth_it)
-        return self.pause > 0
 
 
 _vocabularies: dict[int, tuple[_OutputLayer, _OutputLayer]] = {}
@@ -93,7 +71,7 @@ def defer_logits(original: Function) -> Function:
     @wraps(original)
     def linear(*args: Any, **kwargs: Any) -> Any:
         vocab_size, hidden_size = _weight_shape(args, kwargs)
-        if vocab_size <= _WIDEST_MLP * hidden_size or vocab_size not in _vocabularies:
+        if vocab_size <= logits.WIDEST_MLP * hidden_size or vocab_size not in _vocabularies:
             return original(*args, **kwargs)
         layer = _output_layer(vocab_size)
         if calls.is_inside_other_model():
@@ -108,20 +86,23 @@ def defer_logits(original: Function) -> Function:
         if layer.why_stock:
             return original(*args, **kwargs)
         deferred = logits.deferred(RULE, *operands)
-        origin = deferred.origin
-        origin.is_out, origin.may_recompute = True, len(origin.head.hidden_states) >= _WORTH_RECOMPUTING * hidden_size
-        layer.latest = origin.usage
+        layer.follow(deferred.origin)
         return deferred
 
     return linear
 
 
+def defer_under_zero3(original: Function) -> Function:
+    """Wraps the function that DeepSpeed's ZeRO-3 puts in the place of ``F.linear``, and so of the wrap above."""
+    return original if context.why_off(RULE) else defer_logits(original)
+
+
 def _why_not(layer: _OutputLayer, *operands: Any) -> str:
     if reason := recognition.why_no_kernel(*operands, replaces=_REPLACED):
         return reason
-    hidden_states, (vocab_size, hidden_size) = operands[0], operands[1].shape
-    if hidden_states.numel() * vocab_size < FEWEST_LOGITS * hidden_size:
-        return "it had too few logits to gain from it"
+    if reason := logits.why_too_few(*operands[:2]):
+        return reason
+    vocab_size, hidden_size = operands[1].shape
     is_dense = all(operand.layout is torch.strided for operand in operands)
     if not (is_dense and hidden_size and all(bias.shape == (vocab_size,) for bias in operands[2:])):
         return "its input does not fit its output layer"

@@ -1,8 +1,9 @@
-"""Defers a model's logits while it computes its own loss, so that the output layer and the cross-entropy are fused."""
+"""Defers a model's logits so that the output layer fuses with the cross-entropy: the model's or the script's."""
 
 from __future__ import annotations
 
 import inspect
+import weakref
 from functools import partial, wraps
 from typing import Any
 
@@ -13,11 +14,15 @@ from torch import Tensor, nn
 from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.kernels import loss
+from autopatch.kernels.loss import saving
 from autopatch.patches.fusing import layers, logits, recognition
 from autopatch.patches.stock_torch import Replaced
 
 RULE = "kernels-transformers.loss"
 _REPLACED = Replaced("forward", "linear", "cross_entropy", "log_softmax", "nll_loss")
+_NO_LABELS = "it was given no labels"
+# For each output layer, what became of its logits in calls without labels: without gradients, and with them.
+_records: weakref.WeakKeyDictionary[nn.Module, tuple[logits.Record, logits.Record]] = weakref.WeakKeyDictionary()
 
 
 def in_every_model(post_init: Function) -> Function:
@@ -45,19 +50,26 @@ def _wrap(rule: str, kind: type[DeferringHead], original: Function) -> Function:
             outcomes.count_layer(rule, name, layers.COMPILED)
             return original(self, *args, **kwargs)
         labels = args[position] if position < len(args) else kwargs.get("labels")
-        head = None if labels is None else _head(self)
-        if isinstance(getattr(head, "forward", None), DeferringHead):  # a subclass or an outer model did it
+        # Under --cp the ranks must agree, which they need not on what a script does with its logits.
+        may_guess = rule == RULE and (torch.is_grad_enabled() or bool(_records)) and not saving.has_hooks()
+        head = _head(self) if labels is not None or may_guess else None
+        outer = getattr(head, "forward", None)
+        if isinstance(outer, _GuessingHead) and labels is not None:  # an outer call has made labels after all
+            del vars(head)["forward"]
+            outer.is_superseded = True
+        elif isinstance(outer, DeferringHead):  # a subclass or an outer model did it
             return original(self, *args, **kwargs)
-        if reason := "it was given no labels" if labels is None else _why_not(head):
-            outcomes.count_layer(rule, name, reason)
+        if reason := _why_not(head):
+            outcomes.count_layer(rule, name, _NO_LABELS if labels is None else reason)
             return original(self, *args, **kwargs)
 
-        deferring = vars(head)["forward"] = kind(head, rule)
+        deferring = vars(head)["forward"] = _GuessingHead(head, name) if labels is None else kind(head, rule)
         try:
             output = original(self, *args, **kwargs)
         finally:
             vars(head).pop("forward", None)
-        outcomes.count_layer(rule, name, deferring.finish())
+        if (outcome := deferring.finish()) is not None:
+            outcomes.count_layer(rule, name, outcome)
         return output
 
     return layers.looking_like(original, forward, rule)
@@ -94,15 +106,18 @@ class DeferringHead:
         self._why_not_deferred = self.why_no_kernel(*operands) or logits.why_not_worth_it(*operands)
         if self._why_not_deferred:
             return F.linear(input, weight, bias)
-        deferred = logits.deferred(self._rule, input, weight, bias)
+        deferred = self.deferred(input, weight, bias)
         self.origins.append(deferred.origin)
         return deferred
+
+    def deferred(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> loss.Logits:
+        return logits.deferred(self._rule, input, weight, bias)
 
     def why_no_kernel(self, *operands: Tensor) -> str:
         return recognition.why_no_kernel(*operands, replaces=_REPLACED)
 
-    def finish(self) -> str:
-        """Notes that the model has returned. Returns the reason that its loss was not fused, or ""."""
+    def finish(self) -> str | None:
+        """Notes that the model has returned. Returns why its loss was not fused, "", or None if that is not known."""
         for origin in self.origins:
             origin.is_out = True
         if not self.origins:
@@ -110,3 +125,38 @@ class DeferringHead:
         if any(origin.usage.was_built for origin in self.origins):
             return "it does more to its logits than scale or cap them"
         return "" if any(origin.usage.was_fused for origin in self.origins) else "its loss is not cross-entropy"
+
+
+class _GuessingHead(DeferringHead):
+    """Serves a call without labels, after which the script may take a cross-entropy of its own."""
+
+    def __init__(self, head: Any, model_name: str) -> None:
+        super().__init__(head, RULE)
+        self._model_name, self.is_superseded = model_name, False
+
+    def why_no_kernel(self, *operands: Tensor) -> str:
+        if reason := super().why_no_kernel(*operands):
+            return reason
+        if operands[1].dim() != 2 or logits.why_too_few(*operands[:2]):
+            return _NO_LABELS
+        records = _records.setdefault(self._head, (logits.Record(), logits.Record()))
+        record = self._record = records[torch.is_grad_enabled()]
+        if not (torch.is_grad_enabled() or records[True].expects_loss()):  # inference, and not a training run's test
+            return _NO_LABELS
+        record.pause = max(0, record.pause - 1)
+        return record.why_missed() if record.is_paused() else ""
+
+    def deferred(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> loss.Logits:
+        # A script that studies a model may keep its logits while it edits the weights, with no backward in between.
+        is_training = self._head.training or self._record.expects_loss()
+        deferred = logits.deferred(RULE, input, weight, bias, borrow=None if is_training else False)
+        self._record.follow(deferred.origin)
+        deferred.origin.usage.on_first_use = partial(_count, self._model_name)
+        return deferred
+
+    def finish(self) -> str | None:
+        return None if self.origins or self.is_superseded else self._why_not_deferred
+
+
+def _count(model_name: str, usage: loss.Usage) -> None:
+    outcomes.count_layer(RULE, model_name, "" if usage.was_fused else logits.Record(usage).why_missed())

@@ -1,0 +1,99 @@
+"""Lets deferred logits use the output layer's weight in place, and copies it only if they outlive its values.
+
+Logits that are computed after an optimizer step must still be those of the forward pass. Most scripts have dropped them
+by then, so the weight is only borrowed. Whatever is about to change it first calls ``end_all``, which gives the loans
+that are still alive a copy. A change that comes unannounced is detected, and raises an error.
+"""
+
+from __future__ import annotations
+
+import weakref
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from autopatch.base.errors import AutopatchError
+
+_open: weakref.WeakSet[Loan] = weakref.WeakSet()
+
+
+def is_possible(weight: Tensor) -> bool:
+    """Says whether a change to this weight could be detected."""
+    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.is_contiguous() and weight.numel() > 0
+    is_words = not (weight.size(1) * weight.itemsize % 4 or weight.storage_offset() * weight.itemsize % 4)
+    return is_plain and is_words and not (weight.is_inference() or torch.is_inference_mode_enabled())
+
+
+class Loan:
+    """Holds a weight's present values as ``values``, which shares the weight's memory until the loan ends."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.values = weight.detach()
+        self.is_trained = weight.requires_grad
+        self._version, self._bytes = weight._version, weight.untyped_storage().nbytes()
+        self._checksums = _checksums(self.values)
+        self._is_lost = False
+        _end_before_every_optimizer_step()
+        _open.add(self)
+
+    def _has_changed(self) -> bool:
+        if self not in _open:
+            return self._is_lost
+        return self.values._version != self._version or self.values.untyped_storage().nbytes() < self._bytes
+
+    def end(self, copies: dict[object, Tensor]) -> None:
+        """Moves ``values`` to memory of its own. Loans of one weight share a copy, through ``copies``."""
+        self._is_lost = self._has_changed()
+        _open.discard(self)
+        if not self._is_lost:
+            key = self.values.untyped_storage()._cdata, self.values.storage_offset(), self.values.shape
+            with torch.inference_mode(False):
+                if key not in copies:
+                    copies[key] = self.values.clone()
+                self.values.data = copies[key]
+
+    def verify(self, *, thoroughly: bool = True) -> None:
+        """Raises if the weight has changed. To see a write through ``.data`` takes a pass over it, and a host sync."""
+        if self._has_changed() or (thoroughly and not torch.equal(_checksums(self.values), self._checksums)):
+            raise AutopatchError(
+                "autopatch: the output layer's weight was modified after the forward pass, and the fused loss had not "
+                "computed that pass's logits yet. Read them before you modify the weight, as with `logits + 0`, or "
+                "run with --disable 'kernels*.loss'."
+            )
+
+
+def _checksums(weight: Tensor) -> Tensor:
+    """Returns an integer for each row. An integer sum is exact in any order, and so with any number of threads."""
+    words = weight.view(torch.int32)
+    return words.sum(1, dtype=torch.int32).add_(words[:, 0])  # without that, a negated row could have the same sum
+
+
+def end_all(*_hook_arguments: Any) -> None:
+    """Ends the loans of all weights that an optimizer may change."""
+    if not torch.compiler.is_compiling():
+        _end([loan for loan in _open if loan.is_trained])
+
+
+def end_for(storage: torch.UntypedStorage) -> None:
+    """Ends the loans of the weights in a storage that is about to be freed."""
+    _end([loan for loan in _open if loan.values.untyped_storage()._cdata == storage._cdata])
+
+
+def end_after_backward() -> None:
+    """Calls ``end_all`` when the running backward pass is over, as a script may then update its weights by hand."""
+    if _open:
+        torch.autograd.Variable._execution_engine.queue_callback(end_all)
+
+
+def _end(loans: list[Loan]) -> None:
+    copies: dict[object, Tensor] = {}
+    for loan in loans:
+        loan.end(copies)
+
+
+@cache
+def _end_before_every_optimizer_step() -> None:
+    register_optimizer_step_pre_hook(end_all)
