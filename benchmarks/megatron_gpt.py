@@ -2,6 +2,7 @@
 
 Two layers, hidden size 512, 8 heads in 2 groups, rotary positions, vocabulary size 1,024, fp32, one sequence, one
 thread. The rest is Megatron's default (LayerNorm, a GELU MLP of size 2,048), but for dropout where the table says so.
+The last table has a vocabulary of 152,000, and turns off only the fused loss. It needs 5 GiB.
 """
 
 import argparse
@@ -11,14 +12,16 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
 from rows import duration, header, mebibytes, row
 
 LAYERS, HIDDEN, VOCABULARY = 2, 512, 1024
+LARGE_VOCABULARY, LOSS_RULE = 152_000, "kernels-megatron.loss"
 ROUNDS = 3
 
 
-def build(length, dropout=0.0):
+def build(length, dropout=0.0, vocabulary=VOCABULARY):
     import torch
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.models.gpt import GPTModel
@@ -32,8 +35,8 @@ def build(length, dropout=0.0):
         num_layers=LAYERS, hidden_size=HIDDEN, num_attention_heads=8, num_query_groups=2, hidden_dropout=dropout,
         attention_dropout=dropout,
     )  # fmt: skip
-    model = GPTModel(config, get_gpt_layer_local_spec(), VOCABULARY, length, position_embedding_type="rope").cuda()
-    return model, torch.randint(VOCABULARY, (1, length), device="cuda"), torch.arange(length, device="cuda")[None]
+    model = GPTModel(config, get_gpt_layer_local_spec(), vocabulary, length, position_embedding_type="rope").cuda()
+    return model, torch.randint(vocabulary, (1, length), device="cuda"), torch.arange(length, device="cuda")[None]
 
 
 def train(length, dropout=0.0):
@@ -65,6 +68,29 @@ def memory(length, dropout=0.0):
     return {"kept": kept, "peak": torch.cuda.max_memory_allocated() - before}
 
 
+def large_vocabulary(length):
+    """One step with a masked loss, as pretrain_gpt.py takes it: how far the process grows, and its CPU time."""
+    import torch
+
+    model, tokens, positions = build(length, vocabulary=LARGE_VOCABULARY)
+    mask = (tokens % 10 > 0).float()
+
+    def step(count):
+        losses = model(
+            tokens[:, :count], positions[:, :count], None, labels=tokens[:, :count], loss_mask=mask[:, :count]
+        )
+        loss = (losses * mask[:, :count]).sum() / mask.sum()
+        loss.backward()
+        return loss.item()
+
+    step(8)  # so that the parameters have their gradients, as under Megatron's DDP
+    torch.cuda.reset_peak_memory_stats()
+    before, start = torch.cuda.memory_allocated(), time.process_time()
+    loss = step(length)
+    seconds, peak = time.process_time() - start, torch.cuda.max_memory_allocated()
+    return {"seconds": seconds, "growth": peak - before, "process": peak, "loss": loss}
+
+
 def decode(length, new_tokens=24, chunk=1024):
     import torch
     from megatron.core.inference.contexts import StaticInferenceContext
@@ -84,7 +110,7 @@ def decode(length, new_tokens=24, chunk=1024):
 
 def measure(task, *arguments, options=()):
     variables = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo")}
-    if task == "memory":
+    if task in ("memory", "large_vocabulary"):
         variables["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors leave the process
     command = [sys.executable, "-m", "autopatch", "-q", *options, __file__, "--task", json.dumps([task, *arguments])]
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=1800)
@@ -134,18 +160,38 @@ def show_growth(tokens):
     row(f"Activations freed by `recompute_norm` at {tokens:,} tokens, by the formula", f"{formula:,}")
 
 
+def compare_loss(tokens):
+    header("Measurement", f"`--disable {LOSS_RULE}`", "With the fused loss", "Ratio")
+    stock, ours = (
+        measure("large_vocabulary", tokens, options=["--disable", LOSS_RULE]),
+        measure("large_vocabulary", tokens),
+    )
+    case = f"vocabulary of {LARGE_VOCABULARY:,}, {tokens:,} tokens"
+    print(f"{case}: the losses differ by {error_of(stock, ours)}", file=sys.stderr)
+    for kind, label in (
+        ("growth", "Peak memory"),
+        ("process", "Peak memory with the weights, gradients and libraries"),
+    ):
+        row(f"{label}, {case}", mebibytes(stock[kind]), mebibytes(ours[kind]), f"{ours[kind] / stock[kind]:.3f}x")
+    ratio = f"{stock['seconds'] / ours['seconds']:.2f}x as fast"
+    row(f"Training step, {case}", duration(stock["seconds"]), duration(ours["seconds"]), ratio)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", type=int, default=4096, help="of the training step; other lengths scale with it")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--only", choices=["kernels", "growth", "loss"], help="one of the three tables")
     parser.add_argument("--task", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.task:
         task, *values = arguments.task
-        return print(json.dumps({"train": train, "memory": memory, "decode": decode}[task](*values)))
-    compare_kernels(arguments.tokens, arguments.rounds)
-    print()
-    show_growth(arguments.tokens)
+        tasks = {"train": train, "memory": memory, "decode": decode, "large_vocabulary": large_vocabulary}
+        return print(json.dumps(tasks[task](*values)))
+    tables = {"kernels": partial(compare_kernels, rounds=arguments.rounds), "growth": show_growth, "loss": compare_loss}
+    for index, name in enumerate([arguments.only] if arguments.only else tables):
+        print(end="\n" * bool(index))
+        tables[name](arguments.tokens)
 
 
 if __name__ == "__main__":
