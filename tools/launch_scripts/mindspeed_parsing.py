@@ -47,7 +47,8 @@ def section(scripts: list[Script], runner: Runner, versions: str) -> page.Sectio
 
 def _rows(scripts: list[Script], runner: Runner) -> list[Row]:
     text = json.dumps([(job.arguments(), job.ranks, job.variables) for script in scripts for job in script.jobs])
-    file = runner.results / f"jobs-{hashlib.sha256(text.encode()).hexdigest()[:12]}.json"
+    # The run ends well whatever it finds, so its name keeps that of older code from being reused.
+    file = runner.results / f"jobs-{hashlib.sha256((text + runner.code).encode()).hexdigest()[:12]}.json"
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(text)
     outcome = runner.run(Job(str(HERE / "parse_jobs.py"), {"--jobs": [str(file)]}))
