@@ -29,6 +29,10 @@ def _package(name: str) -> Need:
     return Need(f"the package {name}", lambda: importlib.util.find_spec(name) is not None)
 
 
+def _has(args: Any, *names: str) -> bool:
+    return any(getattr(args, name, None) for name in names)
+
+
 class Flag(NamedTuple):
     name: str
     need: Need
@@ -88,12 +92,16 @@ FLAGS = (
     Flag("--transformer-impl", _transformer_engine("inference layers"), values=("inference_optimized",)),
     Flag(
         "--init-model-with-meta-device", _transformer_engine("layers under --use-megatron-fsdp"),
-        when=lambda args: getattr(args, "use_megatron_fsdp", False),
+        when=lambda args: _has(args, "use_megatron_fsdp"),
     ),
     Flag(
         "--data-parallel-sharding-strategy", _gpu("weight buffers that --use-megatron-fsdp does not make for it"),
         "Set it to optim, optim_grads or optim_grads_params.", ("no_shard",),
-        when=lambda args: getattr(args, "use_megatron_fsdp", False),
+        when=lambda args: _has(args, "use_megatron_fsdp"),
+    ),
+    Flag(
+        "--swiglu", _gpu("16-bit weights to be saved under --use-megatron-fsdp"), "Add --bf16.",
+        when=lambda args: _has(args, "use_megatron_fsdp") and _has(args, "save") and not _has(args, "bf16", "fp16"),
     ),
     Flag(
         "--use-legacy-models", _transformer_engine("layers"), "Remove it, to train megatron-core's model.",
@@ -103,7 +111,7 @@ FLAGS = (
     Flag(
         "--use-precision-aware-optimizer", _transformer_engine("FusedAdam"),
         "Remove it, with any --main-grads-dtype, --main-params-dtype, --exp-avg-dtype and --exp-avg-sq-dtype.",
-        when=lambda args: not getattr(args, "optimizer_cpu_offload", False),
+        when=lambda args: not _has(args, "optimizer_cpu_offload"),
     ),
     Flag(
         "--experimental-attention-variant", _package("fast_hadamard_transform"), "Remove it, for dense attention.",
@@ -130,11 +138,11 @@ def refuse_together(original: Function) -> Function:
         if refusals := list(_refusals(args)):
             heading = f"these flags ask for what cannot run here, on {context.device()}:"
             raise context.refusal("megatron-training.unsupported-flags", "\n".join([heading, *refusals]))
-        if getattr(args, "delay_wgrad_compute", False) and not extensions.works(extensions.TE):
+        if _has(args, "delay_wgrad_compute") and not extensions.works(extensions.TE):
             # The config would turn it off too, but Megatron first asserts on Transformer Engine's version.
             args.delay_wgrad_compute = False
             context.note(f"--delay-wgrad-compute is turned off: it needs {extensions.TE}")
-        if getattr(args, "log_energy", False) and context.device() != "cuda":
+        if _has(args, "log_energy") and context.device() != "cuda":
             context.warn(f"--log-energy has no reading on {context.device()}, so the energy and the power log as 0.")
         return original(args, *rest, **kwargs)
 
