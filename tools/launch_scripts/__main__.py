@@ -10,11 +10,11 @@ import signal
 import sys
 from pathlib import Path
 
-from launch_scripts import megatron_lm, mindspeed_suite, page
+from launch_scripts import examples, megatron_lm, mindspeed_suite, page, programs
 from launch_scripts.runner import ROOT, Runner
 
 # Each has a function ``sections(options, runner)``, which runs its scripts and yields parts of the page.
-SUITES = {"megatron-lm": megatron_lm, "mindspeed": mindspeed_suite}
+SUITES = {"megatron-lm": megatron_lm, "examples": examples, "programs": programs, "mindspeed": mindspeed_suite}
 _MARKS = {"megatron_lm": "pretrain_gpt.py", "mindspeed": "mindspeed", "mindspeed_llm": "mindspeed_llm"}
 
 
