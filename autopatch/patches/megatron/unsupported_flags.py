@@ -104,6 +104,10 @@ FLAGS = (
         when=lambda args: _has(args, "use_megatron_fsdp") and _has(args, "save") and not _has(args, "bf16", "fp16"),
     ),
     Flag(
+        "--use-torch-fsdp2", _gpu("a way to save experts, which Megatron lacks"), "Use --use-megatron-fsdp instead.",
+        when=lambda args: _has(args, "num_experts") and _has(args, "save"),
+    ),
+    Flag(
         "--use-legacy-models", _transformer_engine("layers"), "Remove it, to train megatron-core's model.",
         # The local legacy layers read this argument, and so cannot be built in the releases that have dropped it.
         when=lambda args: args.transformer_impl != "local" or not hasattr(args, "apply_layernorm_1p"),

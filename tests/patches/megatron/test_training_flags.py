@@ -45,6 +45,15 @@ def test_flags_that_ask_for_nothing_pass_unchanged():
     assert validate(**given).items() >= given.items()
 
 
+@pytest.mark.parametrize(
+    "given", [{"use_torch_fsdp2": True, "num_experts": 4}, {"use_megatron_fsdp": True, "swiglu": True}]
+)
+def test_a_run_whose_first_checkpoint_would_fail_is_refused_only_if_it_saves(given):
+    assert validate(**given).items() >= given.items()
+    with pytest.raises(autopatch.AutopatchError, match="save"):
+        validate(**given, save="checkpoints")
+
+
 def test_a_recomputed_mlp_with_a_bias(models):
     def gradients(**description):
         models.seed(1)
