@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from autopatch.base.types import Function
+from autopatch.patches import context
 
 
 def is_over_torch_adam(optimizer: Any) -> bool:
@@ -39,6 +40,23 @@ def _detached(shard: torch.Tensor) -> torch.Tensor:
     leaf = shard.detach()
     vars(leaf).update(vars(shard))  # Megatron's marks, such as tensor_model_parallel
     return leaf
+
+
+def refuse_float16_gradients(original: Function) -> Function:
+    """Raises if the loss scale would be divided out of float16 gradients, which flushes the small ones to zero."""
+
+    @wraps(original)
+    def __init__(self: Any, optimizer: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, optimizer, config, *args, **kwargs)
+        is_half = any(buffer.grad_dtype == torch.float16 for buffer in getattr(self, "buffers", ()))
+        if is_half and config.optimizer_cpu_offload and config.use_precision_aware_optimizer:
+            raise context.refusal(
+                "megatron-offload.float16",
+                "--optimizer-cpu-offload cannot take float16 gradients. Add --accumulate-allreduce-grads-in-fp32 "
+                "(grad_reduce_in_fp32=True), or use --bf16.",
+            )
+
+    return __init__
 
 
 def with_float32_parameters(original: Function) -> Function:

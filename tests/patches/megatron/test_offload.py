@@ -64,6 +64,15 @@ def test_loading_the_groups_alone_changes_no_weight():
     assert all(torch.equal(*pair) for pair in zip(before, run.parts[0].parameters(), strict=True))
 
 
+def test_float16_gradients_are_refused_before_training():
+    run = make("dense", fp16=True, params_dtype=torch.float16)
+    sharded = train.DistributedDataParallelConfig(use_distributed_optimizer=True)
+    model = train.DistributedDataParallel(run.config, sharded, train.Float16Module(run.config, run.parts[0]))
+    settings = train.OptimizerConfig(lr=0.1, fp16=True, use_distributed_optimizer=True, **OFFLOAD)
+    with pytest.raises(RuntimeError, match="cannot take float16 gradients"):
+        train.get_megatron_optimizer(settings, [model])
+
+
 def test_twelve_bytes_of_each_parameter_leave_the_npu(npu):
     def held(**settings):
         run = make("bf16", hidden_size=128, ffn_hidden_size=128)
