@@ -35,7 +35,7 @@ def upcast(tensor: Tensor) -> Tensor:
 def to_chunks(tensor: Tensor, size: int) -> Tensor:
     """Turns [batch, seq, heads, dim] into [batch, heads, chunks, size, dim], and fills the last chunk with zeros."""
     padded = F.pad(tensor.transpose(1, 2), (0, 0, 0, -tensor.size(1) % size))
-    return padded.contiguous().unflatten(2, (-1, size))
+    return torch.unflatten(padded.contiguous(), 2, (-1, size))
 
 
 def from_chunks(tensor: Tensor, seq_len: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -35,7 +36,7 @@ def gated_rms_norm(
     dtype, x, factor = x.dtype, upcast(x), None if gate is None else F.silu(upcast(gate))
     if factor is not None and not norm_before_gate:
         x = x * factor
-    groups = x.unflatten(-1, (-1, group_size or x.size(-1)))
+    groups = torch.unflatten(x, -1, (-1, group_size or x.size(-1)))
     output = (groups * (groups.square().mean(-1, keepdim=True) + eps).rsqrt()).flatten(-2) * weight
     return (output * factor if factor is not None and norm_before_gate else output).to(dtype)
 

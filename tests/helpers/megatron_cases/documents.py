@@ -67,6 +67,7 @@ class Run(train.Run):
 
     def __init__(self, description, is_stock=False):
         is_recurrent = "mamba_state_dim" in description or "linear_attention_freq" in description
+        # The base class builds a plain GPT, which a recurrent model then replaces.
         super().__init__(
             {name: value for name, value in description.items() if name != "experimental_attention_variant"}
         )

@@ -84,11 +84,14 @@ def test_documents_give_what_each_gives_alone(target, kind):
     pieces = [*tokens[:1].split([4, 5], 1), *tokens[1:].split([1, 6, 2], 1)]
     with torch.no_grad():
         expected = torch.cat([model(piece, None, None) for piece in pieces], 1).view(2, 9, -1)
-        assert_close(model(tokens, None, documents.mask_of(tokens)), expected, **CLOSE)
+        mask = documents.mask_of(tokens)
+        assert_close(model(tokens, None, mask), expected, **CLOSE)
+        assert mask.is_pending and mask.any()  # which builds the square
+        assert_close(model(tokens, None, mask), expected, **CLOSE)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_square_mask_of_documents_is_refused(kind):
+def test_a_mask_of_the_scripts_own_is_refused(kind):
     model, tokens = build(kind), documents.with_ends(models.tokens(2, 9))
     with documents.program_arguments(), pytest.raises(autopatch.AutopatchError, match="where the documents"):
         model(tokens, None, documents.mask_of(tokens, is_stock=True))

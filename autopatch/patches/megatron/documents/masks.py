@@ -7,9 +7,11 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from autopatch.kernels import devices
 from autopatch.kernels.attention import Packing
 from autopatch.kernels.deferred import Deferred, shaped
 
@@ -33,6 +35,13 @@ class DocumentMask(Deferred):
     def packing(self) -> Packing:
         """Locates the documents among the batch's tokens, with one sample after another."""
         return Packing.from_edges([0, *accumulate(length for sample in self.lengths for length in sample)])
+
+    def document_ids(self) -> Tensor:
+        """Returns each token's document number within its sample, as [batch, seq]."""
+        if self.is_pending:
+            return _ids(self.lengths, self.device)
+        # The square may have been edited. A document starts wherever a token cannot see the one before it.
+        return F.pad(self.diagonal(-1, -2, -1).flatten(0, -2).int(), (1, 0)).cumsum(1)
 
     def defer(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
         if operator is aten._to_copy.default and kwargs.get("dtype") in (None, torch.bool):
@@ -66,13 +75,13 @@ def lengths_of(mask: object) -> Lengths | None:
     return mask.lengths if isinstance(mask, DocumentMask) and mask.is_pending else None
 
 
-def document_ids(lengths: Lengths) -> Tensor:
-    """Returns each token's document number within its sample, as [batch, seq] on the host."""
-    return torch.stack([torch.repeat_interleave(torch.tensor(sample, device="cpu")) for sample in lengths])
+def _ids(lengths: Lengths, device: torch.device) -> Tensor:
+    ids = torch.stack([torch.repeat_interleave(torch.tensor(sample, device="cpu")) for sample in lengths])
+    return ids if device.type == "cpu" else devices.from_host(ids, device)
 
 
 def _square(lengths: Lengths, device: torch.device, shape: torch.Size) -> Tensor:
-    ids = document_ids(lengths).to(device)
+    ids = _ids(lengths, device)
     return (ids[:, :, None] == ids[:, None]).tril_().logical_not_().view(shape)
 
 

@@ -171,7 +171,7 @@ class AttentionCall:
     def _by_document(self, documents: Packing, options: AttentionOptions) -> Tensor:
         query, key, value = (part.transpose(0, 1).flatten(0, 1) for part in (self.query, self.key, self.value))
         output = attend_packed(query, key, value, documents, documents, options)
-        return output.flatten(1).unflatten(0, (-1, len(self.query))).transpose(0, 1).contiguous()
+        return output.reshape(self.query.size(1), len(self.query), -1).transpose(0, 1).contiguous()
 
     def _packed(self, options: AttentionOptions) -> Tensor:
         packed = self.packed_seq_params

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from autopatch.base.types import Function
-from autopatch.kernels import devices, recurrent
+from autopatch.kernels import recurrent
 from autopatch.patches import context
 from autopatch.patches.megatron import extensions
 from autopatch.patches.megatron.context_parallel.layout import zigzag_ranges
@@ -104,7 +104,7 @@ def within_documents(original: Function) -> Function:
     @wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = signature.bind(self, *args, **kwargs).arguments
-        mask, device = given.get("attention_mask"), given["hidden_states"].device
+        mask = given.get("attention_mask")
         has_documents = isinstance(mask, masks.DocumentMask) or batches.arguments_with_reset()
         if not has_documents or given.get("packed_seq_params") is not None:
             return original(self, *args, **kwargs)
@@ -115,15 +115,13 @@ def within_documents(original: Function) -> Function:
                 "--reset-attention-mask and carries its state into the next document, as it does without autopatch."
             )
             return original(self, *args, **kwargs)
-        if (lengths := masks.lengths_of(mask)) is None:
+        if not isinstance(mask, masks.DocumentMask):
             raise context.refusal(
                 "megatron-recurrent.documents",
                 f"layer {self.layer_number} cannot tell where the documents of --reset-attention-mask end, since its "
-                "mask is not from Megatron's dataset, or other code has read it, as attention does when "
-                "kernels-megatron.attention is off. Remove the flag, or that cause.",
+                "mask is not from Megatron's dataset. Pass the batch's own mask, or remove the flag.",
             )
-        ids = masks.document_ids(lengths)
-        token = functions.documents.set(ids if device.type == "cpu" else devices.from_host(ids, device))
+        token = functions.documents.set(mask.document_ids())
         try:
             return original(self, *args, **kwargs)
         finally:
