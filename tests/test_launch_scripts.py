@@ -154,6 +154,8 @@ def test_configurations_are_read_as_upstreams_harness_reads_them(tmp_path):
 def test_the_cause_is_not_a_neighbours_lost_connection():
     log = "[rank1]: ValueError: no /some/long/file.txt\n[rank0]: RuntimeError: Connection closed by peer\n"
     assert read_cause(log) == "ValueError: no .../file.txt"
+    refusal = "autopatch.base.errors.AutopatchError: these cannot run:\n  --a needs b.\nTraceback"
+    assert read_cause(refusal) == "AutopatchError: these cannot run: --a needs b."
 
 
 def test_only_a_jobs_own_processes_are_ended(tmp_path):

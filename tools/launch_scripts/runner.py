@@ -33,7 +33,11 @@ _VARIABLES = {
 }  # fmt: skip
 _PR_SET_CHILD_SUBREAPER = 36
 _STEP = re.compile(r" iteration +\d+/ *\d+ \|.*")
-_EXCEPTION = re.compile(r"(?m)^(?:\[rank\d+\]: ?)?((?:[\w.]*(?:Error|Exception))\b.*|[\w.-]+\.py: error: .*)$")
+# A refusal lists its flags on the lines that follow.
+_EXCEPTION = re.compile(
+    r"(?m)^(?:\[rank\d+\]: ?)?(?:[\w.]+\.(?=\w*Error))?"
+    r"([\w.]*(?:Error|Exception)\b.*(?:\n  --.*)*|[\w.-]+\.py: error: .*)$"
+)
 
 
 @dataclass(frozen=True)
@@ -179,7 +183,10 @@ def read_steps(log: str) -> list[dict[str, float]]:
 def read_cause(log: str) -> str | None:
     """The exception that ended the first rank to fail, cut to fit a table."""
     causes = [line for line in _EXCEPTION.findall(log) if not re.search("Connection (closed|reset) by peer", line)]
-    return re.sub(r"(?<![\w.])/[^\s'\"]+/", ".../", causes[-1])[:240].strip() if causes else None
+    if not causes:
+        return None
+    cause = max(causes, key=lambda cause: (cause.startswith(causes[-1]), len(cause)))  # ranks cut into each other's
+    return " ".join(re.sub(r"(?<![\w.])/[^\s'\"]+/", ".../", cause).split())[:320]
 
 
 def _digest(*parts: object) -> str:

@@ -9,9 +9,6 @@ from launch_scripts.runner import Flags, Job
 
 STEPS = 6
 _SCALING_STEPS = 20  # float16's loss scale starts at 2^32, and Megatron skips each step until it has fallen far enough
-# The loss needs more steps to fall clear of its noise at a lower learning rate, on Megatron's mock data, and in
-# BERT, which predicts few tokens.
-_SLOW_RATE, _SLOW_STEPS = 1e-4, 24
 MOST_RANKS = 4
 
 AT_MOST = {
@@ -68,9 +65,7 @@ def shrink(job: Job) -> Job:
     if "--rampup-batch-size" in flags:
         flags["--rampup-batch-size"] = [str(batch), str(batch), str(2 * batch)]
         flags["--global-batch-size"] = [str(2 * batch)]
-    is_slow = float(flags.get("--lr", ["1"])[0]) < _SLOW_RATE or job.program == "pretrain_bert.py"
-    is_slow |= "--mock-data" in flags
-    steps = _SLOW_STEPS if is_slow else STEPS
+    steps = _steps(flags, job.program)
     steps += _SCALING_STEPS * ("--fp16" in flags and "--loss-scale" not in flags)
     return Job(job.program, with_steps(flags, steps), ranks, job.variables)
 
@@ -84,6 +79,15 @@ def with_steps(flags: Flags, steps: int) -> Flags:
         "--train-samples": samples, "--lr-decay-samples": 2 * samples,
     }  # fmt: skip
     return flags | {flag: [str(length)] for flag, length in lengths.items() if flag in flags}
+
+
+def _steps(flags: Flags, program: str) -> int:
+    """Enough for the loss to fall clear of its noise."""
+    if float(flags.get("--lr", ["1"])[0]) < 1e-4:
+        return 10 * STEPS
+    # BERT predicts few tokens, mock data has no common ones, and Muon's steps shrink with the width of the layers.
+    is_slow = program == "pretrain_bert.py" or "--mock-data" in flags or "muon" in flags.get("--optimizer", [""])[0]
+    return 4 * STEPS if is_slow else STEPS
 
 
 def _layers(flags: Flags) -> Flags:
