@@ -99,6 +99,15 @@ def test_the_layout_keeps_its_parallelism_and_the_reference_has_none():
     assert alone.flags["--pretrained-checkpoint"] == layout.flags["--pretrained-checkpoint"]
 
 
+def test_megatrons_fsdp_is_compared_too():
+    class OnlyFsdpDiffers:
+        def run(self, job, keep=None):
+            return logged(FALLING[:3], norm=3.0 if "--use-megatron-fsdp" in job.flags else 2.0)
+
+    job = shrink.shrink(Job("gpt.py", FLAGS | {"--use-megatron-fsdp": []}, 8))
+    assert "grad norm differs" in comparison.compare(OnlyFsdpDiffers(), job).fault
+
+
 def test_shrinking_drops_no_flag_and_fits_the_ranks():
     draws = random.Random(0)
     choices = {

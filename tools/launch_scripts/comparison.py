@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launch_scripts.runner import Flags, Job, Runner
@@ -35,6 +35,8 @@ class Comparison:
 
 def compare(runner: Runner, job: Job) -> Comparison:
     """``job`` has been shrunk."""
+    if "--use-megatron-fsdp" in job.flags:
+        return _through_plain_layout(runner, job)
     flags = _comparable(job.flags)
     alone = {flag: values for flag, values in flags.items() if not _LAYOUT.search(flag)}
     # Megatron pads the vocabulary to a multiple of this times the tensor-parallel size.
@@ -47,20 +49,30 @@ def compare(runner: Runner, job: Job) -> Comparison:
     if weights.error:
         return Comparison(f"one rank cannot save its weights: {weights.error}")
     start = {"--pretrained-checkpoint": [f"../{Path(weights.folder).name}/saved"]}
-    if "--use-megatron-fsdp" in flags:  # it loads only checkpoints of its own format
-        start = {"--use-cpu-initialization": []}
+    return _between(runner, Job(job.program, flags | start, job.ranks, job.variables), Job(job.program, alone | start))
 
-    expected = runner.run(Job(job.program, alone | start))
+
+def _through_plain_layout(runner: Runner, job: Job) -> Comparison:
+    """Megatron's FSDP cannot load one rank's weights, but starts with those of the same layout without FSDP."""
+    flags = {flag: values for flag, values in job.flags.items() if not re.search("fsdp|sharding-strategy", flag)}
+    plain = Job(job.program, flags, job.ranks, job.variables | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
+    first = compare(runner, plain)
+    second = _between(runner, *(replace(one, flags=_comparable(one.flags)) for one in (job, plain)))
+    return Comparison(first.fault or second.fault, first.loss + second.loss, first.gradient_norm + second.gradient_norm)
+
+
+def _between(runner: Runner, job: Job, reference: Job) -> Comparison:
+    expected = runner.run(reference)
     if fault := finite_fault(expected, STEPS):
-        return Comparison(f"on one rank, {fault}")
-    found = runner.run(Job(job.program, flags | start, job.ranks, job.variables))
+        return Comparison(f"its reference fails: {fault}")
+    found = runner.run(job)
     if fault := finite_fault(found, STEPS):
-        return Comparison(f"from one rank's weights, {fault}")
+        return Comparison(f"from its reference's weights, {fault}")
     differences = {name: difference(found, expected, name) for name in {*figures(found), *figures(expected)}}
     for name, size in sorted(differences.items()):
         if not size <= TOLERANCES.get(name, _OTHER_LOSSES):
             logs = f"{Path(found.folder).name} and {Path(expected.folder).name}"
-            return Comparison(f"its {name} differs from one rank's by {size:.1e} (runs {logs})")
+            return Comparison(f"its {name} differs from its reference's by {size:.1e} (runs {logs})")
     return Comparison(None, differences["lm loss"], differences["grad norm"])
 
 
