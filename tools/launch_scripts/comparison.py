@@ -24,6 +24,8 @@ _LAYOUT = re.compile(
     "parallel|pipeline|overlap|fsdp|distributed|^--ddp-|^--cp-|^--tp-|tp-pp-dp|across-dp|gloo|wgrad|recompute"
     "|dispatcher|deepep|cuda-graph|rng-tracker|offload|deterministic|attention-backend|accumulation-fusion|ckpt-format"
 )
+# With these, Megatron cannot load the kind of checkpoint that fits any layout.
+_OWN_FORMAT = ("--use-megatron-fsdp", "--data-parallel-sharding-strategy", "--overlap-param-gather-with-optimizer-step")
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Comparison:
 
 def compare(runner: Runner, job: Job) -> Comparison:
     """``job`` has been shrunk."""
-    if "--use-megatron-fsdp" in job.flags:
+    if any(flag in job.flags for flag in _OWN_FORMAT):
         return _through_plain_layout(runner, job)
     flags = _comparable(job.flags)
     alone = {flag: values for flag, values in flags.items() if not _LAYOUT.search(flag)}
@@ -53,8 +55,8 @@ def compare(runner: Runner, job: Job) -> Comparison:
 
 
 def _through_plain_layout(runner: Runner, job: Job) -> Comparison:
-    """Megatron's FSDP cannot load one rank's weights, but starts with those of the same layout without FSDP."""
-    flags = {flag: values for flag, values in job.flags.items() if not re.search("fsdp|sharding-strategy", flag)}
+    """A job that cannot load one rank's weights starts with those of the same layout without ``_OWN_FORMAT``."""
+    flags = {flag: values for flag, values in job.flags.items() if flag not in _OWN_FORMAT}
     plain = Job(job.program, flags, job.ranks, job.variables | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
     first = compare(runner, plain)
     second = _between(runner, *(replace(one, flags=_comparable(one.flags)) for one in (job, plain)))
@@ -78,13 +80,11 @@ def _between(runner: Runner, job: Job, reference: Job) -> Comparison:
 
 def _comparable(given: Flags) -> Flags:
     flags = {flag: values for flag, values in given.items() if not _BOOKKEEPING.search(flag)}
-    if "--overlap-param-gather-with-optimizer-step" in flags:  # Megatron allows it only with its old format
-        flags["--auto-detect-ckpt-format"] = []
-    elif "--use-megatron-fsdp" not in flags:
+    if not any(flag in flags for flag in _OWN_FORMAT):
         flags["--ckpt-format"] = ["torch_dist"]  # the one that loads into any layout
     flags |= {"--hidden-dropout": ["0"], "--attention-dropout": ["0"], "--eval-iters": ["0"], "--split": ["1,0,0"]}
     if "--fim-data" in flags:  # like dropout, it draws from a stream that each rank has for itself
-        flags["--fim-rate"] = ["0"]
+        flags["--fim-rate"] = ["1e-12"]  # Megatron refuses 0
     if "--fp16" in flags:
         flags["--initial-loss-scale"] = ["256"]  # no step is skipped
     # Sinkhorn balances the tokens that one rank holds, so a split sequence is routed differently on a GPU too.
