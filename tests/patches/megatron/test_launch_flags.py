@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+from datetime import timedelta
 
 import pytest
 import torch
@@ -61,3 +62,19 @@ def test_muons_package_imports_without_triton(tmp_path, monkeypatch):
     if importlib.util.find_spec("triton"):
         pytest.skip("Triton is installed")
     assert importlib.import_module("prober").muon.triton_kernels.HAS_TRITON_340 is False
+
+
+def test_a_send_goes_out_though_its_handle_is_dropped():
+    """An interleaved pipeline drops its last one when it evaluates with --overlap-p2p-communication-warmup-flush."""
+    models.start()
+    dist, sent, received = torch.distributed, torch.arange(4.0, device="cuda"), torch.zeros(4, device="cuda")
+    if dist.get_rank() == 0:
+        dist.isend(sent + 1, 1)
+    dist.barrier()
+    if dist.get_rank() == 1:
+        dist.irecv(received, 0).wait(timedelta(seconds=20))
+        assert torch.equal(received, sent + 1)
+        dist.recv(received, 0)
+    else:
+        work = dist.isend(sent, 1)
+        assert work.wait() and work.wait(timedelta(seconds=20)) and work.is_completed()

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import sys
+from contextlib import suppress
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from threading import Thread
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from autopatch.base.types import Function
 from autopatch.patches import context
 from autopatch.patches.torch.collectives import completed_work
-
-if TYPE_CHECKING:
-    import torch.distributed as dist
 
 _pending: list[tuple[dist.Work, list[range]]] = []  # async collectives, each with the addresses of its tensors
 
@@ -58,12 +59,33 @@ def in_stream_order(original: Function) -> Function:
     return collective
 
 
+class _Send(dist.Work):
+    """A send that goes out even if its handle is dropped, as under NCCL. gloo would cancel it."""
+
+    def __init__(self, work: dist.Work) -> None:
+        super().__init__()
+        self._work = work
+
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        return self.is_completed() or self._work.wait(*args, **kwargs)  # a second wait of gloo's would never return
+
+    def is_completed(self) -> bool:
+        return self._work.is_completed()
+
+    def __del__(self) -> None:
+        # gloo marks a send as complete only in wait.
+        if not (self.is_completed() or sys.is_finalizing()):
+            with suppress(RuntimeError):  # newer Pythons start no thread from an exit handler
+                Thread(target=self._work.wait, daemon=True).start()
+
+
 def send_own_tensor(original: Function) -> Function:
     """Sends detached aliases, since a pipeline may reset an activation's ``.data`` while gloo is still reading it."""
 
     @wraps(original)
     def send(group: dist.ProcessGroup, tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
-        return original(group, [tensor.detach() for tensor in tensors], *args, **kwargs)
+        work = original(group, [tensor.detach() for tensor in tensors], *args, **kwargs)
+        return None if work is None else _Send(work)
 
     return send
 
