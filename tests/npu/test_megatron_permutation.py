@@ -31,7 +31,7 @@ def round_trip(tokens, routing_map, probs, is_stock):
     permute, unpermute = (inspect.unwrap(one) if is_stock else one for one in (moe_utils.permute, moe_utils.unpermute))
     permuted, weights, indices = permute(tokens, routing_map, probs)
     output = unpermute((permuted * weights[:, None]).to(tokens.dtype), indices, tokens.shape)
-    upstream = torch.arange(output.numel(), device=output.device).view_as(output) % 3 - 1
+    upstream = torch.arange(output.numel(), device=output.device).view_as(output) % 5 - 2  # differs by row
     return [permuted, weights, indices, output, *torch.autograd.grad(output, (tokens, probs), upstream.to(output))]
 
 
