@@ -1,6 +1,7 @@
 """A model that is built from MindSpeed's flags computes MindSpeed's formulas, and the user is told of each flag."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy
@@ -144,6 +145,15 @@ def test_formula_with_tensor_parallelism(name):
 def test_a_ring_gives_the_same_numbers(name):
     ring = "--context-parallel-size 2 --context-parallel-algo megatron_cp_algo --use-cp-send-recv-overlap"
     check(name, f"--transformer-impl transformer_engine {ring}", context_ranks=2)
+
+
+@pytest.mark.slow
+@pytest.mark.patched(ranks=2, options=["--cp=2"])
+@pytest.mark.parametrize("name", ["restarting-positions", "gshard", "longcat", "glm-5.2", "further-token"])
+def test_under_cp_a_model_is_right_or_refused(name):
+    is_refused = name in ("glm-5.2", "further-token")
+    with pytest.raises(AutopatchError, match="not built for --cp") if is_refused else nullcontext():
+        check(name, "--transformer-impl local")
 
 
 def test_norms_with_an_offset_start_as_in_mindspeed():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from autopatch.base import versions
 from autopatch.base.types import Function
+from autopatch.patches import context
 from autopatch.patches.megatron.mindspeed import parsing
 from autopatch.patches.megatron.mindspeed.parsing import features
 
@@ -57,6 +58,9 @@ def with_features(original: Function) -> Function:
 
 
 def _configure(config: Any) -> None:
+    splits_blocks = context.cp_size() > 1 and config.context_parallel_size == 1
+    if splits_blocks and features.keys() & {"sparse_attention", "predict_before_final_norm"}:
+        raise parsing.refusal("--cp")  # both read whole sequences inside the block
     if approximation := features.get("gated_gelu"):
         config.activation_func = partial(F.gelu, approximate=approximation)
         config.bias_activation_fusion = False
