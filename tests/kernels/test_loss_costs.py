@@ -131,6 +131,13 @@ def test_an_unannounced_change_is_an_error(name, then_step):
             use()
 
 
+def test_loading_the_same_values_is_no_change():
+    hidden_states, weight, _ = operands()
+    logits = loss.linear(hidden_states, weight.requires_grad_(False))
+    weight.copy_(weight.clone())
+    torch.testing.assert_close(logits + 0, F.linear(hidden_states, weight))
+
+
 def test_logits_without_gradients_survive_any_change():
     hidden_states, weight, _ = operands()
     with torch.no_grad():

@@ -8,6 +8,7 @@ that are still alive a copy. A change that comes unannounced is detected, and ra
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from autopatch.base.errors import AutopatchError
 
-_open: weakref.WeakSet[Loan] = weakref.WeakSet()
+_open: weakref.WeakValueDictionary[int, Loan] = weakref.WeakValueDictionary()
 
 
 def is_possible(weight: Tensor) -> bool:
@@ -35,29 +36,26 @@ class Loan:
         self.is_trained = weight.requires_grad
         self._version, self._bytes = weight._version, weight.untyped_storage().nbytes()
         self._checksums = _checksums(self.values)
-        self._is_lost = False
         _end_before_every_optimizer_step()
-        _open.add(self)
+        _open[id(self)] = self
 
-    def _has_changed(self) -> bool:
-        if self not in _open:
-            return self._is_lost
-        return self.values._version != self._version or self.values.untyped_storage().nbytes() < self._bytes
+    def _is_freed(self) -> bool:
+        return self.values.untyped_storage().nbytes() < self._bytes
 
     def end(self, copies: dict[object, Tensor]) -> None:
         """Moves ``values`` to memory of its own. Loans of one weight share a copy, through ``copies``."""
-        self._is_lost = self._has_changed()
-        _open.discard(self)
-        if not self._is_lost:
-            key = self.values.untyped_storage()._cdata, self.values.storage_offset(), self.values.shape
-            with torch.inference_mode(False):
-                if key not in copies:
-                    copies[key] = self.values.clone()
-                self.values.data = copies[key]
+        if _open.pop(id(self), None) is None or self._is_freed():
+            return
+        key = self.values.untyped_storage()._cdata, self.values.storage_offset(), self.values.shape
+        with torch.inference_mode(False):
+            if key not in copies:
+                copies[key] = self.values.clone()
+            self.values.data, self._bytes = copies[key], self.values.nbytes
 
     def verify(self, *, thoroughly: bool = True) -> None:
         """Raises if the weight has changed. To see a write through ``.data`` takes a pass over it, and a host sync."""
-        if self._has_changed() or (thoroughly and not torch.equal(_checksums(self.values), self._checksums)):
+        is_suspect = thoroughly or self.values._version != self._version
+        if self._is_freed() or (is_suspect and not torch.equal(_checksums(self.values), self._checksums)):
             raise AutopatchError(
                 "autopatch: the output layer's weight was modified after the forward pass, and the fused loss had not "
                 "computed that pass's logits yet. Read them before you modify the weight, as with `logits + 0`, or "
@@ -74,12 +72,12 @@ def _checksums(weight: Tensor) -> Tensor:
 def end_all(*_hook_arguments: Any) -> None:
     """Ends the loans of all weights that an optimizer may change."""
     if not torch.compiler.is_compiling():
-        _end([loan for loan in _open if loan.is_trained])
+        _end(lambda loan: loan.is_trained)
 
 
 def end_for(storage: torch.UntypedStorage) -> None:
     """Ends the loans of the weights in a storage that is about to be freed."""
-    _end([loan for loan in _open if loan.values.untyped_storage()._cdata == storage._cdata])
+    _end(lambda loan: loan.values.untyped_storage()._cdata == storage._cdata)
 
 
 def end_after_backward() -> None:
@@ -88,10 +86,11 @@ def end_after_backward() -> None:
         torch.autograd.Variable._execution_engine.queue_callback(end_all)
 
 
-def _end(loans: list[Loan]) -> None:
+def _end(is_concerned: Callable[[Loan], bool]) -> None:
     copies: dict[object, Tensor] = {}
-    for loan in loans:
-        loan.end(copies)
+    for reference in _open.valuerefs():  # a list, as another thread may open a loan meanwhile
+        if (loan := reference()) is not None and is_concerned(loan):
+            loan.end(copies)
 
 
 @cache

@@ -32,8 +32,8 @@ def deferred(
     for module in (torch, dlpack):
         if module.to_dlpack is torch._C._to_dlpack:
             context.assign(module, "to_dlpack", _to_dlpack)
-    if torch.UntypedStorage.resize_ is torch._C.StorageBase.resize_:
-        context.assign(torch.UntypedStorage, "resize_", _resize_)
+    if not hasattr(resize_ := torch.UntypedStorage.resize_, "_autopatch_ends_loans"):
+        context.assign(torch.UntypedStorage, "resize_", _ending_loans(resize_))
     logits = loss.linear(hidden_states, weight, bias, borrow=borrow)
     logits.origin.compute = partial(_checked, rule)
     logits.origin.approves = partial(_deferral_passes, rule) if context.is_checking() else None
@@ -74,12 +74,17 @@ class Record:
         return self.pause > 0
 
 
-@wraps(torch._C.StorageBase.resize_)
-def _resize_(self: torch.UntypedStorage, size: int) -> Any:
+def _ending_loans(original: Function) -> Function:
     """Gives deferred logits their copy of a weight before FSDP frees it, which it does by resizing its storage."""
-    if not torch.compiler.is_compiling():
-        loans.end_for(self)
-    return torch._C.StorageBase.resize_(self, size)
+
+    @wraps(original)
+    def resize_(self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            loans.end_for(self)
+        return original(self, *args, **kwargs)
+
+    vars(resize_)["_autopatch_ends_loans"] = True
+    return resize_
 
 
 @wraps(torch._C._to_dlpack)

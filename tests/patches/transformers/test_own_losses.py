@@ -92,6 +92,63 @@ def test_a_checkpoint_around_the_model_gets_plain_logits():
         same_as_stock(gradients(built, loss))
 
 
+def in_backward(built, run):
+    """An optimizer for each parameter, which steps as soon as that has its gradient."""
+    for parameter in built.parameters():
+        optimizer = torch.optim.SGD([parameter], lr=1)
+        parameter.register_post_accumulate_grad_hook(lambda _, own=optimizer: (own.step(), own.zero_grad())[0])
+    run().backward()
+
+
+def with_closure(built, run):
+    torch.optim.SGD(built.parameters(), lr=1).step(lambda: run().backward())
+
+
+def compiled_step(built, run):
+    loss = run()
+    for parameter, gradient in zip(
+        built.parameters(), torch.autograd.grad(loss, list(built.parameters())), strict=True
+    ):
+        parameter.grad = gradient
+    torch.compile(torch.optim.SGD(built.parameters(), lr=1).step, backend="eager")()
+
+
+def two_calls_by_hand(built, run):
+    (run() - run() / 2).backward()
+    for parameter in built.parameters():
+        parameter.data -= parameter.grad
+
+
+def with_lora(built, run):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    get_peft_model(built.cpu(), LoraConfig(r=2, target_modules=["v_proj"])).to(DEVICE)
+    with_closure(built, run)
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        in_backward,
+        with_closure,
+        two_calls_by_hand,
+        pytest.param(compiled_step, marks=pytest.mark.slow),
+        pytest.param(with_lora, marks=[pytest.mark.slow, pytest.mark.needs("peft")]),
+    ],
+)
+def test_logits_that_are_kept_through_any_update(train):
+    built, kept = model(tie_word_embeddings=train is in_backward), []
+
+    def run():
+        kept.append(built(token_ids(len(kept))).logits)
+        return flat_loss(kept[-1], labels())
+
+    with reported("loss", FUSED):
+        train(built, run)
+    same_as_stock(kept, built(token_ids()).logits)
+
+
 @pytest.mark.parametrize("own_loss", [False, True], ids=["label smoothing", "compute_loss_func"])
 def test_trainer(own_loss, tmp_path, monkeypatch):
     from transformers import Trainer, TrainingArguments

@@ -25,7 +25,7 @@ def as_cross_entropy(original: Function) -> Function:
         logits = model_output["logits"] if isinstance(model_output, dict) else model_output[0]
         if not torch.compiler.is_compiling() and loss.can_fuse(logits) and 0 <= self.epsilon <= 1:
             fits = type(labels) is Tensor and labels.dtype == torch.int64 and labels.shape == logits.shape[:-1]
-            arguments = self, (logits,), labels, *args
+            arguments: tuple[Any, ...] = (self, (logits,), labels, *args)
             if fits and context.passes_check(RULE, _smoothed, original, arguments, kwargs):
                 return _smoothed(*arguments, **kwargs)
         return original(self, model_output, labels, *args, **kwargs)
