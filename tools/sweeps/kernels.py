@@ -1,6 +1,6 @@
 """Loss and gradients of a tiny model of each causal-LM type, with the kernels on a device and without on the CPU.
 
-    python tools/sweeps/kernels.py [--device DEVICE] [--table FILE] [TYPE ...]
+    python tools/sweeps/kernels.py [--device DEVICE] [--recompute LEVEL] [--table FILE] [TYPE ...]
 
 Writes sweep.json, and exits 1 if a type differs or cannot be built. On an older transformers than that of
 docs/models.md, it prints what share of that table's fused types are fused, and exits 1 below 90%.
@@ -103,6 +103,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("types", nargs="*", default=list(tiny.TYPES))
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--recompute", help="a level of that setting. By default, these models are too small for it")
     parser.add_argument("--table", type=Path, help="a Markdown file to write")
     arguments = parser.parse_args()
     published.refuse_to_overwrite(parser, arguments.table)
@@ -110,7 +111,11 @@ def main():
     torch.set_num_threads(1)
 
     expected = {name: common.stock_results(name, CASES, step) for name in arguments.types}
-    common.start(arguments.device)
+    common.start(arguments.device, settings={"recompute": arguments.recompute} if arguments.recompute else None)
+    if arguments.recompute:
+        from autopatch.patches.memory import mlps
+
+        mlps.FEWEST_TOKENS = 4  # or no MLP would run in tiles
     rows = {name: compare(name, expected.pop(name), arguments.device) for name in arguments.types}
 
     Path("sweep.json").write_text(json.dumps(rows, indent=1))

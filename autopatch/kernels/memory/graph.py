@@ -47,7 +47,7 @@ def since(start: int, outputs: Iterable[Tensor]) -> Graph:
     while pending:
         node: Node = pending.pop()
         if node is not None and node not in graph and start <= node._sequence_nr() < stop:
-            names = _saved_names(type(node))
+            names = _saved_names(node.__class__)
             graph[node] = _slots(node, names) if names else {}
             pending += [edge[0] for edge in node.next_functions]
     return graph

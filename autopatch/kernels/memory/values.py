@@ -10,6 +10,8 @@ from torch import Tensor
 
 from autopatch.base.errors import AutopatchError
 
+_CURE = "If the script runs without autopatch, run it with --set recompute=none and without offload."
+
 
 class Source(Protocol):
     """Gives a tensor that lies elsewhere."""
@@ -27,7 +29,7 @@ def require_unchanged(tensor: Tensor, version: int) -> None:
         raise AutopatchError(
             "autopatch: one of the variables needed for gradient computation has been modified by an inplace "
             f"operation: {tensor.dtype} {list(tensor.shape)} is at version {tensor._version}; expected version "
-            f"{version}. If the script runs without autopatch, run it with --set recompute=none and without offload."
+            f"{version}. {_CURE}"
         )
 
 
@@ -50,7 +52,11 @@ class Kept:
 
     def get(self) -> Tensor:
         require_unchanged(self.tensor, self._version)
-        return self.tensor if self._moved is None else self._moved.get()
+        if self._moved is not None:
+            return self._moved.get()
+        if self.tensor.numel() and not self.tensor.untyped_storage().nbytes():  # to read it would crash the process
+            raise AutopatchError(f"autopatch: a tensor that backward needs was freed after its layer had run. {_CURE}")
+        return self.tensor
 
     def peek(self) -> Tensor:
         return self.tensor if self._moved is None else self._moved.peek()

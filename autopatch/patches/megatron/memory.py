@@ -14,7 +14,7 @@ from autopatch.kernels.memory.recipes import Facts
 from autopatch.kernels.memory.state import Part
 from autopatch.patches import context
 from autopatch.patches.fusing import layers as wrappers
-from autopatch.patches.memory import layers, levels, mlps
+from autopatch.patches.memory import layers, levels
 from autopatch.patches.memory.levels import Level
 from autopatch.patches.memory.library import Library
 
@@ -131,6 +131,8 @@ def in_every_block(original: Function) -> Function:
             if isinstance(layer, TransformerLayer):
                 wrappers.wrap_method(type(layer), "forward", RULE, partial(layers.wrap, library))
                 if library.choice.level >= Level.mlp and hasattr(layer.mlp, "config"):
+                    from autopatch.patches.memory import mlps  # the default level need not import its tracker
+
                     wrappers.wrap_method(type(layer.mlp), "forward", RULE, partial(mlps.wrap, library))
             elif library.choice.is_asked_for and not getattr(layer, "is_noop", False):
                 context.warn(f"{type(layer).__name__} is no TransformerLayer, so recompute does nothing for it.")

@@ -24,7 +24,7 @@ from autopatch.patches.memory.library import Library, tell
 from autopatch.patches.memory.replays import Call
 from autopatch.patches.memory.structure import Structure
 
-FEWEST_BY_DEFAULT = 2**16  # elements of the hidden states, below which the time would show and the memory would not
+FEWEST_BY_DEFAULT = 2**18  # elements of the hidden states, below which the time would show and the memory would not
 _is_exact: dict[Hashable, dict[str, bool]] = {}  # for each kind of layer, the verdict on each recipe's formula
 
 
@@ -53,7 +53,7 @@ def _run(library: Library, call: Call) -> Any:
     if outcomes.is_trial():
         return call.run()
     if replays.is_in_checkpoint():
-        outcomes.count_layer(library.rule, name, "the script's own checkpointing recomputes it")
+        outcomes.count_layer(library.rule, name, "a checkpoint around it recomputes it already")
         return call.run()
 
     structure, start, why_not_whole = Structure(call.module), graph.position(), ""

@@ -6,16 +6,20 @@ import math
 import random
 from collections.abc import Hashable
 from contextvars import ContextVar
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.kernels.memory import replay
 from autopatch.kernels.memory.state import Snapshot
+from autopatch.parallel.dependence import NotPerToken, Tracker, premises, shadows, traces
+from autopatch.parallel.dependence.dry_runs import without_side_effects
+from autopatch.parallel.random import states
 from autopatch.patches.fusing import layers
 from autopatch.patches.memory import compiled, replays
 from autopatch.patches.memory.library import Library, tell
@@ -26,7 +30,17 @@ FEWEST_TOKENS = 512  # in a tile, below which matrix products slow down
 _MOST_TILES = 8  # with these, the MLP needs less memory than attention
 _LIBRARIES = ("transformers", "kernels", "peft", "bitsandbytes", "torchao", "megatron")
 _is_inside: ContextVar[bool] = ContextVar("inside an MLP", default=False)
-_verdicts: dict[Hashable, str] = {}
+_Code = dict[CodeType, dict[str, Any]]  # the functions that a dry run has met, with their globals
+
+
+class _Verdict(NamedTuple):
+    key: Hashable
+    reason: str  # why the MLP cannot run in tiles, or ""
+    code: _Code
+    premises: tuple[list[Any], list[Any]]  # what was true of its modules and of that code
+
+
+_verdicts: WeakKeyDictionary[nn.Module, _Verdict] = WeakKeyDictionary()
 
 
 def wrap(library: Library, original: Function) -> Function:
@@ -91,15 +105,18 @@ def _why_no_tiles(library: Library, call: Call, structure: Structure) -> str:
     if structure.hooks or structure.has_backward_hooks():
         return "a hook would see one tile at a time"
     key = structure.key(), structure.switches(), x.device, x.dtype
-    if key not in _verdicts:
-        _verdicts[key] = _dry_runs(library, call, structure)
-    return _verdicts[key]
+    now, last = premises.of_modules(structure.modules, _LIBRARIES), _verdicts.get(call.module)
+    # A refusal is always safe to reuse, and state that changes at every step would otherwise cost a dry run each time.
+    if last and last.key == key and (last.reason or last.premises == (now, premises.of_code(last.code, _LIBRARIES))):
+        return last.reason
+    code: _Code = {}
+    reason = _dry_runs(library, call, structure, code)
+    _verdicts[call.module] = _Verdict(key, reason, code, (now, premises.of_code(code, _LIBRARIES)))
+    return reason
 
 
-def _dry_runs(library: Library, call: Call, structure: Structure) -> str:
+def _dry_runs(library: Library, call: Call, structure: Structure, code: _Code) -> str:
     """Runs the MLP on two short sequences under a tracker, and says why tiles would change its result, or ""."""
-    from autopatch.parallel.dependence import NotPerToken, Tracker, shadows, traces
-
     x, dim = call.hidden_states(), library.token_dim
     sizes = {size for weight in call.module.parameters() for size in weight.shape if size}
     lengths = sorted(shadows.LENGTHS, key=lambda length: any(size % length == 0 for size in sizes))
@@ -108,19 +125,16 @@ def _dry_runs(library: Library, call: Call, structure: Structure) -> str:
         tracker = Tracker(shadows.Shadows(length), _LIBRARIES)
         shape = [length if axis == dim else min(size, 2) for axis, size in enumerate(x.shape[:2])]
         noise = torch.randn(*shape, x.size(2), generator=torch.Generator().manual_seed(0), device="cpu").to(x)
-        had_cache = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)  # or the real call would reuse weights that were cast under no_grad
-        generators = torch.random.fork_rng([] if x.is_cpu else [x.device], device_type=x.device.type)
+        state = Snapshot(structure.containers(), [*structure.generators(), *library.state()])
         try:
-            with _disable_current_modes(), torch.no_grad(), outcomes.trial(), generators:
-                with Snapshot(structure.containers(), [*structure.generators(), *library.state()]):
-                    attributes, before = traces.Attributes(call.module), _random_state(x.device)
-                    with tracker.tracking():
-                        output = call.with_hidden_states(tracker.mark(noise, dim)).run()
-                    if _random_state(x.device) != before:
-                        return "it draws random numbers, which tiles would change"
-                    if attributes.restore(tracker.is_state):
-                        return "it keeps statistics of its tokens, or other state"
+            with without_side_effects(x.device), state:
+                attributes, before = traces.Attributes(call.module), _random_state(x.device, structure)
+                with tracker.tracking():
+                    output = call.with_hidden_states(tracker.mark(noise, dim)).run()
+                if _random_state(x.device, structure) != before:
+                    return "it draws random numbers, which tiles would change"
+                if attributes.restore(tracker.is_state):
+                    return "it keeps statistics of its tokens, or other state"
                 first, *others = output if type(output) is tuple else [output]
                 if not isinstance(first, Tensor) or first.shape[:2] != noise.shape[:2]:
                     return "its output is not one row for each token"
@@ -131,15 +145,12 @@ def _dry_runs(library: Library, call: Call, structure: Structure) -> str:
             return "it may mix tokens, or change its input or its state"
         except Exception as error:
             return f"a dry run raised {type(error).__name__}"
-        finally:
-            torch.set_autocast_cache_enabled(had_cache)
         runs.append(tracker)
-    one, other = (run.numbers for run in runs)
-    uses_length = any(one[site] != other[site] for site in one.keys() & other.keys())
+        code.update(tracker.code)
+    one, two = (run.numbers for run in runs)
+    uses_length = any(one[site] != two[site] for site in one.keys() & two.keys())
     return "it uses positions, or the number of tokens" if uses_length or runs[0].counts_in_results() else ""
 
 
-def _random_state(device: torch.device) -> Any:
-    from autopatch.parallel.random import states
-
-    return states(device), random.getstate()
+def _random_state(device: torch.device, structure: Structure) -> Any:
+    return states(device), random.getstate(), [part.read().tolist() for part in structure.generators()]

@@ -67,7 +67,8 @@ def why_not_now(x: Any) -> str:
     if type(x) is not Tensor or x.is_nested or x.is_meta:
         return "its input is not a plain tensor"
     is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    if is_transformed or torch._C._get_tracing_state() or not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    has_hooks_on = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+    if is_transformed or torch._C._get_tracing_state() or not has_hooks_on:
         return "it ran under torch.jit.trace or torch.func"
     if _compiler_callback() is not None:  # it has given up on the caller, and would now trace this package
         return layers.COMPILED

@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterator
 from functools import cache, cached_property
 from types import CellType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -112,7 +112,7 @@ class Structure:
         for module in _outside_wrappers(self.root):
             held = (value for name, value in vars(module).items() if not (name in skipped or name.endswith("_hooks")))
             found += [vars(module), *held, *_globals_of(type(module))]
-        found += [vars(value) for value in found if _is_record(type(value)) and hasattr(value, "__dict__")]
+        found += [vars(value) for value in found if _is_record(cast(Any, type(value))) and hasattr(value, "__dict__")]
         return found
 
 

@@ -16,7 +16,7 @@ from torch import nn
 from autopatch.base.types import Function
 from autopatch.patches import context
 from autopatch.patches.fusing import layers as wrappers
-from autopatch.patches.memory import layers, levels, mlps
+from autopatch.patches.memory import layers, levels
 from autopatch.patches.memory.levels import Level
 from autopatch.patches.memory.library import Library
 from autopatch.patches.transformers import parts, versions
@@ -77,6 +77,8 @@ def _visit(model: nn.Module, library: _Transformers) -> None:
     for layer in found:
         _wrap_layer(type(layer), library)
         for mlp in _mlps_of(layer) if choice.level >= Level.mlp else ():
+            from autopatch.patches.memory import mlps  # the default level need not import its tracker
+
             wrappers.wrap_method(type(mlp), "forward", RULE, partial(mlps.wrap, library))
     if choice.level == Level.layer:
         wrappers.wrap_method(type(model), "forward", RULE, _wrap_model)

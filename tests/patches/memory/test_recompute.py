@@ -190,13 +190,40 @@ def layers_with_state():
 
 
 class Centring(nn.Sequential):
+    mode = "off"
+
     def forward(self, x):
-        return super().forward(x - x.mean(1, keepdim=True))
+        return super().forward(x - x.mean(1, keepdim=True) if self.mode == "on" else x)
 
 
 @script
-def mlp_that_mixes_tokens():
-    return steps(with_inner(Centring)[0])
+def mlp_that_begins_to_mix_tokens():
+    model, part = with_inner(Centring)
+    steps(model, 1)
+    part.mode = "on"
+    return steps(model)
+
+
+class Noisy(nn.Sequential):
+    generator = torch.Generator()
+
+    def forward(self, x):
+        return super().forward(x + torch.rand(x.shape, generator=self.generator))
+
+
+@script
+def mlp_with_its_own_generator():
+    Noisy.generator.manual_seed(0)
+    return steps(with_inner(Noisy)[0])
+
+
+@script
+def encoder_and_decoder():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 61, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+    return steps(T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0)).train(), 1)
 
 
 @script
@@ -272,6 +299,20 @@ class TestEachLevel:
     def test_autocasts_copies_of_weights_and_inputs_are_not_kept(self, level):
         # The residual stream stays in float32, and the rest has half the size.
         assert kept(is_cast=True) <= {"cheap": 7, "mlp": 3.5, "layer": 1.1}[level]
+
+    def test_the_matrix_products_that_run_again(self, level):
+        from torch.utils.flop_counter import FlopCounterMode
+
+        model = tiny_model(attention="eager", num_hidden_layers=1, **LLAMA).model
+        x = torch.randn(1, 256, 128, requires_grad=True)
+        model(inputs_embeds=x)
+        with FlopCounterMode(display=False) as forward:
+            loss = model(inputs_embeds=x).last_hidden_state.sum()
+        with FlopCounterMode(display=False) as backward:
+            loss.backward()
+        # Without recomputation, a step has three times the products of its forward.
+        ratio = (1 + backward.get_total_flops() / forward.get_total_flops()) / 3
+        assert ratio <= {"cheap": 1.03, "mlp": 1.2, "layer": 1.3}[level]
 
     def test_nothing_outlives_its_step_even_without_the_garbage_collector(self, level):
         with Bytes() as counter:
@@ -371,7 +412,7 @@ def test_by_default_only_large_inputs_are_touched_and_the_report_says_so():
     model = tiny_model(**LLAMA)
     with outcomes_of("DecoderLayer") as counts:
         loss_of(model, 1, 8)
-        loss_of(model, 1, 512)
+        loss_of(model, 64, 32)
         with torch.no_grad():
             loss_of(model, 1, 8)
     assert counts == {"its input was too small to gain from it": 2, "": 2}

@@ -49,7 +49,7 @@ def stock():
     return {kind: loop(build(kind), is_shared=True) for kind in ("llama", "qwen3_moe", "lora")}
 
 
-LEVELS = ["cheap", pytest.param("mlp", marks=pytest.mark.slow), "layer"]
+LEVELS = [*(pytest.param(level, marks=pytest.mark.slow) for level in ("cheap", "mlp")), "layer"]
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +77,16 @@ class TestWrappers:
             if type(part).__name__.endswith(parts):
                 fully_shard(part)
         assert_close(loop(fully_shard(model)), stock["llama"], rtol=1e-5, atol=0)
+
+    @pytest.mark.slow
+    def test_fsdp2_under_autocast_rebuilds_the_copies_of_gathered_weights(self, stock):
+        from torch.distributed.fsdp import fully_shard
+
+        model = build()
+        for layer in model.model.layers:
+            fully_shard(layer)
+        model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+        assert_close(loop(fully_shard(model)), stock["llama"], rtol=5e-3, atol=0)
 
     @pytest.mark.parametrize("has_original_parameters", [False, True])
     def test_fsdp1(self, stock, has_original_parameters):

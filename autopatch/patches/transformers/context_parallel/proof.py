@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import gc
 import random
-from collections.abc import Iterable, Iterator, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Iterable, MutableMapping
 from copy import copy
 from dataclasses import dataclass, field
 from types import CodeType
@@ -18,11 +17,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
-from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.parallel.dependence import NotPerToken, Tracker, callers, shadows, traces, tracker
+from autopatch.parallel.dependence.dry_runs import without_side_effects
 from autopatch.patches.transformers.context_parallel import attention, heads, recorded
 from autopatch.patches.transformers.context_parallel.attention import FLAT, SplitPlan
 from autopatch.patches.transformers.context_parallel.tokens import (
@@ -135,7 +133,7 @@ class Prover:
             run_tracker, attributes, draws = Tracker(table, LIBRARIES), traces.Attributes(layer), random.getstate()
             kept = table.count_with_tokens()
             try:
-                with _without_side_effects(arguments.first.device):
+                with without_side_effects(arguments.first.device):
                     outcome: SplitPlan | str = self._run(run_tracker, layer, forward, arguments, tokens)
             except NotPerToken as doubt:
                 outcome = str(doubt)
@@ -225,17 +223,3 @@ def _has_split_weights(module: nn.Module) -> bool:
     if any(isinstance(weight, DTensor) for weight in module.parameters(recurse=False)):
         return True
     return any(_has_split_weights(child) for child in module.children() if not isinstance(child, FSDPModule))
-
-
-@contextmanager
-def _without_side_effects(device: torch.device) -> Iterator[None]:
-    """Runs a block without gradients, and without effect on torch's generators, the autocast cache or the report."""
-    had_cache = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)  # or the real run would reuse weights that were cast under no_grad
-    generators = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
-    try:
-        with _disable_current_modes(), torch.no_grad(), generators, outcomes.trial():
-            torch.default_generator.manual_seed(0)  # so that all ranks pick the same experts
-            yield
-    finally:
-        torch.set_autocast_cache_enabled(had_cache)
