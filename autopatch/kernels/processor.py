@@ -16,7 +16,7 @@ _CPU_INFO, _ZEN_5 = Path("/proc/cpuinfo"), 26
 
 def has_fast_products(dtype: torch.dtype) -> bool:
     """Says whether oneDNN, torch's library for products and convolutions, has instructions for this dtype."""
-    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if not torch.backends.mkldnn.is_available():
         return False
     if dtype is torch.float16:
         return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
@@ -35,7 +35,7 @@ def has_fast_attention(dtype: torch.dtype) -> bool:
 
 def is_held_back_by_mkl() -> bool:
     """Says whether oneDNN beats MKL in float32: on AMD's Zen 5 or later, of whose 512-bit units MKL uses half."""
-    if not (torch.backends.mkl.is_available() and has_fast_products(torch.bfloat16) and _CPU_INFO.exists()):  # type: ignore[no-untyped-call]
+    if not (torch.backends.mkl.is_available() and has_fast_products(torch.bfloat16) and _CPU_INFO.exists()):
         return False
     with _CPU_INFO.open() as file:
         family = re.search(r"AuthenticAMD\s+cpu family\s*: (\d+)", file.read(512))

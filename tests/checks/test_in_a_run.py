@@ -17,6 +17,7 @@ import llama
 import planted
 from autopatch.base import outcomes
 from autopatch.checks.check_log import CheckLog
+from autopatch.patches.torch.kernels import small_models
 from autopatch.runtime import api, current
 from planted_targets import LLAMA, RULES
 
@@ -113,6 +114,7 @@ WAYS = {
 
 
 def test_our_kernels_pass_and_the_run_is_the_same_to_the_bit():
+    small_models.stay()  # or the count of products would stop in the middle of one of the runs
     for way, prepare in WAYS.items():
         (expected, _), (state, entries) = (state_after(prepare, check) for check in (False, True))
         assert state == expected, way

@@ -65,7 +65,7 @@ def _memory_format(input: Tensor, weight: Tensor, geometry: tuple[Any, ...]) -> 
     """Returns the layout of stock's results, on which views and compiled code rely. In float32 it may be another."""
     if input.dim() == 3:
         return torch.contiguous_format
-    backend = torch._C._select_conv_backend(input, weight, None, *geometry)  # type: ignore[attr-defined]
+    backend = torch._C._select_conv_backend(input, weight, None, *geometry)
     layout: torch.memory_format = torch._C._conv_determine_backend_memory_format(input, weight, backend)
     return layout
 

@@ -18,7 +18,8 @@ from autopatch.kernels import operands
 from autopatch.kernels.onednn import primitives
 from autopatch.kernels.stock import Stock
 
-_QUERIES, _KEYS = 128, 1024  # in a block. Under a causal mask, only the corner of its last _QUERIES keys is wasted.
+# The size of a block. A lone query head takes twice the queries, and _KEYS must be a multiple of that.
+_QUERIES, _KEYS = 128, 1024
 _MIN_TOKENS, _MIN_HEAD_DIM = 256, 32
 _MIN_SCORES = 3 << 18  # for each key head and thread
 _MAX_THREADS = 4  # the threads share each block here, and have whole heads to themselves in torch's kernel

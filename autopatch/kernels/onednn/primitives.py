@@ -36,5 +36,5 @@ def on_onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor
 
 def on_mkl(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """Does the same with torch's own kernel."""
-    output: Tensor = torch.ops.aten.mm.default.redispatch(_CPU, left, right)  # type: ignore[no-untyped-call]
+    output: Tensor = torch.ops.aten.mm.default.redispatch(_CPU, left, right)
     return output if bias is None else output.add_(bias)

@@ -63,8 +63,8 @@ def multiply(
     out = operands.product_output(left, right, out)
     if addend is not None and not (addend is out and beta == 1):
         torch.mul(addend.expand(out.shape), beta, out=out)
-    for matrices in [(left, right, out)] if left.dim() == 2 else zip(left, right, out, strict=True):
-        _write(*matrices, alpha, is_adding=addend is not None)
+    for a, b, c in [(left, right, out)] if left.dim() == 2 else zip(left, right, out, strict=True):
+        _write(a, b, c, alpha, is_adding=addend is not None)
     return out
 
 

@@ -25,9 +25,10 @@ from autopatch.kernels.half import attention, casts, products
 from autopatch.kernels.onednn import attention as onednn_attention
 from autopatch.kernels.onednn import primitives
 from autopatch.kernels.onednn import products as onednn_products
-from stock import unpatched
+from autopatch.patches.torch.kernels import decoding
+from stock import tiny_model, token_ids, unpatched
 
-pytestmark = pytest.mark.patched(library="torch")
+pytestmark = pytest.mark.patched
 HALVES = [torch.bfloat16, torch.float16]
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.__version__ >= "2.9"
 needs_onednn = pytest.mark.skipif(not HAS_ONEDNN, reason="torch < 2.9, or without oneDNN")
@@ -195,6 +196,15 @@ def test_sparse_meta_and_empty_tensors_and_decoding_are_left_to_torch():
     assert sum(row["fused"] for row in outcomes.layers()) == sum(row["fused"] for row in before)
 
 
+def test_an_undefined_gradient_passes_through():
+    class Drop(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, x: x.clone()), staticmethod(lambda *_: None)
+
+    x = torch.ones(1, 8, 8, 8, dtype=torch.bfloat16, requires_grad=True)
+    for output in (F.scaled_dot_product_attention(x, x, x), x @ x, F.conv2d(x, x)):
+        assert torch.autograd.grad(Drop.apply(output).sum(), x, allow_unused=True) == (None,)
+
+
 def _encoder_step(layer, x, dtype=torch.bfloat16):
     with torch.autocast("cpu", torch.bfloat16, enabled=dtype is torch.bfloat16):
         output = layer(x)
@@ -244,6 +254,44 @@ def test_compiled(tile, monkeypatch):
     assert all((a - b).norm() < 0.05 * b.norm() for a, b in zip(found, _encoder_step(model, x), strict=True))
 
 
+def test_torch_compile_does_not_trace_the_kernels_where_it_runs_code_as_it_is():
+    layer, graphs = nn.Linear(32, 32).bfloat16(), []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph.code) or graph)
+    def step(x):
+        for _ in range(2):  # a break inside a loop makes it give up this frame, but not the frames that this one calls
+            x = torch.mm(x, layer.weight)
+            torch._dynamo.graph_break()
+
+    with taken(torch.bfloat16, "mm"):
+        step(torch.randn(32, 32).bfloat16())
+    assert not graphs
+
+
+class _Allocations(torch.profiler.profile):
+    def __init__(self):
+        super().__init__(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
+
+    def largest(self):
+        return max(event.nbytes() for event in self.profiler.kineto_results.events())
+
+
+@pytest.mark.parametrize("dtype", DTYPES[::2])
+def test_no_temporary_is_as_large_as_a_weight_or_the_scores(dtype, monkeypatch):
+    monkeypatch.setattr(casts, "TILE", 1 << 12)
+    monkeypatch.setattr(onednn_products, "_TILE", 1 << 12)
+    monkeypatch.setattr(onednn_attention, "_QUERIES", 32)
+    monkeypatch.setattr(onednn_attention, "_KEYS", 128)
+    x, weight, grad = (torch.ones(shape, dtype=dtype) for shape in [(64, 128), (4096, 128), (64, 4096)])
+    with taken(dtype, "mm", "addmm_"), _Allocations() as allocations:
+        weight.addmm_(grad.T, x), grad @ weight
+    assert 0 < allocations.largest() <= weight.nbytes // 4
+    query = torch.ones(1, 1, 512, 8, requires_grad=True)
+    with _Allocations() as allocations:
+        F.scaled_dot_product_attention(query, query, query, is_causal=True).sum().backward()
+    assert 0 < allocations.largest() <= 512 * 512 // 4
+
+
 @needs_onednn
 def test_any_number_of_tokens_needs_few_of_onednns_kernels(monkeypatch):
     monkeypatch.setattr(primitives, "_shapes", set())
@@ -275,9 +323,8 @@ def test_float32_keeps_all_its_bits_at_any_precision_setting():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_nan_and_infinity_spread_as_in_stock(dtype, value):
-    def results(dtype, spoiled):
+def test_nan_and_infinity_spread_as_in_stock(dtype):
+    def results(dtype, spoiled, value):
         torch.manual_seed(0)
         tensors = torch.randn(4, 1, 1, 64, 64)
         tensors[spoiled, 0, 0, 40, 3] = value
@@ -286,9 +333,10 @@ def test_nan_and_infinity_spread_as_in_stock(dtype, value):
         found = [inputs[0][0, 0] @ inputs[1][0, 0], output, *torch.autograd.grad(output, inputs, grad)]
         return torch.cat([x.isfinite().flatten() for x in found])
 
-    found = [results(dtype, spoiled) for spoiled in range(4)]
+    cases = [(spoiled, value) for spoiled in range(4) for value in (torch.nan, torch.inf, -torch.inf)]
+    found = {case: results(dtype, *case) for case in cases}
     with unpatched():
-        assert all(torch.equal(found[spoiled], results(torch.float32, spoiled)) for spoiled in range(4))
+        assert all(torch.equal(found[case], results(torch.float32, *case)) for case in cases)
 
 
 def test_grouped_products():
@@ -380,7 +428,7 @@ def test_the_kernels_step_aside_for_a_tiny_model_until_a_sign_of_other_work(sign
 
     x = torch.eye(8)
     with unpatched():
-        monkeypatch.setattr(threading, "active_count", lambda: 1)  # the test's timeout is a thread
+        monkeypatch.setattr(threading, "enumerate", list)  # the test's timeout is a thread
     nn.Linear(8, 8).to("cuda")
     assert not is_registered_after_many_products()
     sign()
@@ -389,7 +437,21 @@ def test_the_kernels_step_aside_for_a_tiny_model_until_a_sign_of_other_work(sign
         x.half() @ x.half()
 
 
-@pytest.mark.parametrize("factor", [1, 1.1, pytest.param(torch.nan, marks=pytest.mark.slow)])
+@needs_onednn
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_kernels_step_aside_inside_generate_if_no_other_thread_runs(threads, monkeypatch):
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.main_thread()] * threads)
+    monkeypatch.setattr(decoding, "_CALLS", 20)
+    model, registered = tiny_model().half().eval(), []
+    is_registered = partial(torch._C._dispatch_has_kernel_for_dispatch_key, "aten::mm", "BackendSelect")
+    model.register_forward_pre_hook(lambda *_: registered.append(is_registered()))
+    with taken(torch.float16, "mm"):
+        model.generate(token_ids(1), min_new_tokens=5, max_new_tokens=5)
+    assert registered == [True] * 3 + [threads > 1] * 2
+    assert is_registered()
+
+
+@pytest.mark.parametrize("factor", [1, torch.nan, pytest.param(1.1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dtype", DTYPES[::2])
 def test_check_finds_a_fault_and_stock_takes_over(dtype, factor, monkeypatch):
     model = nn.Sequential(nn.Conv1d(32, 32, 1), nn.TransformerEncoderLayer(64, 2, 64, dropout=0.0, batch_first=True))

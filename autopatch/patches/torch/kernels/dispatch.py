@@ -6,9 +6,10 @@ the compilers all see the stock operator, and torch's kernel stays registered fo
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +39,9 @@ class _Route:
 
 _routes: dict[str, _Route] = {}
 _paused: dict[str, object] = {}
-observers: dict[str, Callable[[tuple[Any, ...]], None]] = {}  # each is given the arguments of every call
+_known_keys: dict[int, tuple[DispatchKeySet, bool]] = {}
+# Each is given every call's operator and arguments, and whether our kernel took it.
+observers: dict[Any, Callable[[str, tuple[Any, ...], bool], None]] = {}
 
 
 def register(rule: str, name: str, dtypes: Iterable[torch.dtype], kernel: Kernel) -> None:
@@ -53,7 +56,9 @@ def register(rule: str, name: str, dtypes: Iterable[torch.dtype], kernel: Kernel
 
 
 def pause(names: Iterable[str]) -> None:
-    """Takes these operators' kernels out of the dispatcher. No other thread may be calling them."""
+    """Takes these operators' kernels out of the dispatcher, unless another thread could be calling them."""
+    if sum(type(thread).__module__ != "tqdm._monitor" for thread in threading.enumerate()) > 1:
+        return
     for name in names:
         if (route := _routes.get(name)) and route.library:
             # The call that led here is still running inside the registered kernel, which must outlive it.
@@ -84,25 +89,31 @@ def _router(name: str, kernels: dict[torch.dtype, tuple[str, Kernel]]) -> Functi
         return Stock("it failed --check")
 
     def route(keys: DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
-        keys, is_dense_on_cpu = _below(keys.raw_repr())
+        keys, is_dense_on_cpu = _below(keys)
+        result = None
         with torch._C.DisableTorchFunction():
-            for observe in tuple(observers.values()) if observers else ():
-                observe(args)
-            if is_dense_on_cpu and (entry := kernels.get(args[0].dtype)):
+            # The first argument is None where autograd passes an undefined gradient.
+            if is_dense_on_cpu and args[0] is not None and (entry := kernels.get(args[0].dtype)):
                 rule, (why_stock, run) = entry
                 if not (reason := why_stock(*args, **kwargs)):
-                    if not isinstance(result := attempt(rule, run, args, kwargs), Stock):
-                        outcomes.count_layer(rule, name)
-                        return result
-                    reason = str(result)
+                    result = attempt(rule, run, args, kwargs)
+                    if isinstance(result, Stock):
+                        reason, result = str(result), None
                 outcomes.count_layer(rule, name, reason)
-            return redispatch(keys, *args, **kwargs)
+            for observe in tuple(observers.values()) if observers and not outcomes.is_trial() else ():
+                observe(name, args, result is not None)
+            return redispatch(keys, *args, **kwargs) if result is None else result
 
+    # Where torch.compile runs a frame as it is, it would take the kernel for a function of the script, and trace it.
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(route.__code__, frames._FrameExecStrategy(skip, skip))
     return route
 
 
-@cache
-def _below(bits: int) -> tuple[DispatchKeySet, bool]:
+def _below(keys: DispatchKeySet) -> tuple[DispatchKeySet, bool]:
     """Returns the keys that follow ours, and whether they lead to the kernel for dense CPU tensors."""
-    keys = DispatchKeySet.from_raw_repr(bits) & _BELOW
-    return keys, keys.highestPriorityTypeId() == DispatchKey.CPU
+    if (bits := keys.raw_repr()) not in _known_keys:
+        keys &= _BELOW
+        _known_keys[bits] = keys, keys.highestPriorityTypeId() == DispatchKey.CPU
+    return _known_keys[bits]

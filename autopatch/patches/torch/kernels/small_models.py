@@ -6,7 +6,6 @@ So they return at the signs of other work: autocast, a large or converted model,
 
 from __future__ import annotations
 
-import threading
 from functools import wraps
 from itertools import count
 from typing import Any
@@ -29,10 +28,10 @@ def step_aside(original: Function) -> Function:
     """Wraps ``Module._apply``, which converts a model, and starts to watch parameters and the operators' calls."""
     calls = count(1)
 
-    def note_call(args: tuple[Any, ...]) -> None:
-        if not all(map(_is_tiny, args[:3])):
+    def note_call(_name: str, args: tuple[Any, ...], is_taken: bool) -> None:
+        if is_taken or not all(map(_is_tiny, args[:3])):
             stay()
-        elif next(calls) == _CALLS and threading.active_count() == 1:
+        elif next(calls) == _CALLS:
             dispatch.pause(_PRODUCTS)
 
     @wraps(original)
