@@ -6,7 +6,8 @@ import os
 import pytest
 
 NO_RULES = ["--disable", "device*,megatron*,kernels*,context-parallel*,compat*"]
-READ_ONLY = {"PYTHONDONTWRITEBYTECODE": 1}
+# A checkout is only read, and needs a few packages that may be on the path.
+FOR_CHECKOUT = {"PYTHONDONTWRITEBYTECODE": 1, "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
 SCRIPT = """\
     #!/bin/bash
     LAYERS=$1
@@ -62,7 +63,7 @@ def test_each_flag_gets_its_line_and_verdict(project, parser):
     else:
         pytest.skip("MEGATRON_LM names no checkout")
     options = NO_RULES if parser == "small" else []  # the real one does not import without autopatch's rules
-    result = project.python("-m", "autopatch", "doctor", *options, "--json", "run.sh", "4", env=READ_ONLY)
+    result = project.python("-m", "autopatch", "doctor", *options, "--json", "run.sh", "4", env=FOR_CHECKOUT)
     report = json.loads(result.out)
     assert verdicts(report) == WITH_PARSER and not report["launch"]["parser_error"]
     assert not (project.folder / "ran").exists()
