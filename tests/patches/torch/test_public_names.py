@@ -28,7 +28,7 @@ REFUSED_ON = {
     "npu": "caching_allocator_enable caching_allocator_disabled",
 }
 # torch_npu serves these with parts of the driver that the fake lacks.
-BEYOND_THE_FAKE = {"graph", "make_graphed_callables", "utilization", "comm.broadcast", "comm.broadcast_coalesced"}
+BEYOND_THE_FAKE = {"graph", "make_graphed_callables", "comm.broadcast", "comm.broadcast_coalesced"}
 CONSTANTS = {"default_generators", "has_half", "has_magma"}
 
 

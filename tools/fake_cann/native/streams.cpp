@@ -66,6 +66,12 @@ int aclrtGetMemInfo(int /*kind*/, size_t* free, size_t* total) {
   return 0;
 }
 
+// The cube, vector, AI CPU and memory units are all idle, as the host does their work.
+int aclrtGetDeviceUtilizationRate(int /*device*/, int* percentages) {
+  for (int unit = 0; unit < 4; ++unit) percentages[unit] = 0;
+  return 0;
+}
+
 int aclrtMemcpy(void* to, size_t room, const void* from, size_t bytes) { return copy(to, room, from, bytes); }
 int aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t bytes) { return copy(to, room, from, bytes); }
 int aclrtMemcpyAsyncWithCondition(void* to, size_t room, const void* from, size_t bytes) { return copy(to, room, from, bytes); }
