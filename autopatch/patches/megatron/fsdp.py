@@ -62,12 +62,10 @@ def summed_then_scaled(original: Function) -> Function:
 
     @wraps(original)
     def scale_gradients(self: Any, scaling_factor: Any) -> None:
-        if not isinstance(self.module, FSDPModule):
-            return original(self, scaling_factor)
-        factor = scaling_factor * self.process_group.size()  # FSDP2 has averaged them
-        for parameter in self.parameters():
-            if parameter.grad is not None:
-                _local(parameter.grad).mul_(factor)
+        original(self, scaling_factor)  # does nothing
+        if isinstance(self.module, FSDPModule):
+            for gradient in (parameter.grad for parameter in self.parameters() if parameter.grad is not None):
+                _local(gradient).mul_(scaling_factor * gradient.device_mesh.size())  # FSDP2 has averaged over it
 
     return scale_gradients
 
