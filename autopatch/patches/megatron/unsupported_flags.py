@@ -125,6 +125,7 @@ FLAGS = (
     Flag("--enable-ft-package", _package("nvidia_resiliency_ext"), "Install it, or remove the flag."),
     Flag("--non-persistent-ckpt-type", _package("nvidia_resiliency_ext"), "Install it, or use global.", ("local",)),
     Flag("--wandb-project", _package("wandb"), "Install it, or remove the flag."),
+    Flag("--export-kd-teacher-load", _package("modelopt"), "Install nvidia-modelopt, or train without a teacher."),
 )  # fmt: skip
 
 
