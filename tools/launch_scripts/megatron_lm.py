@@ -52,7 +52,8 @@ def sections(options: Namespace, runner: Runner) -> Iterator[page.Section]:
     exclusions = Counter(one.exclusion for one in everything if one.exclusion)
     body = f"The checkout has {len(everything)}, of which {len(counted)} are counted. Of the others, "
     body += "; ".join(f"{count} {reason}" for reason, count in exclusions.most_common())
-    body += f".\nThe runs are of {' and of '.join(runner.codes())}.\n\n"
+    kept = ", or were kept from earlier code by `--reuse passed`" * (runner.codes() != [runner.code])
+    body += f".\nThe runs are of {runner.code}{kept}.\n\n"
     families = {name: list(group) for name, group in groupby(rows, lambda row: row.name.partition("/")[0])}
     counts = ((f"`{name}`", sum(not row.fault for row in group), len(group)) for name, group in families.items())
     body += page.table(("Family", "Pass", "Of"), counts) + "\n"
