@@ -17,15 +17,15 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from autopatch.base.errors import AutopatchError
+from autopatch.kernels import checksums
 
 _open: weakref.WeakValueDictionary[int, Loan] = weakref.WeakValueDictionary()
 
 
 def is_possible(weight: Tensor) -> bool:
     """Says whether a change to this weight could be detected."""
-    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.is_contiguous() and weight.numel() > 0
-    is_words = not (weight.size(1) * weight.itemsize % 4 or weight.storage_offset() * weight.itemsize % 4)
-    return is_plain and is_words and not (weight.is_inference() or torch.is_inference_mode_enabled())
+    is_plain = type(weight) in (Tensor, nn.Parameter) and checksums.can_sum(weight)
+    return is_plain and not (weight.is_inference() or torch.is_inference_mode_enabled())
 
 
 class Loan:
@@ -35,7 +35,7 @@ class Loan:
         self.values = weight.detach()
         self.is_trained = weight.requires_grad
         self._version, self._bytes = weight._version, weight.untyped_storage().nbytes()
-        self._checksums = _checksums(self.values)
+        self._checksums = checksums.of_rows(self.values)
         _end_before_every_optimizer_step()
         _open[id(self)] = self
 
@@ -55,18 +55,12 @@ class Loan:
     def verify(self, *, thoroughly: bool = True) -> None:
         """Raises if the weight has changed. To see a write through ``.data`` takes a pass over it, and a host sync."""
         is_suspect = thoroughly or self.values._version != self._version
-        if self._is_freed() or (is_suspect and not torch.equal(_checksums(self.values), self._checksums)):
+        if self._is_freed() or (is_suspect and not torch.equal(checksums.of_rows(self.values), self._checksums)):
             raise AutopatchError(
                 "autopatch: the output layer's weight was modified after the forward pass, and the fused loss had not "
                 "computed that pass's logits yet. Read them before you modify the weight, as with `logits + 0`, or "
                 "run with --disable 'kernels*.loss'."
             )
-
-
-def _checksums(weight: Tensor) -> Tensor:
-    """Returns an integer for each row. An integer sum is exact in any order, and so with any number of threads."""
-    words = weight.view(torch.int32)
-    return words.sum(1, dtype=torch.int32).add_(words[:, 0])  # without that, a negated row could have the same sum
 
 
 def end_all(*_hook_arguments: Any) -> None:

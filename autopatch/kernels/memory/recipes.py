@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autopatch.kernels import norm
+from autopatch.kernels import checksums, norm
 from autopatch.kernels.memory.graph import Graph, Node, Slot, base_of, has_memory, is_plain, is_weight
+from autopatch.kernels.memory.seals import Seal
 from autopatch.kernels.memory.values import Kept, Rebuilt, Value
 
 Edge = tuple[Node, int]  # a node, and which of its operator's outputs is meant
@@ -111,7 +112,11 @@ class _Finder:
         # A tensor that was written to in place is no longer what its operator made.
         is_fresh = node in self._graph and not (saved._version or saved.storage_offset()) and has_memory(saved)
         if is_fresh and (value := self._recipe(*edge) or self._narrowed(saved)) and value.does_work:
-            return Rebuilt("saved", partial(_laid_out, saved.stride()), value, is_view=True)
+            value = Rebuilt("saved", partial(_laid_out, saved.stride()), value, is_view=True)
+            if not value.needs_leaf:
+                return value
+            if checksums.can_sum(saved):  # stock's copy of a weight outlasts a write to that weight
+                return Rebuilt("sealed", Seal(saved).confirm, value, is_view=True)
         return self._kept(saved)
 
     def _kept(self, tensor: Tensor) -> Value | None:

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from autopatch.base.types import Function
+from autopatch.kernels import checksums
 from autopatch.kernels.loss import saving
 from autopatch.kernels.memory import replay
+from autopatch.kernels.memory.seals import Seal
 from autopatch.kernels.memory.state import Snapshot, is_copied
 from autopatch.kernels.memory.values import require_unchanged
 from autopatch.patches import context
@@ -102,10 +104,13 @@ def run(library: Library, call: Call, structure: Structure, tiles: int = 1) -> A
     expected: list[list[Tensor]] | None = [] if _is_checked(structure) else None
     is_sharded = structure.fetches_weights()
     stops_early = expected is None and not is_sharded and library.may_stop_early(call.module)
+    seals: list[tuple[Seal, Tensor]] = []
 
     def forward(tile: Tensor, index: int, is_recomputation: bool) -> Any:
         for tensor, version in versions if is_recomputation else ():
             require_unchanged(tensor, version)
+        for seal, weight in seals if index == 0 else ():
+            seal.confirm(weight)
         given = later.edited(library.copy_of) if is_recomputation else first[0]
         output = given.with_hidden_states(tile.contiguous() if tiles > 1 else tile).run()
         if expected is not None and is_recomputation:
@@ -116,6 +121,9 @@ def run(library: Library, call: Call, structure: Structure, tiles: int = 1) -> A
 
     # A sharded weight is emptied after its module's forward, which torch's comparison of shapes takes for a fault.
     outputs = checkpoint.run(forward, x, tiles, dim, determinism_check="none" if is_sharded else "default")
+    if not is_sharded:  # after forward, in which Megatron may still gather the weights
+        weights = (weight for weight in call.module.parameters() if type(weight) is nn.Parameter)
+        seals.extend((Seal(weight), weight) for weight in weights if checksums.can_sum(weight))
     first.clear()  # by now a cache among the arguments holds this graph, which holds the function above
     if checkpoint.overwrites and not checkpoint.has_copy:
         cause = f"{type(call.module).__name__} has begun to change its input in place. Run with --set recompute=cheap."

@@ -327,6 +327,20 @@ class TestEachLevel:
                 gc.enable()
         assert after[-1] == after[-2]
 
+    @pytest.mark.parametrize("change", [0.01, float("nan")])
+    def test_a_write_through_data_that_autocasts_copy_would_outlast_raises(self, level, change):
+        model = model_of()
+        for is_changed in (False, True, False):
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = loss_of(model)
+            if is_changed:
+                model.model.layers[0].mlp.up_proj.weight.data[3, 5] += change
+                with pytest.raises(autopatch.AutopatchError, match=r"modified through \.data"):
+                    loss.backward()
+                model = model_of()
+            else:
+                loss.backward()
+
     @pytest.mark.parametrize("changed", ["weight", "input"])
     def test_a_change_in_place_before_backward_raises_as_on_stock(self, level, changed):
         model, x = model_of(), torch.randn(2, 24, 32, requires_grad=True).clone()
