@@ -69,3 +69,8 @@ def test_megatron_fsdp_has_the_same_state_on_every_rank():
     mine, everyone = [(name, float(own["step"])) for name, own in state.items()], [None, None]
     dist.all_gather_object(everyone, mine)
     assert everyone == [mine, mine] and [step for _, step in mine] == [2] * len(list(model.parameters()))
+
+
+@pytest.mark.patched(ranks=1)
+def test_megatron_fsdp_does_not_double_the_gradients_of_a_lone_rank():
+    assert_close(train(*wrapped("megatron")), train(*wrapped("ddp")), rtol=1e-4, atol=0)
