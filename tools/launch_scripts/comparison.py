@@ -11,7 +11,7 @@ from launch_scripts.shrink import number, with_steps
 from launch_scripts.verdicts import difference, figures, finite_fault
 
 STEPS = 3
-TOLERANCES = {"lm loss": 1e-3, "grad norm": 2e-2}  # relative, for 16 bits
+TOLERANCES = {"lm loss": 3e-4, "grad norm": 5e-3}  # relative, for 16 bits
 _OTHER_LOSSES = 2e-2  # a router's loss jumps when rounding sends a token to another expert
 
 # Neither run saves, logs or evaluates. That is faster, and lets scripts that differ only there share their runs.
