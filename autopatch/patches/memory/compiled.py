@@ -39,10 +39,13 @@ def _run(library: Library, forward: Function, module: nn.Module, args: Any, kwar
     if not (library.can_compile and _is_stateless(module)):
         tell(library.rule, name, int(library.choice.level), f"{COMPILED}, and it may have hooks or state")
         return forward(module, *args, **kwargs)
-    outcomes.count_layer(library.rule, name)
     # transformers' decorators set and reset variables. The compiler refuses that in a checkpoint, unless it is told to
     # leave such effects out of the recomputation.
-    once = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+    once = getattr(torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
+    if once is None:
+        tell(library.rule, name, int(library.choice.level), f"{COMPILED}, which needs a later torch")
+        return forward(module, *args, **kwargs)
+    outcomes.count_layer(library.rule, name)
     return torch.utils.checkpoint.checkpoint(lambda: once(forward, module, *args, **kwargs), use_reentrant=False)
 
 

@@ -296,8 +296,8 @@ def compiled_keys(original: Function) -> Function:
     """Lets compiled code find a device's name in a set, where older releases of Dynamo first compare the types."""
 
     @wraps(original)
-    def are_equal(one: Any, other: Any) -> Any:
-        return one == other if _Either in (type(one), type(other)) else original(one, other)
+    def are_equal(a: Any, b: Any) -> Any:
+        return a == b if _Either in (type(a), type(b)) else original(a, b)
 
     return are_equal
 

@@ -3,7 +3,6 @@
 import inspect
 import pickle
 from functools import cache
-from importlib.metadata import version
 
 import pytest
 import torch
@@ -22,7 +21,7 @@ if IS_CHILD:  # Megatron is slow to import, and parts of it need the rules
 
 pytestmark = [
     pytest.mark.patched(ranks=1, library="megatron"),
-    pytest.mark.skipif(not version("megatron-core").startswith("0.16"), reason="the rules are for 0.16"),
+    pytest.mark.needs("megatron-core==0.16.*"),
 ]
 DENSE = {**MODELS["dense"], "num_layers": 1}
 KINDS = {

@@ -25,7 +25,7 @@ if IS_CHILD:  # Megatron is slow to import, and parts of it need the rules
     from autopatch import AutopatchError
     from megatron_cases import flag_program, models
 
-pytestmark = pytest.mark.patched(ranks=1, library="megatron")
+pytestmark = [pytest.mark.patched(ranks=1, library="megatron"), pytest.mark.needs("megatron-core==0.16.*")]
 two_ranks = pytest.mark.patched(ranks=2)
 # Transformer Engine's layers hold the norm that precedes them.
 FUSED_NORMS = {

@@ -374,6 +374,11 @@ def test_transforms_subclasses_threads_and_forks(dtype):
         with ThreadPoolExecutor(4) as pool:
             return torch.stack(list(pool.map(torch.mm, [x] * 32, [weight] * 32))).double().mean(0).to(dtype)
 
+    # Before the threads: one that is ending holds a lock of MKL's, on which a fork would spin for ever.
+    if not (child := os.fork()):
+        torch.set_num_threads(1)
+        os._exit(not torch.equal(x @ weight, exact))
+    assert os.waitpid(child, 0)[1] == 0
     ways = [
         lambda: torch.vmap(torch.matmul, (0, None))(x.view(4, 16, 64), weight).view(64, 64),
         lambda: torch.func.jvp(lambda a: a @ weight, (weight,), (x,))[1],
@@ -394,10 +399,6 @@ def test_transforms_subclasses_threads_and_forks(dtype):
     assert calls == ["mm"]
     with FakeTensorMode() as mode:
         assert (mode.from_tensor(x) @ mode.from_tensor(weight)).shape == exact.shape
-    if not (child := os.fork()):
-        torch.set_num_threads(1)
-        os._exit(not torch.equal(x @ weight, exact))
-    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.filterwarnings("ignore")

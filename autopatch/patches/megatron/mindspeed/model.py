@@ -26,6 +26,8 @@ def only_gpt(original: Function) -> Function:
         if parsing.change_the_model():
             from megatron.core.models.gpt import GPTModel
 
+            if versions.unmet(_RELEASES):
+                raise parsing.refusal("a release of megatron-core other than 0.16")
             if not isinstance(self, GPTModel):
                 raise parsing.refusal(type(self).__name__)
         original(self, *args, **kwargs)
@@ -40,8 +42,6 @@ def with_features(original: Function) -> Function:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         if not parsing.change_the_model():
             return original(self, *args, **kwargs)  # type: ignore[no-any-return]
-        if versions.unmet(_RELEASES):
-            raise parsing.refusal("a release of megatron-core other than 0.16")
         from autopatch.patches.megatron.mindspeed import layers, sparse
 
         call = signature.bind(self, *args, **kwargs)
