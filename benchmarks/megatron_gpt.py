@@ -149,12 +149,14 @@ def compare_kernels(tokens, rounds):
 
 def show_growth(tokens):
     header("Measurement, with the kernels", "Bytes")
-    found = {length: measure("memory", length) for length in (tokens, tokens * 5 // 2, tokens * 5, tokens * 10)}
+    memory_at = partial(measure, "memory", options=["--set=recompute=none"])
+    found = {length: memory_at(length) for length in (tokens, tokens * 5 // 2, tokens * 5, tokens * 10)}
     for kind, label in (("kept", "Saved activations"), ("peak", "Peak memory")):
         sizes = [round(sizes[kind] / length) for length, sizes in found.items()]
         span = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
         row(f"{label} per token, from {tokens:,} to {tokens * 10:,} tokens", span)
-    saving = found[tokens]["kept"] - measure("memory", tokens, options=["--set", "recompute_norm=1"])["kept"]
+    without_norms = memory_at(tokens, options=["--set=recompute=none", "--set=recompute_norm=1"])
+    saving = found[tokens]["kept"] - without_norms["kept"]
     row(f"Activations freed by `recompute_norm` at {tokens:,} tokens, measured", f"{saving:,}")
     formula = 2 * LAYERS * tokens * (HIDDEN * 4 + 8)
     row(f"Activations freed by `recompute_norm` at {tokens:,} tokens, by the formula", f"{formula:,}")
