@@ -21,20 +21,19 @@ def peak(side, device, tokens, layers=None):
     return measure(Job(CASE, side, device, tokens, warm_up=2, layers=layers, optimizer=True))["peak"]
 
 
-def confirmation(device, tokens):
-    """Runs one layer at the longest limit, and adds what the other layers hold, which is known to the byte."""
+def limit(lengths, peaks):
+    line = statistics.linear_regression(lengths, peaks)
+    return int((BUDGET - line.intercept) / line.slope) // 100 * 100
+
+
+def held_by_other_layers(tokens):
+    """The bytes of all layers but one under ``recompute=layer``: their inputs, weights, gradients and AdamW state."""
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(CASES[CASE].source)
     hidden, key_width = config.hidden_size, config.num_key_value_heads * config.head_dim
     weights = hidden * (2 * hidden + 2 * key_width + 3 * config.intermediate_size + 2)
-    others = (LAYERS - 1) * 4 * (4 * weights + tokens * hidden)  # a weight has a gradient and two moments
-    measured = peak("layer", device, tokens, layers=1)
-    return (
-        f"With one layer, {tokens:,} tokens under `recompute=layer` peaked at {mebibytes(measured)}. The inputs, "
-        f"weights, gradients and AdamW state of the other {LAYERS - 1} layers bring that to "
-        f"{(measured + others) / 2**30:.2f} GiB."
-    )
+    return (LAYERS - 1) * 4 * (4 * weights + tokens * hidden)
 
 
 def plot(peaks, limits, path):
@@ -63,17 +62,25 @@ def main():
     arguments = parser.parse_args()
     device = arguments.device or default_device()
     peaks = {side: [peak(side, device, tokens) for tokens in lengths] for side, lengths in LENGTHS.items()}
-    lines = {side: statistics.linear_regression(LENGTHS[side], peaks[side]) for side in LENGTHS}
-    limits = {side: int((BUDGET - line.intercept) / line.slope) // 100 * 100 for side, line in lines.items()}
+    limits = {side: limit(LENGTHS[side], peaks[side]) for side in LENGTHS}
+    # The longest limit lies far beyond its measurements, so one layer runs at that length and corrects it.
+    tried = limits["layer"]
+    one_layer = peak("layer", device, tried, layers=1)
+    whole = one_layer + held_by_other_layers(tried)
+    limits["layer"] = min(tried, limit([LENGTHS["layer"][-1], tried], [peaks["layer"][-1], whole]))
     if arguments.plot:
         plot(peaks, limits, arguments.plot)
-    header("Variant", "Measured peaks, by tokens", "For each token", "Longest sequence", "Ratio")
+    header("Variant", "Measured peaks, by tokens", "Longest sequence", "Ratio")
     for side, lengths in LENGTHS.items():
         points = "; ".join(f"{tokens:,}: {mebibytes(size)}" for tokens, size in zip(lengths, peaks[side], strict=True))
         base = BASELINES.get(side)
         ratio = f"{limits[side] / limits[base]:.2f}x {SIDES[base].lower()}" if base else ""
-        row(SIDES[side], points, f"{lines[side].slope / 1024:,.0f} KiB", f"{limits[side]:,}", ratio)
-    print("\n" + confirmation(device, limits["layer"]))
+        row(SIDES[side], points, f"{limits[side]:,}", ratio)
+    print(
+        f"\nFor `recompute=layer` the line gave {tried:,} tokens. One layer peaked at {mebibytes(one_layer)} there, "
+        f"which is {whole / 2**30:.2f} GiB with the inputs, weights, gradients and AdamW state of the other "
+        f"{LAYERS - 1}. The table's limit is corrected by that."
+    )
 
 
 if __name__ == "__main__":
