@@ -86,7 +86,7 @@ def test_remove_patches_restores_each_object_and_keeps_other_rules(run, project)
             print(state() == before, user.alias is lib.f)
     """
     assert run(script).words == ["new", "newnew", "new", "method", "new", "text", "True", "True"] * 2
-    assert not any(entry["id"].endswith("replacement") for entry in project.report()["rules"])
+    assert not any(entry["id"].endswith(".replacement") for entry in project.report()["rules"])
 
 
 def test_a_random_history_gives_what_the_table_says(run):

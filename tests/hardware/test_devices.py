@@ -43,8 +43,9 @@ def test_auto_takes_the_first_device_that_exists(project, fake_npu, count, devic
 def test_on_cuda_the_device_packs_are_off(project):
     lines = project.autopatch("list", "--device", "cuda").ok().out.splitlines()
     # NVML may start before the device is known, so its wraps are always on. With NVIDIA's driver they pass calls on.
-    rules = [line for line in lines if line.startswith(" ") and " device-" in line and " device-nvml." not in line]
-    states = {line.split()[0] for line in rules}
+    # A script that was ported to Ascend needs MindSpeed's imports served on a GPU too.
+    rules = [line for line in lines if line.startswith(" ") and " device-" in line]
+    states = {line.split()[0] for line in rules if " device-nvml." not in line and " device-mindspeed." not in line}
     assert states == {"off"}
 
 

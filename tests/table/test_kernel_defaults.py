@@ -23,4 +23,4 @@ def test_enable_turns_the_kernels_on():
 
 
 def test_megatrons_corrections_stay_on():
-    assert on_for_cuda("megatron") == {True}
+    assert on_for_cuda("megatron", "megatron-fallbacks.muon") == {True}  # a GPU has Triton

@@ -239,7 +239,7 @@ def model(model_type, attention=None, dtype=torch.float32, **fields):
 
 def lacking_kinds(built):
     """The classes of module that its layers can be built with, and that this configuration has left out."""
-    from autopatch.patches.transformers.context_parallel.layer_loop import layers_of
+    from autopatch.patches.transformers.parts import layers_of
 
     text = built.get_decoder() if "text_config" in built.config.sub_configs else built
     models = [part for part in text.modules() if isinstance(part, transformers.PreTrainedModel)]

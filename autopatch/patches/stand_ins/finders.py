@@ -29,6 +29,7 @@ class Finder:
     hides_installed: bool = False
     answers_script_probes: bool = True
     is_sign_of_a_device: bool = False  # so whoever would survive without it is told that it is absent
+    joins_folder: bool = False  # whether the modules in a mere folder of the package's name come before the stand-in's
     # For each package, a module that only its port to Ascend has. That port is left alone on an NPU.
     ascend_ports: Mapping[str, str] = field(default_factory=dict)
 
@@ -37,6 +38,10 @@ class Finder:
     ) -> ModuleSpec | None:
         """Returns the spec to import, or None for none. ``applies`` tests the rule's conditions, such as the device."""
         if installed is not None and installed.origin is None and not _is_in_environment(installed):
+            if self.joins_folder:
+                paths = [*(installed.submodule_search_locations or ()), *(stand_in.submodule_search_locations or ())]
+                stand_in.submodule_search_locations = paths
+                return stand_in if self.is_wanted() and applies() else installed
             installed = None  # a mere folder of that name, such as the checkout that the package was built from
         if installed is not None and not (self.hides_installed and _is_in_environment(installed)):
             return installed
@@ -72,6 +77,7 @@ unless_ascend_port = Finder(
     ascend_ports={"apex": "apex.optimizers.npu_fused_adam", "liger_kernel": "triton.backends.ascend"},
 )
 only_if_required = Finder(answers_script_probes=False)
+beside_own_modules = Finder(answers_script_probes=False, joins_folder=True)
 only_if_fatal = Finder(answers_script_probes=False, is_sign_of_a_device=True)
 
 

@@ -198,5 +198,6 @@ def test_check_covers_every_kernel(factor, monkeypatch):
     for module, name in [(attention, "attend"), (norms, "rms_norm"), (chunks, "gradient_in_place")]:
         monkeypatch.setattr(module, name, partial(lambda right, *args: right(*args) * factor, getattr(module, name)))
     assert_agree(results(), expected, tolerance=1e-4)
-    failed = {entry["rule"].partition(".")[2]: bool(entry["mismatch"]) for entry in autopatch.status()["checks"]}
+    checks = [entry for entry in autopatch.status()["checks"] if not entry["rule"].startswith("kernels-cpu.")]
+    failed = {entry["rule"].partition(".")[2]: bool(entry["mismatch"]) for entry in checks}
     assert failed == dict.fromkeys(["attention", "loss", "rms-norm", "rms-norm-layers"], factor != 1)

@@ -24,7 +24,8 @@ def test_model_types_match_stock(project, target):
         (name, rule): sorted(filter(None, counts))
         for name, row in rows.items()
         for rule, counts in row["kernels"].items()
-        if any(counts) and rule != "swiglu"
+        if any(counts)
+        and rule not in ("swiglu", "transformers")  # the last is memory.transformers, which skips small inputs
     }
     assert stock == {
         ("gemma2", "attention"): ["it uses tanh"],
