@@ -286,10 +286,11 @@ def test_no_temporary_is_as_large_as_a_weight_or_the_scores(dtype, monkeypatch):
     with taken(dtype, "mm", "addmm_"), _Allocations() as allocations:
         weight.addmm_(grad.T, x), grad @ weight
     assert 0 < allocations.largest() <= weight.nbytes // 4
-    query = torch.ones(1, 1, 512, 8, requires_grad=True)
-    with _Allocations() as allocations:
-        F.scaled_dot_product_attention(query, query, query, is_causal=True).sum().backward()
-    assert 0 < allocations.largest() <= 512 * 512 // 4
+    if dtype is torch.float32:  # half precision ends in this kernel too
+        query = torch.ones(1, 1, 512, 8, requires_grad=True)
+        with _Allocations() as allocations:
+            F.scaled_dot_product_attention(query, query, query, is_causal=True).sum().backward()
+        assert 0 < allocations.largest() <= 512 * 512 // 4
 
 
 @needs_onednn
@@ -339,6 +340,7 @@ def test_nan_and_infinity_spread_as_in_stock(dtype):
         assert all(torch.equal(found[case], results(torch.float32, *case)) for case in cases)
 
 
+@pytest.mark.needs("torch>=2.8")
 def test_grouped_products():
     x, weights = torch.randn(64, 32).bfloat16().requires_grad_(), torch.randn(3, 32, 16).bfloat16().requires_grad_()
     if not torch._C._dispatch_has_computed_kernel_for_dispatch_key("aten::_grouped_mm", "CPU"):
