@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from functools import partial, wraps
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,9 +15,8 @@ from autopatch.base.types import Function
 from autopatch.kernels import recurrent
 from autopatch.patches import context
 from autopatch.patches.megatron import extensions
-from autopatch.patches.megatron.context_parallel.layout import zigzag_ranges
+from autopatch.patches.megatron.context_parallel import te_indices
 from autopatch.patches.megatron.documents import batches, masks
-from autopatch.patches.megatron.kernels import readings
 from autopatch.patches.megatron.recurrent import functions
 
 
@@ -82,19 +81,8 @@ def _packing_support(for_inference_not_training: bool = True) -> tuple[bool, str
 def supply_partitioned_indices(module: ModuleType) -> None:
     """Gives Mamba's context parallelism the one function of Transformer Engine that it needs for packed sequences."""
     extensions.skip_if_works(extensions.TE)
-    context.assign(module, "tex", SimpleNamespace(thd_get_partitioned_indices=_partitioned_indices))
+    te_indices.supply(module, "megatron-recurrent.packed-context-parallel")
     context.assign(module, "is_te_min_version", lambda *args, **kwargs: True)
-
-
-def _partitioned_indices(cu_seqlens: Tensor, total_tokens: int, cp_size: int, rank: int) -> Tensor:
-    edges = readings.on_host(cu_seqlens).tolist()
-    try:
-        if edges[-1] != total_tokens:
-            raise ValueError(f"cu_seqlens ends at {edges[-1]}, and the ranks hold {total_tokens} tokens")
-        ranges = zigzag_ranges(edges, cp_size, rank)
-    except ValueError as error:
-        raise context.refusal("megatron-recurrent.packed-context-parallel", f"{error}.") from None
-    return torch.cat([torch.arange(span.start, span.stop, device=cu_seqlens.device) for span in ranges])
 
 
 def within_documents(original: Function) -> Function:
