@@ -1,146 +1,104 @@
-"""A training step on one process, and split over two: time, and the activation memory of each rank.
+"""A training step in one process, and split over ranks: how far each process grows, and its CPU time.
 
-    python benchmarks/context_parallel.py [--device DEVICE] [--cp N] [--tokens N] [CASE ...]
+    python benchmarks/context_parallel.py [--device DEVICE] [--cp N ...] [--tokens N] [CASE ...]
 
-Forward and backward on one sequence, in float32, under DDP. Both sides run under autopatch, with its kernels, and on
-a CPU with one thread for each process. Activation memory is the peak during a step, less what was held before it:
-the weights and their gradients.
+Forward and backward on one sequence, in float32, under the library's DDP. Every side runs under autopatch with its
+defaults, and on a CPU with one thread for each process. A figure for several ranks is that of the worst rank.
 """
 
 import argparse
 import json
 import os
-import re
 import statistics
 import subprocess
 import sys
-import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rows import duration, header, mebibytes, row
+from steps import difference
 
-LLAMA = {
-    "vocab_size": 4096, "hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "num_attention_heads": 4,
-    "num_key_value_heads": 2,
+LLAMA = {  # AMD-Llama-135m
+    "vocab_size": 32000, "hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 12,
+    "num_attention_heads": 12, "num_key_value_heads": 12,
 }  # fmt: skip
-CASES = {  # the model, its fields, and how many tokens are left padding
-    "llama": ("llama", LLAMA, 0),
-    "padded": ("llama", LLAMA, 100),
-    "shallow": ("llama", {**LLAMA, "num_hidden_layers": 2}, 0),
-    "SmolLM2-135M": ("HuggingFaceTB/SmolLM2-135M", None, 0),
+ONE_HEAD = {**LLAMA, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 256}
+QWEN3_NEXT = {  # a quarter of Qwen3-Next-80B-A3B's widths, heads and vocabulary, with its head sizes
+    "vocab_size": 37984, "hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 4,
+    "num_key_value_heads": 1, "head_dim": 256, "linear_num_key_heads": 4, "linear_num_value_heads": 8,
+    "linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_experts": 32, "num_experts_per_tok": 10,
+    "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128,
+}  # fmt: skip
+GPT = {"vocab_size": 50304, "hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}  # GPT-3 125M
+
+
+@dataclass(frozen=True)
+class Case:
+    source: str  # "megatron", a model type, or without ``config`` a name on the hub
+    config: dict | None
+    methods: dict = field(default_factory=lambda: {"default": None})  # the value of cp_ring for N ranks
+
+
+CASES = {
+    "Llama": Case("llama", LLAMA, {"Ulysses": lambda ranks: 1, "ring": lambda ranks: ranks}),
+    "one-head": Case("llama", ONE_HEAD),
+    "Qwen3-Next": Case("qwen3_next", QWEN3_NEXT),
+    "Megatron-GPT": Case("megatron", GPT),
+    "SmolLM2-135M": Case("HuggingFaceTB/SmolLM2-135M", None),
 }
-ROUNDS = 3
 
 
-def resident(field):
-    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
-
-
-def step(case, device, tokens, repeats):
-    import torch
-    import torch.distributed as dist
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    name, fields, padding = CASES[case]
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl")
-    torch.manual_seed(0)
-    if fields is None:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    else:
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **fields))
-    ids = torch.randint(3, model.config.vocab_size, (1, tokens)).cuda()
-    model = torch.nn.parallel.DistributedDataParallel(model.cuda().train())
-
-    def run(length):
-        batch = {"input_ids": ids[:, :length], "labels": ids[:, :length]}
-        if padding:
-            batch["attention_mask"] = (torch.arange(length) >= padding)[None].long().cuda()
-        model.zero_grad(set_to_none=False)
-        dist.barrier()
-        start = time.perf_counter()
-        loss = model(**batch).loss
-        loss.backward()
-        torch.cuda.synchronize()
-        return loss.item(), time.perf_counter() - start
-
-    for _ in range(2):  # DDP builds its buckets again in the second step
-        run(640)
-    if device == "cpu":
-        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    else:
-        torch.cuda.reset_peak_memory_stats()
-    before = resident("VmRSS") if device == "cpu" else torch.cuda.memory_allocated()
-    losses, seconds = zip(*(run(tokens) for _ in range(repeats)), strict=True)
-    peak = resident("VmHWM") if device == "cpu" else torch.cuda.max_memory_allocated()
-    peaks = [None] * dist.get_world_size()
-    dist.all_gather_object(peaks, peak - before)
-    norm = torch.stack([value.grad.norm() for value in model.parameters()]).norm().item()
-    if dist.get_rank() == 0:
-        print(json.dumps({"seconds": seconds, "memory": max(peaks), "loss": losses[0], "norm": norm}))
-    dist.destroy_process_group()
-
-
-def measure(case, ranks, size, device, tokens, repeats, **variables):
+def measure(name, ranks, size, arguments, ring=None):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    options = [
-        "-q",
-        f"--device={device}",
-        f"--cp={size}",
-        *["--enable=kernels-transformers.attention,kernels-transformers.masks,kernels-transformers.loss"]
-        * (device == "cuda"),
-    ]
-    job = json.dumps([case, device, tokens, repeats])
-    command = [sys.executable, *launcher, "-m", "autopatch", *options, __file__, "--step", job]
-    variables = {"GLOO_SOCKET_IFNAME": "lo", **os.environ, "OMP_NUM_THREADS": "1", **variables}
+    options = ["-q", f"--device={arguments.device}", f"--cp={size}"]
+    options += ["--enable=kernels*"] * (arguments.device == "cuda") + [f"--set=cp_ring={ring}"] * (ring is not None)
+    job = json.dumps([CASES[name].source, CASES[name].config, arguments.layers, arguments.device, arguments.tokens])
+    command = [sys.executable, *launcher, "-m", "autopatch", *options, Path(__file__).with_name("split_step.py"), job]
+    variables = {"GLOO_SOCKET_IFNAME": "lo", **os.environ, "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=3600)
     if done.returncode:
         sys.exit(done.stderr)
+    print(name, ranks, size, ring, done.stdout.splitlines()[-1], file=sys.stderr)
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def compare_memory(case, size, device, tokens):
-    # A run of its own, in which malloc returns each tensor at once: so the peak is of what was in use, but it is slow.
-    whole, split = (measure(case, n, n, device, tokens, 1, MALLOC_MMAP_THRESHOLD_="65536") for n in (1, size))
-    error = max(abs(split[name] / whole[name] - 1) for name in ("loss", "norm"))
-    sizes = mebibytes(whole["memory"]), mebibytes(split["memory"])
-    return *sizes, f"{split['memory'] / whole['memory']:.3f}x", f"{error:.1e}"
-
-
-def compare_speed(case, size, device, tokens, rounds):
-    """The third side is as many ranks with a whole sequence each. It shows how far the cores slow each other."""
-    sides = [], [], []
-    for _ in range(rounds):
-        for layout, seconds in zip(((1, 1), (size, size), (size, 1)), sides, strict=True):
-            seconds += measure(case, *layout, device, tokens, 1 if CASES[case][1] is None else 3)["seconds"]
-    alone, split, busy = map(statistics.median, sides)
-    return duration(alone), duration(split), f"{alone / split:.2f}x", duration(busy)
+def compare(name, arguments):
+    sides = {"one process": (1, 1, None)}
+    for size in arguments.cp:
+        for method, ring in CASES[name].methods.items():
+            sides[f"`--cp {size}`" + (f", {method}" if ring else "")] = size, size, ring and ring(size)
+    if arguments.control:
+        sides[f"{arguments.cp[0]} unsplit ranks"] = arguments.cp[0], 1, None
+    runs = {side: [] for side in sides}
+    for _ in range(arguments.rounds):
+        for side, (ranks, size, ring) in sides.items():
+            runs[side].append(measure(name, ranks, size, arguments, ring))
+    found = {side: {key: statistics.median(run[key] for run in runs[side]) for key in runs[side][0]} for side in sides}
+    one = found["one process"]
+    for side, figures in found.items():
+        ratios = [f"{figures[key] / one[key]:.3f}x" for key in ("growth", "seconds")]
+        sizes = mebibytes(figures["peak"]), mebibytes(figures["growth"]), duration(figures["seconds"])
+        if figures is one:
+            row(name, side, *sizes, "", "", "")
+        else:
+            row("", side, *sizes, *ratios, f"{difference(figures, one):.0e}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--device", choices=["cpu", "cuda", "npu"], default="cpu")
-    parser.add_argument("--cp", type=int, default=2)
+    parser.add_argument("--cp", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help="of timing, in which the two sides take turns")
-    parser.add_argument("--only", choices=["memory", "speed"])
-    parser.add_argument("--step", type=json.loads, help=argparse.SUPPRESS)
+    parser.add_argument("--layers", type=int, help="in place of the model's own number")
+    parser.add_argument("--rounds", type=int, default=3, help="in which the sides take turns")
+    parser.add_argument("--control", action="store_true", help="adds unsplit ranks, to show how cores slow each other")
     arguments = parser.parse_args()
-    if arguments.step:
-        return step(*arguments.step)
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"there is no case {min(unknown)}")
-    size, job = arguments.cp, (arguments.cp, arguments.device, arguments.tokens)
-    if arguments.only != "speed":
-        header("Model", "Tokens", "Activation memory, one process", f"Each rank of `--cp {size}`", "Ratio", "Error")
-        for case in arguments.cases:
-            row(case, f"{arguments.tokens:,}", *compare_memory(case, *job))
-        print()
-    if arguments.only != "memory":
-        header("Model", "Tokens", "Step, one process", f"`--cp {size}`", "Speed-up", f"{size} unsplit ranks")
-        for case in arguments.cases:
-            row(case, f"{arguments.tokens:,}", *compare_speed(case, *job, arguments.rounds))
+    header("Model", "Run", "Peak memory", "Growth", "Step", "Growth ratio", "Time ratio", "Error")
+    for name in arguments.cases:
+        compare(name, arguments)
 
 
 if __name__ == "__main__":

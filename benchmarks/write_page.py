@@ -15,14 +15,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 SECTIONS = {
     "smollm2": "transformers_step.py SmolLM2-135M",
-    "smollm2-cp": "context_parallel.py SmolLM2-135M --tokens 2048",
+    "smollm2-cp": "context_parallel.py SmolLM2-135M --tokens 2048 --cp 2 --control",
     "large-shapes": "transformers_step.py Llama-3-8B Qwen3-30B-A3B --without mlp layer",
     "small-models": "transformers_step.py qwen2 gpt_oss deepseek_v3 --without checkpointing mlp layer",
     "bfloat16": "half_precision.py",
     "longest": "longest_sequence.py --plot memory.svg",
     "plain-gpt": "plain_gpt.py",
-    "cp-memory": "context_parallel.py llama --only memory",
-    "cp-speed": "context_parallel.py llama --only speed",
+    "cp": "context_parallel.py Llama one-head Qwen3-Next Megatron-GPT",
     "megatron": "megatron_gpt.py --only kernels",
     "megatron-growth": "megatron_gpt.py --only growth",
     "megatron-loss": "megatron_gpt.py --only loss",
