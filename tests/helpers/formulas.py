@@ -44,3 +44,21 @@ def compare(kernel, plain, inputs, label, *, dtype=None, twice=False):
             size = max(largest, min(1, 5 * largest)) if largest > 1e-9 else 1
             error = (one.cpu() - other).abs().max().item() / size
             assert error < TOLERANCE[inputs[0].dtype], f"{label}, tensor {index}:\n{one}\n{other}"
+
+
+def attention(query, key, value, options, *, with_lse=False):
+    """What ``AttentionOptions`` mean, without dropout."""
+    key, value = (part.repeat_interleave(query.size(1) // key.size(1), 1) for part in (key, value))
+    scores = query @ key.mT * options.scale
+    queries, keys = scores.shape[-2:]
+    distance = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
+    scores = (scores / options.softcap).tanh() * options.softcap if options.softcap else scores
+    scores = scores - (0 if options.alibi_slopes is None else options.alibi_slopes[..., None, None] * distance.abs())
+    scores = scores + (0 if options.bias is None else options.bias)
+    shown = torch.ones_like(scores, dtype=torch.bool) if options.attn_mask is None else ~options.attn_mask
+    shown = shown & (distance >= -(10**6 if options.left is None else options.left))
+    shown = shown & (distance <= (10**6 if options.right is None else options.right))
+    weights = scores.exp() * shown
+    total = weights.sum(-1, keepdim=True) + (0 if options.sinks is None else options.sinks.exp()[:, None, None])
+    output = weights / total.masked_fill(total == 0, 1) @ value
+    return (output, total[..., 0].log()) if with_lse else output

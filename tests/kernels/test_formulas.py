@@ -18,6 +18,7 @@ from autopatch.kernels.norm import rms_norm
 from autopatch.kernels.rotary import rotate
 from autopatch.kernels.swiglu import swiglu, swiglu_of_halves
 from formulas import DEVICE, TOLERANCE, compare, leaves
+from formulas import attention as formula
 
 pytestmark = [pytest.mark.patched(options=None), pytest.mark.usefixtures("target")]  # the kernels need no rule
 FUSED_OPERATORS = (
@@ -25,19 +26,6 @@ FUSED_OPERATORS = (
     "npu_grouped_matmul",
 )  # fmt: skip
 DTYPES = [dtype for dtype in TOLERANCE if DEVICE != "npu" or dtype != torch.float64]
-
-
-def formula(query, key, value, options):
-    key, value = (part.repeat_interleave(query.size(1) // key.size(1), 1) for part in (key, value))
-    scores = query @ key.mT * options.scale + (0 if options.bias is None else options.bias)
-    queries, keys = scores.shape[-2:]
-    distance = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
-    shown = torch.ones_like(scores, dtype=torch.bool) if options.attn_mask is None else ~options.attn_mask
-    shown = shown & (distance >= -(10**6 if options.left is None else options.left))
-    shown = shown & (distance <= (10**6 if options.right is None else options.right))
-    weights = scores.exp() * shown
-    total = weights.sum(-1, keepdim=True) + (0 if options.sinks is None else options.sinks.exp()[:, None, None])
-    return weights / total.masked_fill(total == 0, 1) @ value
 
 
 def random_request(seed, dtypes):

@@ -1,14 +1,14 @@
 """Memory-efficient attention, which never holds the full score matrix and never repeats key/value heads for GQA.
 
 This module picks a backend for each call: ``npu``, ``cpu``, ``sdpa`` or, if none fits, ``blocks``. With all of them, a
-query whose keys are all masked gives zeros.
+query whose keys are all masked gives zeros. ``partial`` runs the same backends on one block of the keys, for a ring.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -35,7 +35,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions,
         query, key, value = devices.autocast_inputs(query, key, value)
         with torch.autocast(query.device.type, enabled=False):
             return attend(query, key, value, options, inference=inference)
-    _check(query, key, value, options)
+    options.check(query, key, value)
+    if min(options.left or 0, options.right or 0) < 0:
+        raise ValueError(f"the attention window ({options.left}, {options.right}) has a negative side")
     if not (query.numel() and key.numel()):
         return blocks.by_formula(query, key, value, options)
 
@@ -50,7 +52,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions,
     output = None
     if devices.is_npu(query):
         if (key_ranges := padding.real_keys(query, key, options)) is not None:
-            return padding.attend(partial(attend, inference=inference), query, key, value, options, key_ranges)
+            kernel = functools.partial(attend, inference=inference)
+            return padding.attend(kernel, query, key, value, options, key_ranges)
         needs_gradients = torch.is_grad_enabled() and any(part.requires_grad for part in (query, key, value))
         if inference and not needs_gradients:
             output = npu.infer(query, key, value, options)
@@ -62,29 +65,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions,
         # A single block is left to ``blocks``, which tries SDPA itself.
         output = sdpa.attend(query, key, value, options)
     return blocks.attend(query, key, value, options) if output is None else output
-
-
-def _check(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> None:
-    """Raises ValueError for arguments that do not fit together. Slicing into blocks could hide such a fault."""
-    if query.size(1) % key.size(1) or key.shape[:3] != value.shape[:3] or query.size(0) != key.size(0):
-        raise ValueError(
-            f"queries {tuple(query.shape)} do not fit keys {tuple(key.shape)}, values {tuple(value.shape)}"
-        )
-    scores_shape = (*query.shape[:3], key.size(2))
-    for name, given in (("mask", options.attn_mask), ("bias", options.bias)):
-        if given is None:
-            continue
-        if given.dim() != 4 or any(size not in (1, full) for size, full in zip(given.shape, scores_shape, strict=True)):
-            raise ValueError(
-                f"the attention {name} is {tuple(given.shape)}, which does not broadcast to {scores_shape}"
-            )
-    if options.attn_mask is not None and options.attn_mask.dtype != torch.bool:
-        raise ValueError(f"the attention mask is {options.attn_mask.dtype}; it must be bool, where True hides a key")
-    slopes = options.alibi_slopes
-    if slopes is not None and tuple(slopes.shape) not in ((1, query.size(1)), tuple(query.shape[:2])):
-        raise ValueError(f"the ALiBi slopes are {tuple(slopes.shape)}, for queries of {tuple(query.shape)}")
-    if min(options.left or 0, options.right or 0) < 0:
-        raise ValueError(f"the attention window ({options.left}, {options.right}) has a negative side")
 
 
 class Packing(NamedTuple):

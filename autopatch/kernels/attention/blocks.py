@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autopatch.kernels.attention import sdpa
+from autopatch.kernels.attention import sdpa, tiles
 from autopatch.kernels.attention.options import AttentionOptions, slice_scores, unmask_empty_rows
 from autopatch.kernels.gradients import TensorFunction, gradients_of, needs_formula
 
@@ -61,6 +61,11 @@ def scores_of(query: Tensor, key: Tensor, options: AttentionOptions) -> Tensor:
     return scores if options.bias is None else scores + options.bias.to(precise)
 
 
+def _masked(scores: Tensor, options: AttentionOptions) -> Tensor:
+    attn_mask = options.mask(scores.size(2), scores.size(3), scores.device)
+    return scores if attn_mask is None else scores.masked_fill(attn_mask, -torch.inf)
+
+
 @torch.no_grad()
 def log_sum_exp(query: Tensor, key: Tensor, options: AttentionOptions) -> Tensor:
     """Returns the logsumexp of each query's visible scores, [batch, num_heads, q_len], and -inf if it has none."""
@@ -69,10 +74,7 @@ def log_sum_exp(query: Tensor, key: Tensor, options: AttentionOptions) -> Tensor
     result = query.new_full(query.shape[:3], -torch.inf)
     with torch.autocast(query.device.type, enabled=False):
         for rows, columns, block in _blocks(query, key, options):
-            scores = scores_of(query[:, :, rows], key[:, :, columns], block)
-            if (attn_mask := block.mask(scores.size(2), scores.size(3), query.device)) is not None:
-                scores = scores.masked_fill(attn_mask, -torch.inf)
-            result[:, :, rows] = scores.logsumexp(-1)
+            result[:, :, rows] = _masked(scores_of(query[:, :, rows], key[:, :, columns], block), block).logsumexp(-1)
     return result
 
 
@@ -137,6 +139,60 @@ def _with_rng_state(state: Tensor | None, device: torch.device) -> Iterator[None
         yield
     finally:
         _set_random_state(current, device)
+
+
+def _by_key_head(tensor: Tensor, key: Tensor) -> Tensor:
+    """Folds each GQA group of [batch, num_heads, q_len, width] into the rows."""
+    return tensor.reshape(*key.shape[:2], -1, tensor.size(3))
+
+
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    scores = _masked(scores_of(query, key, options), options)
+    lse = scores.logsumexp(-1, keepdim=True)
+    weights = (scores - lse.masked_fill(lse == -torch.inf, 0)).exp()
+    random_state = _random_state(query.device) if options.dropout else None
+    if options.dropout:
+        weights = weights * _kept(weights, options.dropout)
+    output = _by_key_head(weights.to(value.dtype), key) @ value
+    return output.view(*query.shape[:3], value.size(3)), lse[..., 0], random_state
+
+
+def _kept(weights: Tensor, dropout: float) -> Tensor:
+    """Draws dropout's factors. They are contiguous, as the draws follow the order in memory."""
+    return F.dropout(weights.new_ones(weights.shape), dropout)
+
+
+def _backward(
+    grad_output: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    options: AttentionOptions,
+    random_state: Tensor | None,
+) -> list[Tensor]:
+    """Differentiates the softmax by hand, since its sum is over other keys too. Autograd does the scores."""
+    has_bias_gradient = options.bias is not None and options.bias.requires_grad
+    inputs = [query, key, *([options.bias] if options.bias is not None and has_bias_gradient else [])]
+    leaves = [part.detach().requires_grad_() for part in inputs]
+    with torch.enable_grad():
+        scores = scores_of(leaves[0], leaves[1], replace(options, bias=leaves[2]) if has_bias_gradient else options)
+    dropped = weights = (_masked(scores, options) - lse[..., None]).exp()
+    if options.dropout:
+        with _with_rng_state(random_state, query.device):
+            dropped = weights * _kept(weights, options.dropout)
+    grad_rows = _by_key_head(grad_output, key)
+    grad_value = _by_key_head(dropped.to(value.dtype), key).mT @ grad_rows
+    means = (grad_output.to(lse.dtype) * output).sum(-1, keepdim=True)
+    grad_scores = dropped * (grad_rows.to(lse.dtype) @ value.to(lse.dtype).mT).view(scores.shape) - weights * means
+    grad_query, grad_key, *grad_bias = torch.autograd.grad(scores, leaves, grad_scores)
+    return [grad_query, grad_key, grad_value, *grad_bias]
+
+
+KERNEL = tiles.Kernel(_blocks, _forward, _backward)
 
 
 class _Recomputed(TensorFunction):

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from autopatch.kernels.attention import blocks, sdpa
+from autopatch.kernels import operands
+from autopatch.kernels.attention import blocks, sdpa, tiles
 from autopatch.kernels.attention.options import AttentionOptions
 from autopatch.kernels.gradients import TensorFunction, gradients_of, needs_formula
 
@@ -25,12 +26,15 @@ _MIN_ROWS, _MAX_ROWS = 64, 256
 
 def should_handle(query: Tensor, key: Tensor, options: AttentionOptions) -> bool:
     """Says whether this backend should take a call: one with sinks, or for which SDPA needs a [q_len, kv_len] mask."""
-    if query.device.type != "cpu" or query.size(2) == 1 or options.dropout or options.bias is not None:
+    if torch.compiler.is_compiling() or query.size(2) == 1 or not supports(query, options):
         return False
-    if options.changes_scores:
+    return options.sinks is not None or sdpa.needs_square_mask(options, query.size(2), key.size(2))
+
+
+def supports(query: Tensor, options: AttentionOptions) -> bool:
+    if query.device.type != "cpu" or options.dropout or options.bias is not None or options.changes_scores:
         return False
-    is_beyond_sdpa = options.sinks is not None or sdpa.needs_square_mask(options, query.size(2), key.size(2))
-    return is_beyond_sdpa and not torch.compiler.is_compiling() and _kernel_supports_gqa()
+    return _kernel_supports_gqa()
 
 
 @cache
@@ -40,11 +44,10 @@ def _kernel_supports_gqa() -> bool:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-    output = _Flash.apply(*sdpa.pad_to_same_head_dim(query, key, value), options.sinks, options.attn_mask, options)
-    return output if output.size(-1) == value.size(-1) else output[..., : value.size(-1)]
+    return _Flash.apply(query, key, value, options.sinks, options.attn_mask, options)
 
 
-def _calls(query: Tensor, key: Tensor, options: AttentionOptions) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
+def _calls(query: Tensor, key: Tensor, options: AttentionOptions) -> Iterator[tiles.Tile]:
     """Yields the query slice, the key slice and the keyword arguments for each call of the flash kernel."""
     q_len, kv_len = query.size(2), key.size(2)
 
@@ -56,17 +59,41 @@ def _calls(query: Tensor, key: Tensor, options: AttentionOptions) -> Iterator[tu
         )
         return {"dropout_p": 0.0, "is_causal": is_causal, "attn_mask": mask, "scale": options.scale}
 
-    is_plain_causal = options.left is None and options.right == 0 and q_len == kv_len
+    is_plain_causal = options.left is None and options.right == q_len - kv_len  # the kernel aligns top-left
     if (is_plain_causal or not options.has_window) and (options.attn_mask is None or options.attn_mask.size(2) == 1):
         yield slice(0, q_len), slice(0, kv_len), keywords(options.attn_mask, kv_len, is_plain_causal)
         return
-    block_size = _MAX_ROWS if options.left is None else min(_MAX_ROWS, max(_MIN_ROWS, options.left // 32 * 16))
+    block_size = _MAX_ROWS
+    if options.left is not None and options.right is not None:
+        block_size = min(_MAX_ROWS, max(_MIN_ROWS, (options.left + options.right) // 32 * 16))
     last_shape, last = None, {}
     for rows, columns, block in options.query_blocks(q_len, kv_len, block_size):
         num_queries, num_keys = rows.stop - rows.start, columns.stop - columns.start
         if (shape := (num_queries, num_keys, block.left, block.right)) != last_shape or block.attn_mask is not None:
             last_shape, last = shape, keywords(block.mask(num_queries, num_keys, query.device), num_keys)
         yield rows, columns, last
+
+
+def _forward(query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Tensor, None]:
+    output, lse = operands.FLASH(*sdpa.pad_to_same_head_dim(query, key, value), **keywords)
+    return sdpa.unpadded(output, value), lse, None
+
+
+def _backward(
+    grad_output: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    keywords: dict[str, Any],
+    _draws: None,
+) -> list[Tensor]:
+    grads = operands.FLASH_BACKWARD(*sdpa.pad_to_same_head_dim(grad_output, query, key, value, output), lse, **keywords)
+    return list(map(sdpa.unpadded, grads, (query, key, value)))
+
+
+KERNEL = tiles.Kernel(_calls, _forward, _backward)
 
 
 class _Flash(TensorFunction):
@@ -85,22 +112,9 @@ class _Flash(TensorFunction):
         attn_mask: Tensor | None,
         options: AttentionOptions,
     ) -> Tensor:
-        batch, num_heads, q_len, head_dim = query.shape
-        output: Tensor | None = None
-        lse: Tensor | None = None
-        for rows, columns, keywords in _calls(query, key, options):
-            part, part_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                query[:, :, rows], key[:, :, columns], value[:, :, columns], **keywords
-            )
-            if part.size(2) == q_len:
-                output, lse = part, part_lse
-                break
-            if output is None or lse is None:
-                output = query.new_zeros(batch, q_len, num_heads, head_dim).transpose(1, 2).detach()
-                lse = part_lse.new_zeros(batch, num_heads, q_len)
-            output[:, :, rows], lse[:, :, rows] = part, part_lse
-        assert output is not None and lse is not None, "the last query always has a key in its window"
+        output, lse, _ = tiles.forward(KERNEL, query, key, value, options)
         if sinks is not None:
+            lse = lse.masked_fill(lse == -torch.inf, 0)  # a sink may be -inf too
             with_sinks = torch.logaddexp(lse, sinks.to(lse.dtype)[:, None])
             # Not in place: selective checkpointing may have kept the kernel's output.
             output, lse = (output * (lse - with_sinks).exp()[..., None]).to(output.dtype), with_sinks
@@ -119,20 +133,7 @@ class _Flash(TensorFunction):
 
             return (*gradients_of(formula, (query, key, value, sinks), ctx.needs_input_grad, grad_output), None, None)
 
-        grads: list[Tensor] = []
-        for rows, columns, keywords in _calls(query, key, options):
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                grad_output[:, :, rows], query[:, :, rows], key[:, :, columns], value[:, :, columns],
-                output[:, :, rows], lse[:, :, rows], **keywords,
-            )  # fmt: skip
-            if parts[0].shape == query.shape and parts[1].shape == key.shape:
-                grads = parts
-                break
-            accum_dtype = torch.promote_types(key.dtype, torch.float32)  # many blocks add to one key's gradient
-            grads = grads or [torch.zeros_like(query), *(torch.zeros_like(x, dtype=accum_dtype) for x in (key, value))]
-            for grad, span, part in zip(grads, (rows, columns, columns), parts, strict=True):
-                grad[:, :, span].add_(part)
-
+        grads = tiles.backward(KERNEL, grad_output, query, key, value, output, lse, options)
         grad_sinks = None
         if ctx.needs_input_grad[3]:
             sink_weights = (sinks.to(lse.dtype)[:, None] - lse).exp_()

@@ -1,8 +1,9 @@
-"""Attention on torch_npu's fused operators. Each public function returns None for a call that they do not support."""
+"""Attention on torch_npu's fused operators. A function returns None for a call that they do not support."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import accumulate
 from typing import Any, Literal, cast
@@ -11,20 +12,28 @@ import torch
 from torch import Tensor
 
 from autopatch.kernels import devices
+from autopatch.kernels.attention import tiles
 from autopatch.kernels.attention.options import AttentionOptions, unmask_empty_rows
 
 _TRAINING = "npu_fusion_attention"
 _HALF = (torch.float16, torch.bfloat16)
 _UNLIMITED = 2**31 - 1
 _MASK, _BOTTOM_RIGHT_CAUSAL, _BOTTOM_RIGHT_BAND = 0, 3, 4  # values of sparse_mode
+_LANES = 8  # softmax_max and softmax_sum are [batch, num_heads, q_len, 8], with 8 copies of each number
+_MASKED_ROWS = 4096  # queries for each call on a block with a dense mask, which takes a byte for each score
 _Spelling = Literal["tockens", "tokens"]  # the training operator says pre_tockens, the inference one pre_tokens
+
+
+def supports(query: Tensor, value: Tensor, options: AttentionOptions) -> bool:
+    """Says whether ``npu_fusion_attention`` can take a call. If not, the report counts a fallback."""
+    return devices.is_supported(_TRAINING, _training_limits(query, value, options))
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor | None:
     """Runs ``npu_fusion_attention`` on [batch, heads, seq, head_dim] tensors."""
     import torch_npu
 
-    if not devices.is_supported(_TRAINING, _training_limits(query, value, options)):
+    if not supports(query, value, options):
         return None
     masking, fully_masked = _mask_arguments(query, key, options, "tockens")
     keywords = _softmax_arguments(options) | masking
@@ -85,6 +94,54 @@ def infer(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) 
     return output if fully_masked is None else output.masked_fill(fully_masked, 0)
 
 
+def _tiles(query: Tensor, key: Tensor, options: AttentionOptions) -> Iterator[tiles.Tile]:
+    q_len, kv_len = query.size(2), key.size(2)
+    size = _MASKED_ROWS if _needs_dense_mask(options, q_len, kv_len) else q_len
+    return options.query_blocks(q_len, kv_len, size)
+
+
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+) -> tuple[Tensor, Tensor, dict[str, int]]:
+    import torch_npu
+
+    masking, fully_masked = _mask_arguments(query, key, options, "tockens")
+    output, largest, total, _, seed, offset, numels = torch_npu.npu_fusion_attention(
+        query, key, value, query.size(1), "BNSD", **_softmax_arguments(options), **masking
+    )
+    lse = largest[..., :1] + total[..., :1].log()
+    if fully_masked is not None:
+        output, lse = output.masked_fill(fully_masked, 0), lse.masked_fill(fully_masked, -torch.inf)
+    return output, lse[..., 0], {"seed": seed, "offset": offset, "numels": numels}
+
+
+def _backward(
+    grad_output: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    options: AttentionOptions,
+    draws: dict[str, int] | None,
+) -> Sequence[Tensor]:
+    """The operator's weights are exp(score - softmax_max) / softmax_sum, so the logsumexp and a sum of 1 serve."""
+    import torch_npu
+
+    masking, fully_masked = _mask_arguments(query, key, options, "tockens")
+    largest = lse[..., None] if fully_masked is None else lse[..., None].masked_fill(fully_masked, tiles.NO_WEIGHTS)
+    largest = largest.expand(-1, -1, -1, _LANES).contiguous()
+    grads: Sequence[Tensor] = torch_npu.npu_fusion_attention_grad(
+        query, key, value, grad_output, query.size(1), "BNSD", softmax_max=largest,
+        softmax_sum=torch.ones_like(largest), attention_in=output, scale_value=options.scale,
+        keep_prob=1 - options.dropout, **masking, **(draws or {}),
+    )  # fmt: skip
+    return grads[:3]
+
+
+KERNEL = tiles.Kernel(_tiles, _forward, _backward)
+
+
 def _training_limits(query: Tensor, value: Tensor, options: AttentionOptions) -> dict[str, bool]:
     return {
         devices.NOT_AN_NPU_FLOAT: query.dtype not in devices.NPU_FLOATS,
@@ -114,12 +171,16 @@ def _softmax_arguments(options: AttentionOptions) -> dict[str, Any]:
     return {"scale": options.scale, "keep_prob": 1 - options.dropout, **sinks}
 
 
+def _needs_dense_mask(options: AttentionOptions, q_len: int, kv_len: int) -> bool:
+    return options.attn_mask is not None or (options.has_window and not 1 < q_len <= kv_len)
+
+
 def _mask_arguments(
     query: Tensor, key: Tensor, options: AttentionOptions, spelling: _Spelling
 ) -> tuple[dict[str, Any], Tensor | None]:
     """Returns the operator's mask arguments, and the fully masked query rows, whose output the caller must zero."""
     q_len, kv_len = query.size(2), key.size(2)
-    if options.attn_mask is None and (1 < q_len <= kv_len or not options.has_window):
+    if not _needs_dense_mask(options, q_len, kv_len):
         return _window_arguments(options, query.device, spelling), None
 
     def dense_mask() -> tuple[Tensor, Tensor]:

@@ -50,6 +50,28 @@ class AttentionOptions:
     def has_window(self) -> bool:
         return self.left is not None or self.right is not None
 
+    def check(self, query: Tensor, key: Tensor, value: Tensor) -> None:
+        """Raises ValueError for arguments that do not fit together. Slicing into blocks could hide such a fault."""
+        if query.size(1) % key.size(1) or key.shape[:3] != value.shape[:3] or query.size(0) != key.size(0):
+            raise ValueError(
+                f"queries {tuple(query.shape)} do not fit keys {tuple(key.shape)}, values {tuple(value.shape)}"
+            )
+        scores_shape = (*query.shape[:3], key.size(2))
+        for name, given in (("mask", self.attn_mask), ("bias", self.bias)):
+            if given is None:
+                continue
+            if given.dim() != 4 or any(
+                size not in (1, full) for size, full in zip(given.shape, scores_shape, strict=True)
+            ):
+                raise ValueError(
+                    f"the attention {name} is {tuple(given.shape)}, which does not broadcast to {scores_shape}"
+                )
+        if self.attn_mask is not None and self.attn_mask.dtype != torch.bool:
+            raise ValueError(f"the attention mask is {self.attn_mask.dtype}; it must be bool, where True hides a key")
+        slopes = self.alibi_slopes
+        if slopes is not None and tuple(slopes.shape) not in ((1, query.size(1)), tuple(query.shape[:2])):
+            raise ValueError(f"the ALiBi slopes are {tuple(slopes.shape)}, for queries of {tuple(query.shape)}")
+
     def once(self, key: Hashable, compute: Callable[[], _Result]) -> _Result:
         """Returns ``compute()``, cached under ``key`` in the ``shared`` dict if there is one."""
         if self.shared is None:
@@ -58,6 +80,14 @@ class AttentionOptions:
             self.shared[key] = compute()
         result: _Result = self.shared[key]
         return result
+
+    def queries_with_keys(self, q_len: int, kv_len: int) -> slice:
+        """Returns the range of queries that have at least one key in their window."""
+        if not kv_len or (self.left is not None and self.right is not None and self.left + self.right < 0):
+            return slice(0, 0)
+        start = 0 if self.right is None else min(q_len, max(0, q_len - kv_len - self.right))
+        stop = q_len if self.left is None else min(q_len, q_len + self.left)
+        return slice(start, max(start, stop))
 
     def visible_keys(self, rows: slice, q_len: int, kv_len: int) -> slice:
         """Returns the range of keys that lie in the window of at least one query in ``rows``."""

@@ -84,9 +84,15 @@ def _with_sink_as_key(query: Tensor, key: Tensor, value: Tensor, options: Attent
     )
 
 
-def pad_to_same_head_dim(query: Tensor, key: Tensor, value: Tensor) -> Iterator[Tensor]:
-    """Yields query, key and value, zero-padded to one head_dim and with a stride of 1 along it."""
-    head_dim = max(query.size(-1), value.size(-1))
-    for part in (query, key, value):
+def pad_to_same_head_dim(*parts: Tensor, multiple_of: int = 1) -> Iterator[Tensor]:
+    """Yields the tensors, zero-padded to one head_dim and with a stride of 1 along it."""
+    head_dim = max([part.size(-1) for part in parts])
+    head_dim += -head_dim % multiple_of
+    for part in parts:
         part = part if part.size(-1) == head_dim else F.pad(part, (0, head_dim - part.size(-1)))
         yield part if part.stride(-1) == 1 else part.contiguous()
+
+
+def unpadded(result: Tensor, like: Tensor) -> Tensor:
+    """Cuts a kernel's result back to the head_dim of ``like``. Detached, it is no view for autograd to guard."""
+    return result if result.size(-1) == like.size(-1) else result[..., : like.size(-1)].detach()

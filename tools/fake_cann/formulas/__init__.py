@@ -21,9 +21,7 @@ __all__ = ["BY_NAME", "RANDOM", "call", "seeded"]
 Formula = Callable[..., Any]
 _SPELLINGS = {"scale_value": "scale"}
 # These arguments choose how a kernel works, or give it what a formula works out again.
-_WITHOUT_EFFECT = {
-    "gen_mask_parallel", "sync", "softmax_max", "softmax_sum", "softmax_in", "attention_in", "numels", "mask",
-}  # fmt: skip
+_WITHOUT_EFFECT = {"gen_mask_parallel", "sync", "softmax_in", "mask"}
 
 
 class _Gradient:

@@ -30,8 +30,12 @@ def _hidden(mask, mode, before, after, query, key):
     return (distance < -before) | (distance > after) if mode == 4 else distance > 0
 
 
-def _attend(query, key, value, scale, hidden, keep=1.0, sink=None, inner_precise=0):
-    """Gives the output, and each row's largest score and sum of exponentials."""
+def _attend(query, key, value, scale, hidden, keep=1.0, sink=None, inner_precise=0, saved=()):
+    """Gives the output, and each row's largest score and sum of exponentials.
+
+    The gradient operator passes these three as ``saved``. The output's derivative is then what a card computes from
+    them, even if they are not those of this call: a ring gives it the ones over all its blocks.
+    """
     require(len(query) == len(key) and key.shape[:3] == value.shape[:3], "one batch size, and a value for each key")
     require(query.size(1) % key.size(1) == 0, "query heads are a multiple of key heads")
     blank = hidden.all(-1, keepdim=True)
@@ -40,12 +44,21 @@ def _attend(query, key, value, scale, hidden, keep=1.0, sink=None, inner_precise
     scores = (query.double() @ key.mT * scale).masked_fill(hidden & ~blank, -torch.inf)
     if sink is not None:
         scores = torch.cat([scores, sink.double().view(-1, 1, 1).expand(*scores.shape[:3], 1)], -1)
-    weights = torch.nn.functional.dropout(scores.softmax(-1)[..., : key.size(2)], 1 - keep)
     largest = scores.detach().amax(-1, keepdim=True)
     total = (scores.detach() - largest).exp().sum(-1, keepdim=True)
-    return (weights @ value).masked_fill(blank, 0).to(query.dtype), *(
-        row.float().repeat(1, 1, 1, 8) for row in (largest, total)
-    )
+    if saved:
+        require(saved[0].shape == (*query.shape[:3], value.size(3)), "attention_in has the output's shape")
+        for rows in saved[1:]:
+            require(
+                rows.dtype == torch.float32 and rows.shape == (*query.shape[:3], 8), "float32 statistics, [B,N,S,8]"
+            )
+            require(torch.allclose(rows, rows[..., :1], 0, 0, equal_nan=True), "8 copies of each statistic")
+        largest, total = (rows[..., :1].double() for rows in saved[1:])
+    weights = (scores - largest).exp() / total
+    output = torch.nn.functional.dropout(weights[..., : key.size(2)].contiguous(), 1 - keep) @ value
+    if saved:  # this term's derivative stands for that of the softmax's sum
+        output = output - weights.sum(-1, keepdim=True) * saved[0].double()
+    return output.masked_fill(blank, 0).to(query.dtype), *(row.float().repeat(1, 1, 1, 8) for row in (largest, total))
 
 
 def _lengths(ends, tokens):
@@ -58,6 +71,7 @@ def _lengths(ends, tokens):
 def npu_fusion_attention(
     query, key, value, head_num, input_layout, atten_mask=None, scale=1.0, keep_prob=1.0, pre_tockens=UNLIMITED,
     next_tockens=UNLIMITED, actual_seq_qlen=None, actual_seq_kvlen=None, sparse_mode=0, sink=None, inner_precise=0,
+    attention_in=None, softmax_max=None, softmax_sum=None, numels=None,
 ):  # fmt: skip
     require(input_layout in ("BNSD", "BSND", "TND"), "layout BNSD, BSND or TND; the others are not simulated")
     parts, mask = (query, key, value), atten_mask
@@ -76,9 +90,16 @@ def npu_fusion_attention(
         require(sink.dtype == torch.float32 and sink.shape == (head_num,), "a sink is float32 [head_num]")
         operators["npu_fusion_attention sink"] += is_forward
 
-    def attend(query, key, value, mask):
+    saved = () if is_forward else (attention_in, softmax_max, softmax_sum)
+    require(all(part is not None for part in saved), "a gradient takes attention_in, softmax_max and softmax_sum")
+    require(is_forward or attention_in.dtype == query.dtype, "attention_in has the query's dtype")
+    if keep_prob < 1 and numels is not None and input_layout != "TND":
+        scores = query.shape[:3].numel() * key.size(input_layout.index("S"))
+        require(numels == scores, f"numels is the forward's {scores}, which sizes the dropout mask, not {numels}")
+
+    def attend(query, key, value, mask, saved):
         hidden = _hidden(mask, sparse_mode, pre_tockens, next_tockens, query, key)
-        return _attend(query, key, value, scale, hidden, keep_prob, sink, inner_precise)
+        return _attend(query, key, value, scale, hidden, keep_prob, sink, inner_precise, saved)
 
     if input_layout == "TND":
         queries, keys = _lengths(actual_seq_qlen, len(query)), _lengths(actual_seq_kvlen, len(key))
@@ -86,16 +107,19 @@ def npu_fusion_attention(
         is_whole = mask is not None and sparse_mode in (0, 1)
         require(not is_whole or mask.shape == (max(queries), max(keys)), "a TND mask is [longest query, longest key]")
         results = []
-        for one in zip(query.split(queries), key.split(keys), value.split(keys), strict=True):
+        pieces = query.split(queries), key.split(keys), value.split(keys), *(part.split(queries) for part in saved)
+        for one in zip(*pieces, strict=True):
             if len(one[0]):
                 corner = mask[: len(one[0]), : len(one[1])].contiguous() if is_whole else mask
-                results.append(attend(*(part.transpose(0, 1)[None] for part in one), corner))
+                by_head = [part.transpose(0, 1)[None] for part in one]
+                results.append(attend(*by_head[:3], corner, by_head[3:]))
         output, largest, total = (torch.cat(pieces, 2)[0].transpose(0, 1) for pieces in zip(*results, strict=True))
     else:
         leading = ((), (1, 1), (len(query), 1), (len(query), head_num))
         require(mask is None or mask.shape[:-2] in leading, "a mask is SS, 11SS, B1SS or BNSS")
         heads = input_layout.index("N")
-        output, largest, total = attend(*(part.transpose(1, heads) for part in parts), mask)
+        saved = saved and (attention_in.transpose(1, heads), softmax_max, softmax_sum)
+        output, largest, total = attend(*(part.transpose(1, heads) for part in parts), mask, saved)
         output = output.transpose(1, heads)
     return output.contiguous(), largest, total
 
