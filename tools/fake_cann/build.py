@@ -19,6 +19,7 @@ BUILD = HERE.parents[1] / "build/fake-cann"
 # torch_npu links against these or opens them. All are links to libascendcl.so.
 _LIBRARIES = (
     "hccl",
+    "hcomm",
     "acl_op_compiler",
     "ge_runner",
     "graph",

@@ -140,7 +140,7 @@ class _Operator:
 
     def read_back(self, given: dict[str, Any], values: Any) -> Any:
         _native.aclopCompileAndExecute(self.name.encode())
-        _native.aclrtSynchronizeStream()
+        _native.aclrtSynchronizeStream(None)
 
         def on_device(value: Tensor) -> Tensor:
             out = given.get("out")

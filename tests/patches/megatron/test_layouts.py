@@ -63,6 +63,7 @@ def test_layout(request, errors, name, ranks):
 
 def test_layouts_on_the_npu(errors, npu):
     names = ["moe with bias te grouped", "mla pipeline"]  # with tensor, sequence and expert parallelism
+    names.append("dense interleaved overlapped")  # it sends while a receive is under way
     found = errors(megatron(target=npu), 2, *names)
     assert max(found.values()) < (1e-5 if npu.is_fake else 1e-3), found
 

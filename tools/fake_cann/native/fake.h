@@ -2,7 +2,10 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
+#include <functional>
+#include <future>
 #include <string>
 
 // A function that has nothing to do without a card. Its arguments are ignored.
@@ -31,5 +34,22 @@ inline void* new_handle() {
 
 // Counts a kernel's launch, which computes nothing. It fails unless Python is about to fill in the values.
 int launch(const char* kernel);
+
+// The end of some work that goes on after its call has returned. It is empty if there is none.
+using Pending = std::shared_future<void>;
+
+inline void wait_for(const Pending& pending) {
+  if (pending.valid()) pending.wait();
+}
+
+inline bool is_done(const Pending& pending) {
+  return !pending.valid() || pending.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+// Gives the end of what was enqueued on a stream.
+Pending end_of(void* stream);
+
+// Runs the work on a thread, after `first` and the stream's earlier work. The next wait reports its exception.
+Pending enqueue(void* stream, Pending first, std::function<void()> work);
 
 }  // namespace fake

@@ -1,7 +1,13 @@
-// Memory, streams and events. Device memory is host memory, and all work is done by the time a call returns.
+// Memory, streams and events. Device memory is host memory.
+// Only sends and receives go on after their call returns. The host does all other work itself, so it stands in for any
+// stream that has to wait for them.
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <utility>
 
 #include "fake.h"
 
@@ -9,7 +15,26 @@ namespace {
 
 struct Event {
   std::chrono::steady_clock::time_point recorded;
+  fake::Pending pending;
 };
+
+// It is never destroyed, as a receive's thread may outlive main.
+struct Streams {
+  std::mutex mutex;  // guards each event too, which torch_npu's watchdog queries from its own thread
+  std::map<void*, fake::Pending> ends;
+  std::string error;
+}& streams = *new Streams;
+
+fake::Pending end_of(const Event* event) {
+  std::lock_guard lock(streams.mutex);
+  return event->pending;
+}
+
+int finish(const fake::Pending& pending) {
+  fake::wait_for(pending);
+  std::lock_guard lock(streams.mutex);
+  return streams.error.empty() ? 0 : fake::fail(std::exchange(streams.error, ""));
+}
 
 int allocate(void** memory, size_t bytes) {
   return posix_memalign(memory, 512, bytes + 32) ? 207001 /* ACL_ERROR_RT_MEMORY_ALLOCATION */ : 0;
@@ -41,9 +66,17 @@ int new_event(Event** event) {
   return 0;
 }
 
-int host_sync() {
+int host_sync(const fake::Pending& pending) {
   ++fake::syncs;
-  return 0;
+  return finish(pending);
+}
+
+int device_sync() {
+  std::unique_lock lock(streams.mutex);
+  const auto ends = streams.ends;
+  lock.unlock();
+  for (const auto& [stream, end] : ends) fake::wait_for(end);
+  return host_sync({});
 }
 
 int status(int* out, int value) {
@@ -52,6 +85,29 @@ int status(int* out, int value) {
 }
 
 }  // namespace
+
+fake::Pending fake::end_of(void* stream) {
+  std::lock_guard lock(streams.mutex);
+  return streams.ends[stream];
+}
+
+fake::Pending fake::enqueue(void* stream, Pending first, std::function<void()> work) {
+  std::promise<void> promise;
+  const Pending end = promise.get_future().share();
+  std::lock_guard lock(streams.mutex);
+  std::thread([first, work, earlier = std::exchange(streams.ends[stream], end), promise = std::move(promise)]() mutable {
+    wait_for(first);
+    wait_for(earlier);
+    try {
+      work();
+    } catch (const std::exception& error) {
+      std::lock_guard lock(streams.mutex);
+      streams.error = std::string("a send or a receive failed, as ") + error.what() + ".";
+    }
+    promise.set_value();
+  }).detach();
+  return end;
+}
 
 extern "C" {
 int aclrtMalloc(void** memory, size_t bytes) { return allocate(memory, bytes); }
@@ -88,8 +144,9 @@ int aclrtDestroyEvent(Event* event) {
   return 0;
 }
 
-int aclrtRecordEvent(Event* event) {
-  event->recorded = std::chrono::steady_clock::now();
+int aclrtRecordEvent(Event* event, void* stream) {
+  std::lock_guard lock(streams.mutex);
+  *event = {std::chrono::steady_clock::now(), streams.ends[stream]};
   return 0;
 }
 
@@ -98,18 +155,19 @@ int aclrtEventElapsedTime(float* milliseconds, const Event* start, const Event* 
   return 0;
 }
 
-// Each of these values means "complete", and the last that no graph is being captured.
-int aclrtQueryEventStatus(void* /*event*/, int* out) { return status(out, 1); }
-int aclrtQueryEventWaitStatus(void* /*event*/, int* out) { return status(out, 0); }
-int aclrtStreamQuery(void* /*stream*/, int* out) { return status(out, 0); }
-int aclmdlRICaptureGetInfo(void* /*stream*/, int* out) { return status(out, 0); }
+// "Complete" is 1 for the first of these, and 0 for the next two.
+int aclrtQueryEventStatus(Event* event, int* out) { return status(out, fake::is_done(end_of(event))); }
+int aclrtQueryEventWaitStatus(Event* event, int* out) { return status(out, !fake::is_done(end_of(event))); }
+int aclrtStreamQuery(void* stream, int* out) { return status(out, !fake::is_done(fake::end_of(stream))); }
+int aclmdlRICaptureGetInfo(void* /*stream*/, int* out) { return status(out, 0); }  // no graph is being captured
 
-int aclrtSynchronizeStream() { return host_sync(); }
-int aclrtSynchronizeStreamWithTimeout() { return host_sync(); }
-int aclrtSynchronizeDevice() { return host_sync(); }
-int aclrtSynchronizeDeviceWithTimeout() { return host_sync(); }
-int aclrtSynchronizeEvent() { return host_sync(); }
+int aclrtStreamWaitEvent(void* /*stream*/, Event* event) { return finish(end_of(event)); }  // no sync on a card
+int aclrtSynchronizeStream(void* stream) { return host_sync(fake::end_of(stream)); }
+int aclrtSynchronizeStreamWithTimeout(void* stream) { return host_sync(fake::end_of(stream)); }
+int aclrtSynchronizeDevice() { return device_sync(); }
+int aclrtSynchronizeDeviceWithTimeout() { return device_sync(); }
+int aclrtSynchronizeEvent(Event* event) { return host_sync(end_of(event)); }
 }
 
-SUCCEEDS(aclrtDestroyStream) SUCCEEDS(aclrtDestroyStreamForce) SUCCEEDS(aclrtStreamWaitEvent) SUCCEEDS(aclrtResetEvent)
+SUCCEEDS(aclrtDestroyStream) SUCCEEDS(aclrtDestroyStreamForce) SUCCEEDS(aclrtResetEvent)
 SUCCEEDS(aclrtSetStreamFailureMode) SUCCEEDS(aclrtSetStreamOverflowSwitch) SUCCEEDS(aclrtSetStreamAttribute)
