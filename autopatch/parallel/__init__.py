@@ -2,5 +2,5 @@
 
 All N ranks of a context-parallel group end with the same loss, and each runs backward on it. Inside the split code, a
 rank's gradients are therefore N times its own part, and their mean over the group is the true gradient. ``split`` has
-the collectives, and ``gradients`` takes that mean.
+the collectives, and ``gradients`` takes that mean. ``ulysses`` and ``ring`` are the two methods of attention.
 """

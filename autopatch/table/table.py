@@ -36,6 +36,7 @@ class Table:
             self.settings[name] = self._setting_value(name, value, from_text=True)
         self.cp = self.options.cp or 1
         self.towers = self._tower_sizes()
+        self._check_ring()
 
         self.rules: dict[str, Rule] = {}
         self._certain_replacements: dict[object, Rule] = {}
@@ -105,6 +106,14 @@ class Table:
                 advice = f"Give --cp {size}, or a multiple of it" if size > 1 else "1 leaves the tower whole"
                 raise UsageError(f"{name}={size}: the size of a tower must divide --cp, which is {self.cp}. {advice}.")
         return {name.removeprefix(_TOWER_PREFIX): size for name, size in sizes.items()}
+
+    def _check_ring(self) -> None:
+        size = int(self.settings.get("cp_ring", 0))
+        if size < 0:
+            raise UsageError(f"cp_ring={size}: the size of a ring cannot be negative. 0 lets autopatch choose it.")
+        if size and self.cp > 1 and self.cp % size:  # without --cp, it is for a Megatron script's own size
+            sizes = ", ".join(str(divisor) for divisor in range(1, self.cp + 1) if self.cp % divisor == 0)
+            raise UsageError(f"cp_ring={size}: the size of the ring must divide --cp, which is {self.cp} ({sizes}).")
 
     def _check_selectors(self, options: Options) -> None:
         for pattern in (*(options.enable or ()), *(options.disable or ())):
