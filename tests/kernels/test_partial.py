@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fake_cann
-from autopatch.kernels.attention import AttentionOptions, npu, partial
+from autopatch.kernels.attention import AttentionOptions, cuda, npu, partial, tiles
 from formulas import DEVICE, TOLERANCE, attention, compare, leaves
 
 pytestmark = [pytest.mark.patched(options=None), pytest.mark.usefixtures("target")]
@@ -106,6 +106,31 @@ def test_merged_blocks_match_the_formula(monkeypatch):
         compare_merged(seed)
     calls = fake_cann.operators - before
     assert not fake_cann.is_running() or calls["npu_fusion_attention_grad"] == calls["npu_fusion_attention"] > 60
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("head_dims", [(64, 64), (12, 6)])
+def test_cudas_kernels_take_a_rings_blocks(dtype, head_dims):
+    if DEVICE != "cuda":
+        pytest.skip("needs --device cuda")
+    inputs = leaves(dtype, (2, 4, 150, head_dims[0]), (2, 2, 150, head_dims[0]), (2, 2, 150, head_dims[1]))
+    options, halves = AttentionOptions(0.1, right=0), [slice(0, 70), slice(70, 150)]
+    assert partial.forward(*inputs, options).state.kernel in (cuda.FLASH, cuda.EFFICIENT)
+    blocks = list(product(halves, halves))
+    compare(lambda *x: Merged.apply(*x, None, options, blocks), lambda *x: attention(*x, options), inputs, "CUDA")
+
+
+@pytest.mark.parametrize("name", ["FLASH", "EFFICIENT"])
+def test_calls_of_cudas_kernels_fit_torchs_schemas_and_shapes(name):
+    """Meta tensors have no values, and need no GPU."""
+    inputs = [torch.empty(2, heads, 50, width, device="meta") for heads, width in ((4, 12), (2, 12), (2, 6))]
+    kernel, options = getattr(cuda, name), AttentionOptions(0.1, right=0, dropout=0.1)
+    output, lse, states = tiles.forward(kernel, *inputs, options)
+    grads = tiles.backward(kernel, output, *inputs, output, lse, options, states)
+    assert (output.shape, lse.shape) == ((2, 4, 50, 6), (2, 4, 50))
+    assert [grad.shape for grad in grads] == [part.shape for part in inputs]
+    if not torch.backends.cuda.is_built():
+        assert cuda.kernel_for(*inputs, options) is None
 
 
 @pytest.mark.parametrize("softcap", [0.0, 5.0])

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from autopatch.kernels import devices
-from autopatch.kernels.attention import blocks, cpu, npu, tiles
+from autopatch.kernels.attention import blocks, cpu, cuda, npu, tiles
 from autopatch.kernels.attention.options import AttentionOptions
 
 
@@ -37,7 +37,8 @@ class Partial(NamedTuple):
 @torch.no_grad()
 def forward(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Partial:
     options = _checked(query, key, value, options)
-    kernel = _kernel(query, key, value, options)
+    kernel = cuda.kernel_for(query, key, value, options) if query.device.type == "cuda" else None
+    kernel = kernel or _kernel(query, value, options)
     with torch.autocast(query.device.type, enabled=False):
         output, lse, draws = tiles.forward(kernel, query, key, value, options)
     if kernel is cpu.KERNEL and (blank := options.blank_rows(query.size(2), key.size(2))) is not None:
@@ -61,8 +62,8 @@ def backward(
     """Returns this block's share of the gradients of query, key and value, each in its input's dtype or wider.
 
     ``output`` and ``lse`` are the merged ones, over all blocks and sinks. ``state`` is the one that ``forward`` gave
-    for this block, and may be None if there is no dropout. The gradient of ``options.bias`` is added to ``grad_bias``,
-    which has the bias's shape.
+    for this block. Without dropout it may be None, which is slower on CUDA. The gradient of ``options.bias`` is added
+    to ``grad_bias``, which has the bias's shape.
     """
     options = _checked(query, key, value, options)
     if not (grad_output.shape == output.shape == (*lse.shape, value.size(3)) and lse.shape == query.shape[:3]):
@@ -77,7 +78,7 @@ def backward(
     elif options.bias is not None and options.bias.requires_grad:
         raise ValueError("the attention bias requires a gradient, so pass grad_bias, or detach the bias")
 
-    kernel, draws = state or (_kernel(query, key, value, options), [])
+    kernel, draws = state or (_kernel(query, value, options), [])
     lse = lse.to(torch.promote_types(query.dtype, torch.float32))
     lse = lse.masked_fill(lse == -torch.inf, tiles.NO_WEIGHTS)
     with torch.autocast(query.device.type, enabled=False):
@@ -95,7 +96,8 @@ def _checked(query: Tensor, key: Tensor, value: Tensor, options: AttentionOption
     return replace(options, shared=None)  # what it holds is about the whole mask
 
 
-def _kernel(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> tiles.Kernel:
+def _kernel(query: Tensor, value: Tensor, options: AttentionOptions) -> tiles.Kernel:
+    """Chooses among the kernels whose backward needs nothing of the forward but its dropout."""
     if devices.is_npu(query) and npu.supports(query, value, options):
         return npu.KERNEL
     return cpu.KERNEL if cpu.supports(query, options) else blocks.KERNEL

@@ -18,11 +18,11 @@ def needs_square_mask(options: AttentionOptions, q_len: int, kv_len: int) -> boo
     """Says whether SDPA would build a [q_len, kv_len] float mask, and save it for backward."""
     masks = [mask for mask in (options.attn_mask, options.bias) if mask is not None]
     if options.has_window:
-        return not _is_plain_causal(options, q_len, kv_len)
+        return not is_plain_causal(options, q_len, kv_len)
     return any(mask.size(-2) > 1 for mask in masks)
 
 
-def _is_plain_causal(options: AttentionOptions, q_len: int, kv_len: int) -> bool:
+def is_plain_causal(options: AttentionOptions, q_len: int, kv_len: int) -> bool:
     unmasked = options.attn_mask is None and options.bias is None
     return unmasked and options.left is None and options.right == 0 and q_len == kv_len
 
@@ -39,7 +39,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions)
         return _with_sink_as_key(query, key, value, options)
     query, key, value = pad_to_same_head_dim(query, key, value)
 
-    causal = _is_plain_causal(options, q_len, kv_len)
+    causal = is_plain_causal(options, q_len, kv_len)
     attn_mask = None if causal else options.mask(q_len, kv_len, query.device)
     mask, fully_masked = None if options.bias is None else options.bias.to(query.dtype), None
     if attn_mask is not None:
@@ -72,7 +72,7 @@ def _with_sink_as_key(query: Tensor, key: Tensor, value: Tensor, options: Attent
     query = F.pad(torch.cat([query, channel], -1), (0, extra_channels - 1))
     key, value = F.pad(key, (0, extra_channels, 1, 0)), F.pad(value, (0, 0, 1, 0))
     key[:, :, 0, head_dim] = 1
-    if _is_plain_causal(options, q_len, kv_len):  # an extra query keeps the causal mask square
+    if is_plain_causal(options, q_len, kv_len):  # an extra query keeps the causal mask square
         output = attend(F.pad(query, (0, 0, 1, 0)), key, value, replace(options, sinks=None))
         return None if output is None else output[:, :, 1:]
     attn_mask, bias = (

@@ -74,7 +74,7 @@ def backward(
     for index, (rows, columns, arguments) in enumerate(_tiles(kernel, query, key, options)):
         parts = kernel.backward(
             grad_output[:, :, rows], query[:, :, rows], key[:, :, columns], value[:, :, columns], output[:, :, rows],
-            lse[:, :, rows], arguments, states[index] if options.dropout else None,
+            lse[:, :, rows], arguments, states[index] if states else None,
         )  # fmt: skip
         if grad_bias is not None:
             slice_scores(grad_bias, rows, columns).add_(parts[3])
