@@ -50,6 +50,13 @@ def _mean(gradient: Tensor, group: dist.ProcessGroup) -> Tensor:
     return part
 
 
+def replicated(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Returns an alias of a tensor that all ranks have, for shards to read. Its gradient is averaged over the group."""
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor
+    return mark_averaged(Collective.apply(lambda x: (x.detach(),), lambda x: (_mean(x, group),), tensor)[0])
+
+
 class Region:
     """The part of one forward pass that ran on sequence shards. Gradients are averaged as they leave it."""
 

@@ -12,4 +12,6 @@ and ``tokens`` finds the sequence dimension of a tensor. The other modules each 
 ``arange`` positions, recorded outputs, sparse attention and ``Trainer``.
 """
 
+from autopatch.patches import whole as whole
+
 RULE = "context-parallel-transformers.split"

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from autopatch.base.types import Function
 from autopatch.kernels.loss import Logits, Share
 from autopatch.parallel.split import Split, summed
-from autopatch.patches.transformers.context_parallel import model, whole
+from autopatch.patches import whole
+from autopatch.patches.transformers.context_parallel import model
 from autopatch.patches.transformers.kernels import loss
 
 RULE = "context-parallel-transformers.loss"
@@ -35,9 +36,9 @@ class _ShardingHead(loss.DeferringHead):
 
     def why_no_kernel(self, *operands: Tensor) -> str:
         hidden_states = operands[0]
-        return super().why_no_kernel(
-            hidden_states.shard if isinstance(hidden_states, whole.Whole) else hidden_states, *operands[1:]
-        )
+        if isinstance(hidden_states, whole.Whole):
+            hidden_states = hidden_states.memory.shard if hidden_states.is_pending else hidden_states.resolved()
+        return super().why_no_kernel(hidden_states, *operands[1:])
 
     def __call__(self, input: Tensor) -> Tensor:
         if (call := model.split_call()) is None:

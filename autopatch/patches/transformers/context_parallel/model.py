@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from autopatch.base import outcomes
 from autopatch.base.compiling import at_trace_time
 from autopatch.base.types import Function
-from autopatch.patches import context
+from autopatch.patches import context, whole
 from autopatch.patches.fusing import layers
 from autopatch.patches.transformers import parts
-from autopatch.patches.transformers.context_parallel import RULE, caches, layer_loop, proof, scope, whole
+from autopatch.patches.transformers.context_parallel import RULE, caches, layer_loop, proof, scope
 from autopatch.patches.transformers.context_parallel.attention import LayerScope
 from autopatch.patches.transformers.context_parallel.call import ModelCall
 from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, map_tensors

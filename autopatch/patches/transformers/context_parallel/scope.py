@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from autopatch.base.types import Function
+from autopatch.patches import whole
 
 _current: ContextVar[Scope | None] = ContextVar("autopatch_scope", default=None)
 
@@ -22,7 +23,8 @@ class Scope:
     def entered(self) -> Iterator[None]:
         token = _current.set(self)
         try:
-            yield
+            with whole.keeping_shards():
+                yield
         finally:
             _current.reset(token)
 
