@@ -6,6 +6,7 @@ from _thread import get_ident
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import TypedDict
 
 from autopatch.base.compiling import at_trace_time
@@ -24,6 +25,27 @@ class FallbackEntry(TypedDict):
     calls: int
 
 
+class WholePart(TypedDict):
+    part: str  # the modules' class
+    modules: list[str]
+    why: str
+    flops: float  # the shares of its own code, without its children
+    bytes: float
+
+
+class WholeEntry(TypedDict):
+    """What context parallelism runs on whole sequences in one model. ``parallel.work`` measures it."""
+
+    rule: str
+    model: str
+    tokens: int  # the sequence length at which it was measured
+    share: float  # the larger of the next two
+    flops: float
+    bytes: float
+    parts: list[WholePart]
+
+
+_whole: dict[tuple[str, str], WholeEntry] = {}
 _layers: Counter[tuple[str, str, str]] = Counter()
 _fallbacks: Counter[tuple[str, str]] = Counter()
 _threads_in_trials: list[int] = []
@@ -57,6 +79,15 @@ def count_fallback(operator: str, reason: str) -> None:
         _fallbacks[operator, reason] += 1
 
 
+def record_whole(entry: WholeEntry) -> None:
+    """Keeps a measurement for the report, in place of an earlier one of the same model."""
+    _whole[entry["rule"], entry["model"]] = entry
+
+
+def whole() -> list[WholeEntry]:
+    return deepcopy(list(_whole.values()))
+
+
 def layers() -> list[LayerEntry]:
     entries: dict[tuple[str, str], LayerEntry] = {}
     for (rule, layer, why_stock), calls in sorted(_layers.copy().items()):
@@ -74,5 +105,6 @@ def fallbacks() -> list[FallbackEntry]:
 
 
 def forget() -> None:
+    _whole.clear()
     _layers.clear()
     _fallbacks.clear()

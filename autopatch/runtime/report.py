@@ -40,6 +40,7 @@ class Report(TypedDict):
     settings: dict[str, Value]
     rules: list[RuleEntry]
     layers: list[outcomes.LayerEntry]
+    whole: list[outcomes.WholeEntry]
     fallbacks: list[outcomes.FallbackEntry]
     checks: list[CheckEntry]
     warnings: list[str]
@@ -70,6 +71,7 @@ def build(run: Run) -> Report:
         "settings": dict(run.table.settings),
         "rules": rules,
         "layers": outcomes.layers(),
+        "whole": outcomes.whole(),
         "fallbacks": outcomes.fallbacks(),
         "checks": run.checks.entries(),
         "warnings": list(run.messages.warnings),
@@ -79,7 +81,7 @@ def build(run: Run) -> Report:
 def while_inactive() -> Report:
     return Report(
         format=FORMAT, device=None, rank=process.rank_in_job(), versions={}, cp=1, settings={}, rules=[], layers=[],
-        program=_program(), fallbacks=[], checks=[], warnings=[],
+        program=_program(), whole=[], fallbacks=[], checks=[], warnings=[],
     )  # fmt: skip
 
 

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import sys
+from collections import Counter
 from datetime import timedelta
 from pathlib import Path
 
@@ -22,6 +23,7 @@ import torch.distributed as dist
 import transformers
 
 import autopatch
+from autopatch.parallel import work
 from sweeps import common, published, tiny
 
 # Attention, batch and tokens. "recomputed" is right-padded, with checkpointing and the routers' loss.
@@ -32,7 +34,9 @@ CASES = [
     ("eager", "packed", 133),
     (None, "recomputed", 64),
 ]
-FINE = ("matches", "partly", "refused")  # "partly" matches too, with some layers run whole
+SPLIT = ("matches", "partly")  # "partly" matches too, with some parts run whole
+FINE = (*SPLIT, "whole", "refused")  # "whole" matches with nothing split
+RULE = "context-parallel-transformers.split"
 TABLE = published.DOCS / "context-parallel-models.md"
 
 
@@ -49,52 +53,94 @@ def step(model_type, case, device):
     return loss.item(), {name: value.grad.cpu() for name, value in model.named_parameters() if value.grad is not None}
 
 
+def calls_in(report):
+    """By class, and by the reason not to split it."""
+    entries = [entry for entry in report["layers"] if entry["rule"] == RULE]
+    return Counter({(x["layer"], why): n for x in entries for why, n in {"": x["fused"], **x["stock"]}.items()})
+
+
 def compare(model_type, cases, expected, device):
     """``expected`` is empty on all ranks but one."""
-    before, errors, refusals = common.outcomes(), [], set()
+    errors, refusals, shares, is_always_split = [], set(), [], True
+    split, whole, unsplit = set(), {}, {}
     for case in cases:
+        before = autopatch.status()
         try:
             found = step(model_type, case, device)
             errors.append(common.error_between(found, expected[case]) if expected else 0.0)
         except autopatch.AutopatchError as error:
             refusals.add(re.sub(r"(?s).*model type .*?: ([^(\n]*\w).*", r"\1", str(error)))
+            continue
         except Exception as error:
             print(f"{model_type} {case} raised {error!r}", file=sys.stderr)
             errors.append(float("inf"))
-    outcomes = {reason for rule, reason in common.outcomes() - before if rule == "split"}
+            continue
+        report = autopatch.status()
+        measured = [entry for entry in report["whole"] if entry not in before["whole"]]
+        calls = calls_in(report) - calls_in(before)
+        split |= (here := {name for name, why in calls if not why})
+        # A norm alone does not count as a split.
+        is_always_split &= any("Norm" not in name for name in here) and all(entry["flops"] < 1 for entry in measured)
+        shares += [entry["share"] for entry in measured]
+        whole = {part["part"]: part["why"] for entry in measured for part in work.main_parts(entry)} | whole
+        unsplit |= {name: why for name, why in calls if why}
+    whole = whole or unsplit
     error = max(errors, default=0.0 if refusals else float("inf"))
-    verdict = "refused" if refusals else "matches" if outcomes == {""} else "partly" if "" in outcomes else "whole"
-    if "" in outcomes and expected and (lacking := tiny.lacking_kinds(tiny.model(model_type))):
+    verdict = "refused" if refusals else "whole" if not is_always_split else "partly" if whole else "matches"
+    if verdict in SPLIT and expected and (lacking := tiny.lacking_kinds(tiny.model(model_type))):
         verdict, refusals = "untested", {f"its tiny configuration has no {' or '.join(lacking)}"}
     return {
-        "verdict": "WRONG" if error > common.TOLERANCE else verdict,
+        "verdict": verdict if error <= common.TOLERANCE else "WRONG",
         "cases": len(errors),
         "error": error,
-        "causes": sorted(refusals or outcomes - {""}),
+        "causes": sorted(refusals or set(whole.values())),
+        "split": sorted(split),
+        "whole": whole,
+        "share": max(shares, default=0.0),
     }
 
 
 def summary(rows):
     of = {verdict: [row for row in rows.values() if row["verdict"] == verdict] for verdict in FINE}
+    split = of["matches"] + of["partly"]
     return (
-        f"{len(rows)} types: **{len(of['matches'])} match**, in {sum(row['cases'] for row in of['matches'])} cases "
-        f"with a largest error of {max((row['error'] for row in of['matches']), default=0):.1e}; "
-        f"{len(of['partly'])} match with some layers run whole on every rank; "
-        f"{len(of['refused'])} are refused; {len(rows) - sum(map(len, of.values()))} do none of these."
+        f"{len(rows)} types: **{len(split)} are split and match stock**, in {sum(row['cases'] for row in split)} cases "
+        f"with a largest error of {max((row['error'] for row in split), default=0):.1e}. In {len(of['matches'])} of "
+        f"them all layers are split, and in {len(of['partly'])} some parts run whole on every rank. "
+        f"Another {len(of['whole'])} match with nothing split, {len(of['refused'])} are refused, and "
+        f"{len(rows) - sum(map(len, of.values()))} do none of these."
     )
 
 
+def cells(row):
+    """What is split, and what runs whole."""
+    if row["verdict"] == "matches":
+        return "all layers", ""
+    if row["verdict"] not in ("partly", "whole"):
+        return "", "; ".join(row["causes"])
+    parts = "; ".join(f"{part}: {why}" for part, why in row["whole"].items())
+    return ", ".join(row["split"]), f"{row['share']:.0%}. " * bool(row["share"]) + parts
+
+
 def table(rows, command):
-    lines = ["| Type | Result | Error, or cause |", "|---|---|---|"]
-    for name, row in rows.items():
-        lines.append(f"| {name} | {row['verdict']} | {'; '.join(row['causes']) or format(row['error'], '.0e')} |")
+    def lines(is_split):
+        chosen = {name: row for name, row in rows.items() if (row["verdict"] in SPLIT) == is_split}
+        return [
+            f"| {name} | {x['verdict']} | {x['error']:.0e} | {' | '.join(cells(x))} |" for name, x in chosen.items()
+        ]
+
+    titles = ["| Type | Result | Error | Split | Whole on every rank |", "|---|---|---|---|---|"]
     paragraphs = [
         "# Context parallelism for each model type",
         f"Generated with transformers {transformers.__version__} and torch {torch.__version__} by:",
         f"```sh\n{command}\n```",
         summary(rows),
-        "[Testing](testing.md#the-sweeps) gives the method.",
-        "\n".join(lines),
+        "[Testing](testing.md#the-sweeps) gives the method. A percentage is the share of the layers' work that runs "
+        "whole, at most, in the tiny model on up to 133 tokens. It differs at real sizes, and "
+        "[each run reports its own](context-parallel.md).",
+        "## Types that are split",
+        "\n".join(titles + lines(True)),
+        *["## Types that are not split", "\n".join(titles + lines(False))] * bool(lines(False)),
     ]
     return "\n\n".join(paragraphs) + "\n"
 

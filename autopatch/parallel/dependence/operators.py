@@ -209,6 +209,9 @@ def _convolution(call: OperatorCall) -> Tensor:
     return whole | reduce(or_, (shadows.union(call.shadow_of(operand)) for operand in call.operands[1:]))
 
 
+PRODUCTS = (_matmul, _grouped_gemm, _convolution)
+
+
 @_rule("cat stack repeat flip roll constant_pad_nd unsafe_view")
 def _movement(call: OperatorCall) -> Tensor:
     """Propagates through an operator that only moves elements, by running it on the shadows."""

@@ -21,7 +21,9 @@ def _summary(value: Any, names: Collection[str], depth: int = 3) -> Any:
     """Returns a value that is equal for values that code would treat alike. Of attributes, it keeps only ``names``."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, Tensor | nn.Module) or not depth:
+    if isinstance(value, Tensor):
+        return Tensor
+    if isinstance(value, nn.Module) or not depth:
         return type(value)
     inner = partial(_summary, names=names, depth=depth - 1)
     if isinstance(value, partial | MethodType):
@@ -66,3 +68,8 @@ def of_code(code: Mapping[CodeType, dict[str, Any]], libraries: Collection[str])
         else:
             snapshot += [_summary(scope[name], names) for name in names if name in scope]
     return snapshot
+
+
+def of_arguments(values: Iterable[Any]) -> tuple[Any, ...]:
+    """Returns a snapshot of a call's arguments, without the values of tensors."""
+    return tuple(_summary(value, ()) for value in values)

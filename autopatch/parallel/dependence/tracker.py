@@ -45,6 +45,10 @@ _ABOUT_GRADIENTS = {"requires_grad", "is_grad_enabled", "register_hook", "retain
 _FETCHES_WEIGHTS = ("torch.distributed.", "deepspeed.", "accelerate.hooks")
 
 
+def _is_alias(tensor: Tensor, others: list[Tensor]) -> bool:
+    return any(torch._C._is_alias_of(tensor, other) for other in others)  # type: ignore[attr-defined]
+
+
 class Tracker(TorchDispatchMode):
     """Propagates shadows through every operator inside ``tracking``.
 
@@ -63,6 +67,9 @@ class Tracker(TorchDispatchMode):
         self.counts: dict[Place, tuple[int, int]] = {}  # by line, the shadow bit and the length of each arange
         self.plain_counts: set[Place] = set()  # the aranges over the tokens, with step 1 and 32 bits or more
         self.positions: list[Tensor] = []  # integer inputs such as position ids, whose maximum differs on a shard
+        self.inputs: list[Tensor] = []  # the tensors of tokens that the code was given
+        self.writes_inputs = False
+        self.multiplies = False  # whether it has run a matrix product or a convolution
         self._reached = 0  # the shadow bits of everything given to ``require``
         self._top: FrameType | None = None  # the frame that started the trace
 
@@ -189,6 +196,7 @@ class Tracker(TorchDispatchMode):
         changes_values = torch.Tag.inplace_view not in call.operator.tags
         if changes_values and not all(map(self.shadows.was_created, call.written())):
             raise NotPerToken(STATE)
+        self.writes_inputs |= any(_is_alias(tensor, self.inputs) for tensor in call.written())
         if call.operator.namespace in ("c10d", "_c10d_functional"):
             raise NotPerToken("it communicates with other ranks")
         if call.name in ("max", "amax") and any(call.args[0] is given for given in self.positions):
@@ -200,7 +208,9 @@ class Tracker(TorchDispatchMode):
             dims = [call.arguments[name] for name in ("dim", "dimension", "dim1", "dim2") if name in call.arguments]
             is_cut = any(call.is_token_axis(tensor, dim) for dim in dims)
             if is_cut and (call.name != "slice" or call.operator(*call.args, **call.kwargs).shape != tensor.shape):
-                self.note_token_slice()
+                # What is left after all tokens is empty on a shard too.
+                is_rest = call.name == "slice" and call.arguments["start"] == tensor.size(dims[0])
+                self.note_token_slice(is_all=is_rest)
 
     def _propagate(self, call: OperatorCall, is_library: bool) -> None:
         """Sets the shadows of an operator's results, after it has run."""
@@ -216,6 +226,7 @@ class Tracker(TorchDispatchMode):
             self.shadows.put(results[0], self._arange_shadow(results[0]))
             return
         self._note_numbers(call, rule, is_library)
+        self.multiplies |= rule in operators.PRODUCTS
 
         is_random = torch.Tag.nondeterministic_seeded in call.operator.tags
         is_plain = not any(
@@ -229,7 +240,8 @@ class Tracker(TorchDispatchMode):
         if call.routes_tokens:
             if not is_library:
                 raise NotPerToken("it sorts or picks its tokens")
-            if any(map(self._is_position_input, call.operands[1:])):  # they count from the start of the whole sequence
+            # Position ids count from the start of the whole sequence.
+            if any(_is_alias(operand, self.positions) for operand in call.operands[1:]):
                 raise NotPerToken(POSITIONS)
             self.routes_tokens = True
             self.branches |= call.name == "nonzero"
@@ -243,10 +255,6 @@ class Tracker(TorchDispatchMode):
             self.shadows.put(result, shadow)
             if not is_library and shadows.is_mixed(shadow) and not (is_random and result is not results[0]):
                 raise NotPerToken(MIXES)
-
-    def _is_position_input(self, tensor: Tensor) -> bool:
-        """Says whether a tensor is one of the integer inputs, such as the position ids, or a view of one."""
-        return any(torch._C._is_alias_of(tensor, given) for given in self.positions)  # type: ignore[attr-defined]
 
     def _needs_shadow(self, rule: operators.ShadowRule, results: list[Tensor]) -> bool:
         """Says whether results that come from weights or constants alone still need a shadow.

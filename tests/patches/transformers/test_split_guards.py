@@ -1,17 +1,16 @@
 """What --cp refuses, on every rank; what it leaves whole; and what it sends."""
 
 import os
+import queue
 from collections import Counter
 from contextlib import contextmanager
 
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers.models.llama.modeling_llama import eager_attention_forward
 
 import autopatch
 import beside_stock
@@ -58,13 +57,6 @@ def llama_with(function, dtype=torch.float32):
     return built.to(DEVICE, dtype)
 
 
-def test_a_refusal_names_the_type_the_layer_and_what_is_supported():
-    for name, layer in [("mamba", "backbone.layers.0"), ("bloom", "transformer.h.0")]:
-        for kind in ("plain", "left"):
-            with refused(f'model type "{name}", layer "{layer}"', "only through transformers' attention interface"):
-                model(name)(**batch(kind))
-
-
 def test_tensor_parallel_layers():
     built = model("llama", intermediate_size=32 * RANKS)
     plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
@@ -76,15 +68,6 @@ def test_tensor_parallel_layers():
 def test_a_layer_of_the_scripts_own_that_is_fine():
     with reported("split", FUSED):
         llama_with(nn.Sequential(nn.LayerNorm(64), nn.Dropout(0.5), nn.Linear(64, 64)))(**batch())
-
-
-def test_attention_that_mixes_heads():
-    def talking(module, query, *args, **kwargs):
-        return eager_attention_forward(module, query + query.mean(1, keepdim=True), *args, **kwargs)
-
-    transformers.AttentionInterface.register("talking", talking)
-    with refused("mixes heads"):
-        model("llama", "talking")(**batch())
 
 
 def test_different_batches():
@@ -110,16 +93,16 @@ def test_the_cache_of_a_split_call():
         built(inputs["input_ids"][:, :1], **{name: cache})
 
 
-def test_a_layer_that_hands_its_shard_to_the_script():
-    built, kept = model("llama"), []
+def test_a_layer_that_keeps_tokens_where_the_dry_run_cannot_be_undone():
+    built, kept = model("llama"), queue.SimpleQueue()
     attention = built.model.layers[0].self_attn
 
     def forward(**kwargs):
-        kept[:] = [{name: value.detach() if torch.is_tensor(value) else value for name, value in kwargs.items()}]
+        kept.put(kwargs["hidden_states"])
         return type(attention).forward(attention, **kwargs)
 
     attention.forward = forward
-    with refused("keeps tensors of its tokens outside the model"):
+    with refused('model type "llama", layer "model.layers.0"', "keeps tensors of its tokens outside the model"):
         built(**batch())
 
 

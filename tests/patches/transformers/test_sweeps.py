@@ -10,8 +10,7 @@ SWEEPS = ROOT / "tools/sweeps"
 TYPES = "llama gpt_oss deepseek_v3 gemma2 gemma3n_text cohere glm4 gptj gpt2 bert opt phi3 granite_swa llama4 mamba"
 # One of each way to pass state between layers or to place tokens.
 MATCHING = "gemma3n_text gemma4_assistant gemma2 opt gpt2 gptj bert deepseek_v32 modernbert-decoder llama4"
-VERDICTS = {**dict.fromkeys(MATCHING.split(), "matches"), "lfm2": "partly", "lfm2_moe": "partly"}
-VERDICTS.update(dict.fromkeys(["rwkv", "doge", "xlnet"], "refused"))
+VERDICTS = {**dict.fromkeys(MATCHING.split(), "matches"), "gpt_neo": "partly", "reformer": "whole"}
 
 
 @pytest.mark.needs("transformers>=5.20")  # the sweeps are for older ones
@@ -37,7 +36,7 @@ def test_model_types_match_stock(project, target):
 
 
 @pytest.mark.needs("transformers>=5.20")
-def test_model_types_match_or_are_refused_under_cp(project):
+def test_model_types_match_stock_under_cp(project):
     project.fork(STOCK, SWEEPS / "context_parallel.py", *VERDICTS, ranks=2, timeout=600).ok()
     verdicts = {name: row["verdict"] for name, row in project.report("split_sweep.json").items()}
     assert verdicts == VERDICTS

@@ -1,4 +1,4 @@
-"""Proves, before a layer first runs on a shard, that it mixes tokens only through transformers' attention interface.
+"""Proves, before a module first runs on a shard, that it mixes tokens only through transformers' attention interface.
 
 The proof is a dry run on two short sequences of different lengths, with attention left out. A tracker follows the
 operators, and records which input tokens each value depends on. The ranks need not communicate about it, and all get
@@ -9,11 +9,10 @@ from __future__ import annotations
 
 import gc
 import random
-from collections.abc import Iterable, MutableMapping
-from copy import copy
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,16 +22,15 @@ from autopatch.parallel.dependence import NotPerToken, Tracker, callers, shadows
 from autopatch.parallel.dependence.dry_runs import without_side_effects
 from autopatch.patches.transformers.context_parallel import attention, heads, recorded
 from autopatch.patches.transformers.context_parallel.attention import FLAT, SplitPlan
-from autopatch.patches.transformers.context_parallel.tokens import (
-    Arguments,
-    Tokens,
-    is_for_attention,
-    map_tensors,
-    tensors_in,
-)
+from autopatch.patches.transformers.context_parallel.copies import Copies
+from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, is_for_attention, tensors_in
 
 MIN_LENGTH = 4  # shorter sequences are not split
 SPLIT_ALREADY = "its weights are split already, by tensor or expert parallelism"
+LEAKED = (
+    "it keeps tensors of its tokens outside the model, where those of autopatch's dry run cannot be taken back. "
+    "Keep them in an attribute of the module, or take them with a forward hook"
+)
 # Their code is trusted to route tokens to experts and back. Code from outside these and torch is called foreign.
 LIBRARIES = ("transformers", "kernels", "peft", "accelerate", "deepspeed", "bitsandbytes", "torchao")
 
@@ -61,6 +59,14 @@ class DryRunScope(attention.LayerScope):
             return FLAT
         self.tracker.require(tensor, dim := self.tokens.dim_of(tensor))
         return dim
+
+    def dim_of_result(self, tensor: Tensor) -> int | None:
+        """Is ``must_be_per_token`` for any layout, such as [batch, heads, seq, head_dim]."""
+        dims = [dim for dim, size in enumerate(tensor.shape) if size == self.tokens.length]
+        if len(dims) != 1:
+            return self.must_be_per_token(tensor)
+        self.tracker.require(tensor, dims[0])
+        return dims[0]
 
     def attend(self, function: Function, module: nn.Module, *tensors: Any, **keywords: Any) -> Any:
         """Checks the inputs, and returns a per-token placeholder for the output, [batch, seq, num_heads, head_dim]."""
@@ -93,59 +99,75 @@ class DryRunScope(attention.LayerScope):
             self.must_be_per_token(item)
 
 
+class Proven(NamedTuple):
+    """The verdict on a module that can run on a shard."""
+
+    plan: SplitPlan
+    entry_dims: tuple[int | None, ...]  # the sequence dimension of each tensor that it stores in a dict argument
+    is_heavy: bool  # whether it multiplies matrices, and so is worth a gather
+    writes_inputs: bool
+
+
 class Prover:
-    """Makes the dry runs for one call of a model, in which a layer may read what an earlier one has left in a dict."""
+    """Makes the dry runs for one call of a model."""
 
     def __init__(self, layers: Iterable[nn.Module], arguments: Arguments, cp_size: int) -> None:
         tensors = [*tensors_in(arguments.values), *(weight for layer in layers for weight in layer.parameters())]
         sizes = {size for tensor in tensors for size in getattr(tensor, "ds_shape", tensor.shape) if size}
         # The tracker knows the sequence dimension by its size, so prefer lengths that divide no other size.
-        lengths = sorted(shadows.LENGTHS, key=lambda length: any(size % length == 0 for size in sizes))
-        self._shadow_tables = [shadows.Shadows(length) for length in lengths[:2]]
+        self._lengths = sorted(shadows.LENGTHS, key=lambda length: any(size % length == 0 for size in sizes))[:2]
         self._cp_size = cp_size
-        self._dicts: dict[tuple[int, int], Any] = {}  # for each length, its copy of each dict that layers share
         self.code: dict[CodeType, dict[str, Any]] = {}  # all code that has called an operator, with its globals
-        self.has_foreign_code = False
 
-    def check(self, layer: nn.Module, forward: Function, arguments: Arguments, tokens: Tokens) -> SplitPlan | str:
-        """Returns the plan for splitting the layer, or the reason that it must run on whole sequences."""
+    def check(
+        self, layer: nn.Module, forward: Function, arguments: Arguments, tokens: Tokens, foreign: list[Any]
+    ) -> Proven | str:
+        """Returns how to split a layer or a part of one, or the reason that it cannot be split as one piece.
+
+        ``foreign`` is the code from outside the trusted libraries that it or its children may run.
+        """
         if _has_split_weights(layer):
             raise Unsplittable(SPLIT_ALREADY)
         try:
-            return self._verdict(layer, forward, arguments, tokens)
+            return self._verdict(layer, forward, arguments, tokens, foreign)
         except Unsplittable:
             raise
         except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            cause = f"it cannot run on a part of the sequence ({type(error).__name__})"
+        if not any(is_for_attention(name) and value is not None for name, value in arguments.values.items()):
+            return cause
         try:  # again without masks: a full-length mask does not fit a short sequence, which may hide the real cause
-            verdict = self._verdict(
-                layer, forward, arguments.edited(lambda x, y: None if is_for_attention(x) else y), tokens
-            )
+            unmasked = arguments.edited(lambda name, value: None if is_for_attention(name) else value)
+            verdict = self._verdict(layer, forward, unmasked, tokens, foreign)
         except Unsplittable:
             raise
         except Exception:
-            return f"it cannot run on a part of the sequence ({cause})"
+            return cause
         return verdict if isinstance(verdict, str) else "it reads the attention mask outside the attention interface"
 
-    def _verdict(self, layer: nn.Module, forward: Function, arguments: Arguments, tokens: Tokens) -> SplitPlan | str:
+    def _verdict(
+        self, layer: nn.Module, forward: Function, arguments: Arguments, tokens: Tokens, foreign: list[Any]
+    ) -> Proven | str:
         runs = []
-        for table in self._shadow_tables:
+        for table in map(shadows.Shadows, self._lengths):
             run_tracker, attributes, draws = Tracker(table, LIBRARIES), traces.Attributes(layer), random.getstate()
-            kept = table.count_with_tokens()
+            variables = traces.Variables(foreign, layer.modules() if foreign else ())
             try:
                 with without_side_effects(arguments.first.device):
-                    outcome: SplitPlan | str = self._run(run_tracker, layer, forward, arguments, tokens)
+                    outcome: Proven | str = self._run(run_tracker, layer, forward, arguments, tokens)
             except NotPerToken as doubt:
                 outcome = str(doubt)
             finally:
+                is_foreign = bool(foreign) or run_tracker.has_foreign_code
                 has_state = attributes.restore(run_tracker.is_state)
-                has_drawn = run_tracker.has_foreign_code and random.getstate() != draws
+                has_state |= variables.restore(table.was_created)
+                has_drawn = is_foreign and random.getstate() != draws
                 random.setstate(draws) if has_drawn else None
                 self.code.update(run_tracker.code)
-                self.has_foreign_code |= run_tracker.has_foreign_code
             run_tracker.positions.clear()
-            if run_tracker.has_foreign_code and not self._dicts and _has_leaked(table, kept):
-                raise Unsplittable("it keeps tensors of its tokens outside the model, which would be one shard's")
+            run_tracker.inputs.clear()
+            if is_foreign and _has_leaked(table):
+                raise Unsplittable(LEAKED)
             if isinstance(outcome, str) or has_state or has_drawn:
                 return outcome if isinstance(outcome, str) else tracker.STATE if has_state else tracker.ONE_FOR_ALL
             runs.append((run_tracker, outcome))
@@ -153,63 +175,61 @@ class Prover:
 
     def _run(
         self, run_tracker: Tracker, layer: nn.Module, forward: Function, arguments: Arguments, tokens: Tokens
-    ) -> SplitPlan:
+    ) -> Proven:
         """Runs the layer once under the tracker, on arguments that are resized to the tracker's sequence length."""
         length, noise = run_tracker.shadows.length, torch.Generator().manual_seed(0)
 
-        def resize(tensor: Tensor) -> Tensor:
-            if (dim := tokens.dim_of(tensor)) is None:
+        def resize(tensor: Tensor, dim: int | None) -> Tensor:
+            if dim is None:
                 return tensor
             if tensor is arguments.first or type(tensor) is not Tensor:  # reading a layer's output is a collective
                 shape = (*tensor.shape[:dim], length, *tensor.shape[dim + 1 :])
                 values = torch.randn(shape, generator=noise, dtype=torch.float32, device="cpu")
-                return run_tracker.mark(values.to(tensor.device, tensor.dtype), dim)
-            part = tensor.index_select(dim, torch.arange(length, device=tensor.device) % tokens.length)
-            run_tracker.positions += [] if part.is_floating_point() else [part]
+                part = values.to(tensor.device, tensor.dtype)
+            else:
+                part = tensor.index_select(dim, torch.arange(length, device=tensor.device) % tokens.length)
+                run_tracker.positions += [] if part.is_floating_point() else [part]
+            run_tracker.inputs.append(part)
             return run_tracker.mark(part, dim)
-
-        def argument(name: str, value: Any) -> Any:
-            part = value if is_for_attention(name) else map_tensors(resize, value)
-            if part is value and isinstance(value, MutableMapping) and not is_for_attention(name):
-                return self._dicts.setdefault((length, id(value)), copy(value))
-            return part
 
         masks = [
             item for name, value in arguments.values.items() if is_for_attention(name) for item in tensors_in(value)
         ]
-        dry_run, resized = (
-            DryRunScope(run_tracker, tokens._replace(length=length), masks, self._cp_size),
-            arguments.edited(argument),
-        )
+        dry_run = DryRunScope(run_tracker, tokens._replace(length=length), masks, self._cp_size)
+        resized = Copies(arguments, tokens, resize, lambda mask: mask)
         with dry_run.entered(), recorded.taken_back(layer) as records, run_tracker.tracking():
-            output = resized.pass_to(forward)
-        dims = tuple(map(dry_run.must_be_per_token, tensors_in(output)))
+            output = resized.arguments.pass_to(forward)
+        if resized.has_changed_a_list():
+            raise NotPerToken("it changes a list that it is given")
+        dims = tuple(map(dry_run.dim_of_result, tensors_in(output)))
+        entry_dims = tuple(map(dry_run.dim_of_result, resized.stored()))
         for record in tensors_in(records):
             dry_run.must_be_per_token(record)
-        return SplitPlan(
+        plan = SplitPlan(
             frozenset(), frozenset(dry_run.with_whole_keys), dims, dry_run.attention_calls, run_tracker.branches
         )
+        return Proven(plan, entry_dims, run_tracker.multiplies or plan.attention_calls > 0, run_tracker.writes_inputs)
 
 
-def _has_leaked(table: shadows.Shadows, count: int) -> bool:
-    """Says whether more than ``count`` storages that depend on tokens are alive, even after garbage collection."""
-    if table.count_with_tokens() > count:
+def _has_leaked(table: shadows.Shadows) -> bool:
+    """Says whether a storage that depends on tokens is alive, even after garbage collection."""
+    if table.count_with_tokens():
         gc.collect()
-    return table.count_with_tokens() > count
+    return table.count_with_tokens() > 0
 
 
-def _compared(short: tuple[Tracker, SplitPlan], long: tuple[Tracker, SplitPlan]) -> SplitPlan | str:
-    """Returns the plan if the two runs agree, or else how the layer depends on positions or on the sequence length."""
-    (one, plan), (other, other_plan) = short, long
-    lengths = one.counts_in_results(), other.counts_in_results()
+def _compared(short: tuple[Tracker, Proven], long: tuple[Tracker, Proven]) -> Proven | str:
+    """Returns the verdict if the two runs agree, or else how the layer depends on positions or on the length."""
+    (one, proven), (other, other_proven) = short, long
+    lengths, plan = (one.counts_in_results(), other.counts_in_results()), proven.plan
     arange_sites = frozenset(site for site, _ in lengths[0].items() ^ lengths[1].items())
     if not all(site in run.plain_counts for run in (one, other) for site in arange_sites):
         return tracker.POSITIONS
     # Tokens that are routed to other experts may run other lines of code.
     sites = one.numbers.keys() & other.numbers.keys() if plan.branches else one.numbers.keys() | other.numbers.keys()
-    if plan != other_plan or any(one.numbers[site] != other.numbers[site] for site in sites):
+    if proven != other_proven or any(one.numbers[site] != other.numbers[site] for site in sites):
         return callers.LENGTH
-    return plan._replace(arange_sites=arange_sites)
+    return proven._replace(plan=plan._replace(arange_sites=arange_sites))
 
 
 def _has_split_weights(module: nn.Module) -> bool:

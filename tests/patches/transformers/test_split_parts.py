@@ -1,0 +1,315 @@
+"""Under --cp, only the smallest part that mixes tokens runs whole. The numbers are stock's, and the run says so."""
+
+import os
+import random
+from collections import Counter, UserDict
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+from transformers.models.llama.modeling_llama import eager_attention_forward
+
+import autopatch
+import beside_stock
+from beside_stock import DEVICE, KERNELS, batch, gradients, model, same_as_stock
+from patched import IS_STOCK
+from sweeps import tiny
+from sweeps.context_parallel import calls_in
+
+pytestmark = [
+    pytest.mark.patched(ranks=2, options=[*KERNELS, "--cp=2"], stock=True),
+    pytest.mark.slow(target="npu"),
+]
+RANK = int(os.environ.get("RANK", 0))
+KEPT = []
+
+
+@pytest.fixture(scope="module", autouse=True)
+def group(target):
+    beside_stock.join_the_ranks()
+
+
+@contextmanager
+def ran(split=(), whole=()):
+    """Under autopatch, modules of these classes must run on shards, and of those classes on whole sequences."""
+    before = Counter() if IS_STOCK else calls_in(autopatch.status())
+    yield
+    if not IS_STOCK:
+        calls = calls_in(autopatch.status()) - before
+        assert set(split) <= {name for name, why in calls if not why}, calls
+        assert set(whole) == {name for name, why in calls if why}, calls
+
+
+def step(built, inputs=None):
+    return gradients(built, built(**inputs or batch(tokens=21)).loss)
+
+
+class Custom(nn.Module):
+    """In place of an MLP: ``function(self, x)``, which may use that MLP and these children."""
+
+    def __init__(self, function, mlp, **children):
+        super().__init__()
+        self.function, self.mlp = function, mlp
+        for name, child in children.items():
+            self.add_module(name, child)
+
+    def forward(self, hidden):
+        return self.function(self, hidden)
+
+
+def llama_with(function, layers=1, **children):
+    built = tiny.model("llama", num_hidden_layers=layers)
+    last = built.model.layers[-1]
+    last.mlp = Custom(function, last.mlp, **{name: build() for name, build in children.items()})
+    return built.to(DEVICE)
+
+
+def mixing(part, x):
+    return part.mlp(x.cumsum(1) / 8)
+
+
+AROUND_CUSTOM = ["LlamaDecoderLayer", "Custom"]
+
+
+def test_attention_outside_the_interface():
+    results = []
+    with ran(["BloomMLP", "Linear", "LayerNorm"], ["BloomBlock", "BloomAttention"]):
+        for enable in (
+            lambda built: None,
+            lambda built: built.gradient_checkpointing_enable({"use_reentrant": False}),
+            lambda built: built.gradient_checkpointing_enable({"use_reentrant": True}),
+        ):
+            built = model("bloom", use_cache=False)
+            enable(built)
+            results.append(step(built, batch("left", tokens=21)))
+    same_as_stock(results)
+
+
+def test_a_layer_with_the_sequence_first():
+    with ran(["XLNetFeedForward"], ["XLNetLayer", "XLNetRelativeAttention"]):
+        same_as_stock(step(model("xlnet")))
+
+
+def test_a_checkpoint_around_a_layer_or_a_part():
+    results = []
+    for kind in ("LlamaDecoderLayer", "Custom", "LlamaMLP"):
+        built = llama_with(mixing)
+        built.config.use_cache = False
+        apply_activation_checkpointing(built, check_fn=lambda part, kind=kind: type(part).__name__ == kind)
+        results.append(step(built))
+    same_as_stock(results)
+
+
+def test_attention_that_mixes_heads():
+    def talking(module, query, *args, **kwargs):
+        return eager_attention_forward(module, query + query.mean(1, keepdim=True), *args, **kwargs)
+
+    transformers.AttentionInterface.register("talking", talking)
+    with ran(["Linear", "LlamaMLP"], ["LlamaDecoderLayer", "LlamaAttention"]):
+        same_as_stock(step(model("llama", "talking", num_hidden_layers=1)))
+
+
+def test_hooks_inside_a_layer_are_read_by_one_rank():
+    built, seen = model("llama", num_hidden_layers=2), []
+    projection = built.model.layers[0].mlp.down_proj
+    if RANK == 0:
+        projection.register_forward_hook(lambda _module, args, output: seen.extend([args[0].sum(1), output]))
+    projection.register_full_backward_hook(lambda _module, *grads: None if RANK else seen.append(grads[1][0].sum(1)))
+    with ran(["LlamaAttention", "Linear", "LlamaDecoderLayer"], ["LlamaDecoderLayer", "LlamaMLP"]):
+        results = step(built)
+    if RANK == 0:
+        same_as_stock(results, seen)
+
+
+def keep_in_a_global(part, x):
+    KEPT.append(x.detach())
+    return part.mlp(x)
+
+
+def keep_in_an_attribute(part, x):
+    part.last = part.mlp(x)
+    return part.last
+
+
+def read_on_one_rank(part, x):
+    y = part.mlp(x.flip(1)) * 2
+    if RANK == 0:
+        KEPT.append(y.sum(1))
+        y.register_hook(lambda gradient: KEPT.append(gradient.sum(1)))
+    return y
+
+
+@pytest.mark.parametrize("function", [keep_in_a_global, keep_in_an_attribute, read_on_one_rank])
+def test_what_a_layer_keeps_is_whole_and_from_real_calls_only(function):
+    KEPT.clear()
+    built = llama_with(function)
+    with ran(["LlamaMLP", "LlamaAttention"], AROUND_CUSTOM):
+        results = step(built)
+    if RANK == 0:
+        same_as_stock(results, KEPT, getattr(built.model.layers[0].mlp, "last", None))
+
+
+class Moody(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.mixes = nn.Linear(64, 64), False
+
+    def forward(self, x, shift=0, into=None):
+        y = self.linear(x.roll(1, 1) if self.mixes or shift else x)
+        if into is not None:
+            into.append(y)
+        return y
+
+
+class InPlace(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.mul_(2))
+
+
+def by_attribute(part, x):
+    part.child.mixes = False
+    x = part.child(x.flip(1))
+    part.child.mixes = True
+    return part.child(x)
+
+
+def by_list(part, x):
+    part.child(x.flip(1), into=(found := []))
+    return sum(found)
+
+
+def routed(part, x):
+    flat = x.flip(1).flatten(0, 1)
+    rows = flat[:, 0].argsort()[: x.size(1)]  # as many as a sequence has
+    return flat.index_add(0, rows, part.child(flat[rows])).view_as(x)
+
+
+square = partial(nn.Linear, 64, 64)
+CALLS = {
+    "in a loop": (lambda part, x: part.child(part.child(x).flip(1)), square),
+    "on flat tokens": (lambda part, x: part.child(x.flip(1).flatten(0, 1)).view_as(x), square),
+    "sequence first": (lambda part, x: part.child(x.flip(1).transpose(0, 1)).transpose(0, 1), square),
+    "on routed tokens": (routed, square),
+    "across the tokens": (lambda part, x: part.child(x.mT).mT, square),  # the length equals the width
+    "a convolution": (lambda part, x: part.child(x.mT).mT, partial(nn.Conv1d, 64, 64, 3, padding=1)),
+    "in place": (lambda part, x: part.child(y := x.flip(1)) + y, partial(InPlace, 64, 64)),
+    "steered by a number": (lambda part, x: part.child(part.child(x.flip(1), shift=0), shift=1), Moody),
+    "steered by an attribute": (by_attribute, Moody),
+    "with a list": (by_list, Moody),
+}
+
+
+@pytest.mark.parametrize("how", CALLS)
+def test_ways_to_call_a_child(how):
+    function, child = CALLS[how]
+    same_as_stock(step(llama_with(function, child=child), batch(tokens=64)))
+
+
+class Sharing(transformers.GradientCheckpointingLayer):
+    """Adds what the layer before it has stored, which is [batch, 4, seq, 16] as keys are."""
+
+    def __init__(self, mixes):
+        super().__init__()
+        self.linear, self.mixes = nn.Linear(64, 64), mixes
+
+    def forward(self, x, shared, **_):
+        y = self.linear(x.flip(1) if self.mixes else x).tanh()
+        if "keys" in shared:
+            y = y + shared["keys"].transpose(1, 2).flatten(2)
+        shared["keys"] = y.unflatten(2, (4, 16)).transpose(1, 2)
+        return x + y
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_a_dict_that_split_and_whole_layers_share(kind):
+    built, shared = tiny.model("llama"), kind()
+    built.model.layers = nn.ModuleList(map(Sharing, [False, False, True, False]))
+    with ran(["Sharing", "Linear"], ["Sharing"]):
+        results = step(built.to(DEVICE), {**batch(tokens=21), "shared": shared})
+    if RANK == 0:
+        same_as_stock(results, shared["keys"])
+
+
+def test_dropout_is_recomputed_alike():
+    results = []
+    for is_recomputed in (False, True):
+        built = model("bloom", hidden_dropout=0.3, attention_dropout=0.3, use_cache=False)
+        if is_recomputed:
+            built.gradient_checkpointing_enable()
+        torch.manual_seed(1)
+        results.append(step(built))
+    torch.testing.assert_close(*results)
+    assert step(built)[0] != results[0][0]
+
+
+def test_ranks_whose_python_seeds_differ_skip_the_same_children():
+    built = llama_with(lambda part, x: sum(part.mlp(x) * random.random() for _ in range(random.randint(1, 9))))
+    random.seed(RANK)
+    found = [None] * (1 if IS_STOCK else 2)
+    if not IS_STOCK:
+        dist.all_gather_object(found, [built(**batch(tokens=21)).logits.sum().item() for _ in range(2)])
+        assert found[0] == found[1]
+        assert found[0][0] != found[0][1]
+
+
+def test_fsdp_on_layers_and_on_their_parts():
+    from torch.distributed.fsdp import fully_shard
+
+    built = model("bloom")
+    blocks = built.transformer.h
+    for part in () if IS_STOCK else (blocks[0].mlp, blocks[0].self_attention.dense, *blocks, built):
+        fully_shard(part, mesh=dist.init_device_mesh("cuda", (2,)))
+    (loss := built(**batch(tokens=21)).loss).backward()
+    same_as_stock(
+        loss, torch.cat([(x.grad if IS_STOCK else x.grad.full_tensor()).flatten() for x in built.parameters()])
+    )
+
+
+def measured(built):
+    (entry,) = [entry for entry in autopatch.status()["whole"] if entry["model"] == type(built).__name__]
+    return entry
+
+
+def test_the_share_of_flops_is_the_formulas():
+    if IS_STOCK:
+        return
+    built, tokens, width = model("bloom"), 48, 64
+    built(**batch(tokens=tokens))
+    entry, attention = measured(built), 4 * tokens * width
+    assert entry["flops"] == pytest.approx(attention / (attention + 24 * width**2), abs=1e-3)
+    assert (entry["tokens"], entry["parts"][0]["part"]) == (tokens, "BloomAttention")
+    assert entry["parts"][0]["modules"] == [f"transformer.h.{number}.self_attention" for number in (0, 1)]
+    if RANK == 0:
+        warning = autopatch.status()["warnings"][-1]
+        assert f"{entry['share']:.0%} of the work in the layers of BloomForCausalLM runs whole" in warning
+        assert 'BloomAttention ("transformer.h.0.self_attention" and 1 more)' in warning
+
+
+def scan(part, x):
+    states = [x[:, 0]]
+    for token in x.unbind(1)[1:]:
+        states.append((0.5 * states[-1] + token).tanh().sin().cos())
+    return part.mlp(torch.stack(states, 1))
+
+
+def test_a_scan_without_flops_has_its_share_and_a_late_start_is_made_good():
+    if IS_STOCK:
+        return
+    built = llama_with(scan, layers=3)
+    built(**batch())
+    first = measured(built)
+    assert RANK or "at most" in autopatch.status()["warnings"][-1]
+    built(**batch())
+    assert first["share"] > measured(built)["share"] > 0.05
+    assert measured(built)["flops"] == 0
+
+
+def test_a_model_with_nothing_to_split_runs_whole():
+    built = model("reformer")
+    same_as_stock(step(built, batch(tokens=24)))
+    assert IS_STOCK or "can split nothing in the layers of Reformer" in autopatch.status()["warnings"][-1]
