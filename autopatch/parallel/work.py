@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 _COLLECTIVES = ("c10d", "_c10d_functional")
 _NAMED_IN_MESSAGES = 3
+_running: ContextVar[Meter | None] = ContextVar("autopatch_meter", default=None)
 
 
 @dataclass
@@ -69,9 +71,11 @@ class Meter(TorchDispatchMode):
     def _counting(self, account: _Account) -> Iterator[None]:
         with nullcontext() if self._open else self:
             self._open.append(account)
+            token = _running.set(self)
             try:
                 yield
             finally:
+                _running.reset(token)
                 self._open.pop()
 
     def __torch_dispatch__(self, operator: OpOverload, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -101,6 +105,12 @@ class Meter(TorchDispatchMode):
         flops, written = shares(*self._whole.values())
         share = max(flops, written)
         return WholeEntry(rule=rule, model=model, tokens=tokens, share=share, flops=flops, bytes=written, parts=parts)
+
+
+def on_shards(ranks: int) -> AbstractContextManager[None]:
+    """Counts a block as split, if a meter is running. It is for code that has no meter at hand."""
+    meter = _running.get()
+    return meter.split(ranks) if meter else nullcontext()
 
 
 def _flops(operator: OpOverload, args: Any, result: Tensor) -> int:

@@ -25,7 +25,7 @@ from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.kernels.deferred import Deferred
 from autopatch.parallel.split import Collective
-from autopatch.patches.transformers.context_parallel import RULE, forwards, recorded, scope, whole
+from autopatch.patches.transformers.context_parallel import RULE, copies, forwards, recorded, scope, whole
 from autopatch.patches.transformers.context_parallel.proof import Proven
 from autopatch.patches.transformers.context_parallel.splitter import Splitter
 from autopatch.patches.transformers.context_parallel.tokens import (
@@ -84,6 +84,7 @@ class WholeScope(scope.Scope):
         """Calls the module. With ``gathers_outputs``, its results are plain tensors."""
         if self._gathers:
             arguments = arguments.edited(lambda _name, value: _gathered(value))
+        _gathered(copies.shared_dicts(arguments))  # or recomputation would find gathered what this pass finds sharded
         with self.entered(), recorded.passed_through(self._module, whole.gathered):
             output = arguments.pass_to(forward)
         _gathered([item for item in vars(self._module).values() if isinstance(item, Tensor)])
@@ -107,7 +108,7 @@ class WholeScope(scope.Scope):
             with splitter.work.whole(child, verdict):
                 return WholeScope(splitter, child, self._tokens).run(forward, arguments, self._gathers)
         # A norm or an activation is not worth a gather. Recomputation must choose as the forward pass did.
-        has_shards = any(isinstance(x, whole.Whole) and x.is_pending for x in tensors_in(arguments.values))
+        has_shards = any(map(whole.is_sharded, tensors_in(arguments.values)))
         if splitter.is_worth_splitting.setdefault(child, verdict.is_heavy or has_shards):
             return splitter.split(child, forward, arguments, tokens, verdict, self._gathers)
         with scope.Scope().entered():
