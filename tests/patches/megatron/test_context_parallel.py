@@ -83,8 +83,17 @@ def test_three_towers_on_the_npu(launch, npu, unsplit_towers):
     project = launch(megatron(*IN_PAIRS, target=npu), *TOWERS, ranks=2)
     assert largest_error(project.report("towers.json"), unsplit_towers) < (1e-4 if npu.is_fake else 1e-2)
     report = project.report()
-    split = {entry["layer"]: entry["fused"] for entry in report["layers"] if entry["rule"].startswith("context")}
-    assert (report["device"], split) == ("npu", {"vision_model": 0, "audio_tower.encoder": 20, "language_model": 20})
+    counts = {
+        (entry["rule"].removeprefix("context-parallel-megatron."), entry["layer"]): entry["fused"]
+        for entry in report["layers"]
+    }
+    assert report["device"] == "npu"
+    assert [counts["blocks", tower] for tower in ("vision_model", "audio_tower.encoder", "language_model")] == [
+        0,
+        20,
+        20,
+    ]
+    assert counts["shares", "vision_model"] == counts["ends", "language_model"] == 10
 
 
 @pytest.mark.needs("megatron-core<0.16")

@@ -28,12 +28,11 @@ if IS_CHILD:  # Megatron is slow to import, and parts of it need the rules
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer.dot_product_attention import DotProductAttention
     from megatron.core.transformer.enums import AttnMaskType
-    from megatron.core.transformer.mlp import MLP
     from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
     from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
     from megatron.core.transformer.transformer_block import TransformerBlock
 
-    from megatron_cases import models, three_towers
+    from megatron_cases import models, three_towers, unsplit
 
 pytestmark = [
     pytest.mark.patched(ranks=2, options=SPLIT_IN_TWO, library="megatron"),
@@ -119,9 +118,9 @@ def packing(lengths, padded):
 
 
 def twins(build):
-    """The one called vit stays whole."""
+    """The first stays whole."""
     holder = torch.nn.Module()
-    holder.vit, holder.text = models.shake(build()), build()
+    holder.vit, holder.text = unsplit.left_whole(models.shake(build())), build()
     holder.text.load_state_dict(holder.vit.state_dict())
     return holder.vit, holder.text
 
@@ -265,19 +264,7 @@ def test_a_step_with_unreduced_gradients_is_refused():
 def test_what_cannot_be_split_is_refused():
     models.start()
 
-    class Smoothing(MLP):
-        def forward(self, states, **arguments):
-            return super().forward(states + states.roll(1, 0), **arguments)
-
-    def with_smoothing():
-        model = models.make_model(**DENSE)
-        model.decoder.layers[1].mlp.__class__ = Smoothing
-        return model
-
-    whole, split = twins(with_smoothing)
-    run(whole, **batch(1, 8))
-    with refused(r"text cannot be split: layers\.1\.mlp runs Smoothing\.forward.*--set cp\.text=1"):
-        run(split, **batch(1, 8))
+    split = models.make_model(**DENSE)
     padded = {**DENSE, **EXPERTS, "moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}
     with refused("moe_pad_expert_input_to_capacity is set"):
         run(models.make_model(**padded), **batch(1, 8))

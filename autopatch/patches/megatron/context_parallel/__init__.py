@@ -5,6 +5,9 @@ A script that sets ``context_parallel_size`` splits its own batches, and only at
 hides them from it, and ``towers`` picks a size for each ``TransformerBlock``. ``blocks`` splits a block's input and
 gathers its output, after ``support`` has checked the layers and ``batches`` the input. Inside the block, ``shard``
 tells attention, rotary embeddings and routers which tokens the rank holds, and ``gradients`` sees that gradients are
-averaged. Both forms use ``layout`` for the positions of each rank's tokens, ``attention`` for the all-to-all, and
+averaged. ``ends`` splits a language model's embedding, output layer and loss, ``stages`` what passes between pipeline
+stages, and ``shares`` the batch of a tower that is smaller than ``--cp``.
+
+Both forms use ``layout`` for the positions of each rank's tokens, ``attention`` for the all-to-all, and
 ``streams`` for dropout masks that differ between ranks.
 """

@@ -8,7 +8,8 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import wraps
+from contextvars import ContextVar
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -19,11 +20,13 @@ from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.parallel.gradients import mark_averaged
 from autopatch.parallel.split import Split
-from autopatch.patches import context
+from autopatch.patches import context, whole
 from autopatch.patches.megatron import process_groups
-from autopatch.patches.megatron.context_parallel import batches, gradients, shard, streams, support, towers
+from autopatch.patches.megatron.context_parallel import batches, gradients, shard, shares, streams, support, towers
 from autopatch.patches.megatron.context_parallel.attention import COUNTED_AS as _RULE
 from autopatch.patches.megatron.context_parallel.layout import Layout
+
+_left_split: ContextVar[Any] = ContextVar("left_split", default=None)
 
 
 def split_sequences(original: Function) -> Function:
@@ -34,30 +37,40 @@ def split_sequences(original: Function) -> Function:
         tower = towers.of(self)
         if not tower.has_run:
             _prepare_once(self, tower)
-        if (group := _group(self, tower)) is None:
+        if (group := group_of(self)) is None:
             return original(self, *args, **kwargs)
         if torch.is_grad_enabled():
             gradients.average_unreduced(self, group)
         given = {**dict(zip(positional, args, strict=False)), **kwargs}
-        if reason := _why_not_split(self, given, group):
-            outcomes.count_layer(_RULE, tower.name, reason)
+        if has_cache(given):
+            outcomes.count_layer(_RULE, tower.name, "a key cache")
             return original(self, **given)
-        local = _make_shard(self, tower, given, group)
-        with (
-            local.region.part() as close,
-            _local_arguments(self, given, local) as arguments,
-            shard.working_on(local),
-            streams.rank_local_rng(group.rank()),
-        ):
-            output = close(original(self, **arguments))
-        return local.split.gather(output, 0)
+        given["hidden_states"] = _input(self, given)
+        compute = partial(_run_split, partial(_with_input, original, self), self, group)
+        if group.size() < context.cp_size() and tower.cp_groups is not None and tower.cp_groups.are_hidden:
+            return shares.run(self, given, compute)
+        return compute(given, _left_split.get() is self)
 
     return forward
 
 
-def _group(block: Any, tower: towers.Tower) -> dist.ProcessGroup | None:
-    """Returns the group to split this block's input over, or None if the script handles context parallelism itself."""
-    if block.config.context_parallel_size > 1 or tower.cp_groups is None:
+@contextmanager
+def left_split(block: Any) -> Iterator[None]:
+    """Lets the block return a ``Whole``. The caller has checked that the ranks have the same input."""
+    token = _left_split.set(block)
+    try:
+        yield
+    finally:
+        _left_split.reset(token)
+
+
+def has_cache(given: dict[str, Any]) -> bool:
+    return given.get("inference_context") is not None or given.get("inference_params") is not None
+
+
+def group_of(block: Any) -> dist.ProcessGroup | None:
+    """Returns the group to split a block's input over, or None if the script handles context parallelism itself."""
+    if (tower := towers.find(block)) is None or block.config.context_parallel_size > 1 or tower.cp_groups is None:
         return None
     return tower.cp_groups.by_size[tower.size] if tower.cp_groups.are_hidden or tower.setting else None
 
@@ -74,7 +87,7 @@ def _prepare_once(block: Any, tower: towers.Tower) -> None:
         )
     if config_size == 1 and tower.cp_groups is None:
         raise context.refusal(_RULE, f"--cp needs initialize_model_parallel to be called before {tower.name} is built.")
-    if (group := _group(block, tower)) is not None and group.size() > 1:
+    if (group := group_of(block)) is not None and group.size() > 1:
         _check_supported(block, tower, group)
         shard.prepare(block)
     context.note(f"{tower.name} has each sequence on {config_size if group is None else group.size()} rank(s)")
@@ -100,22 +113,58 @@ def _check_supported(block: Any, tower: towers.Tower, group: dist.ProcessGroup) 
 def _input(block: Any, given: dict[str, Any]) -> Tensor:
     """Returns the block's input, [seq, batch, hidden]. On a later pipeline stage that is ``block.input_tensor``."""
     if block.pre_process and not torch.is_tensor(given["hidden_states"]):
-        given["hidden_states"] = given["hidden_states"].unwrap()
+        return given["hidden_states"].unwrap()  # type: ignore[no-any-return]
     return given["hidden_states"] if block.pre_process else block.input_tensor  # type: ignore[no-any-return]
 
 
-def _why_not_split(block: Any, given: dict[str, Any], group: dist.ProcessGroup) -> str:
-    """Says why this call must run unsplit, or returns "". It raises if the ranks' inputs differ."""
-    if group.size() == 1:
+def _with_input(original: Function, block: Any, given: dict[str, Any]) -> Any:
+    """Runs the block on ``given["hidden_states"]``, which a later pipeline stage would ignore."""
+    received = block.input_tensor
+    if not block.pre_process:
+        block.input_tensor = given["hidden_states"]
+    try:
+        return original(block, **given)
+    finally:
+        block.input_tensor = received
+
+
+def _run_split(run: Function, block: Any, group: dist.ProcessGroup, given: dict[str, Any], is_checked: bool) -> Any:
+    tower, states = towers.of(block), given["hidden_states"]
+    split = Split.even(group, len(states))
+    is_split = whole.Whole.holds(states, split, 0)
+    if group.size() > 1 and not (is_checked or is_split):
+        batches.check_same(states, group, tower.name)
+    if reason := _why_not_split(split):
+        outcomes.count_layer(_RULE, tower.name, reason)
+        return run({**given, "hidden_states": whole.gathered(states)})
+    own = whole.shard_of(states, split, 0) if is_split else split.scatter(whole.gathered(states), 0)
+    output = _on_shard(run, _make_shard(block, tower, split, given), {**given, "hidden_states": mark_averaged(own)})
+    return whole.joined(output, split, 0) if _left_split.get() is block else split.gather(output, 0)
+
+
+def _why_not_split(split: Split) -> str:
+    if len(split.sizes) == 1:
         return "its size is 1"
-    if given.get("inference_context") is not None or given.get("inference_params") is not None:
-        return "a key cache"
-    batches.check_same(hidden_states := _input(block, given), group, towers.of(block).name)
-    return "fewer tokens than ranks" if len(hidden_states) < group.size() else ""
+    return "" if all(split.sizes) else "fewer tokens than ranks"
 
 
-def _make_shard(block: Any, tower: towers.Tower, given: dict[str, Any], group: dist.ProcessGroup) -> shard.Shard:
-    config, groups, split = block.config, process_groups.of(block), Split.even(group, len(_input(block, given)))
+def why_not_like_a_block(module: Any) -> str:
+    """Says why ``run_like_a_block`` cannot take these layers, or prepares them for it and returns ""."""
+    if "_autopatch_obstacle" not in vars(module):
+        module._autopatch_obstacle = next(support.obstacles(module), "")
+        if not module._autopatch_obstacle:
+            shard.prepare(module)
+    return str(module._autopatch_obstacle)
+
+
+def run_like_a_block(module: Any, owner: Any, tower: towers.Tower, split: Split, given: dict[str, Any]) -> Tensor:
+    """Runs layers that ``owner`` has after the tower's block, on hidden states that are split already."""
+    local = _make_shard(owner, tower, split, given)
+    return _on_shard(lambda arguments: type(module).forward(module, **arguments), local, given)
+
+
+def _make_shard(block: Any, tower: towers.Tower, split: Split, given: dict[str, Any]) -> shard.Shard:
+    config, groups, group = block.config, process_groups.of(block), split.group
     gathers_tokens = config.num_moe_experts and config.moe_token_dispatcher_type == "allgather"
     if gathers_tokens and split.total % group.size() and groups.tp_ep.size() > groups.tp.size():
         raise context.refusal(
@@ -127,23 +176,19 @@ def _make_shard(block: Any, tower: towers.Tower, given: dict[str, Any], group: d
     return shard.Shard(tower.name, split, layout, given.get("packed_seq_params"), gradients.region_of(block, group))
 
 
-@contextmanager
-def _local_arguments(block: Any, given: dict[str, Any], local: shard.Shard) -> Iterator[dict[str, Any]]:
-    """Yields the block's arguments for this rank's tokens."""
+def _on_shard(run: Function, local: shard.Shard, given: dict[str, Any]) -> Tensor:
+    """Calls ``run`` with the arguments, of which the hidden states are this rank's."""
     # The mask and the bias stay whole for attention, and so does the padding mask for the router.
-    group, arguments, received = local.split.group, dict(given), block.input_tensor
-    for name in ("context", "attention_bias", "rotary_pos_emb"):
-        arguments[name] = gradients.shared(given.get(name), group)
-    arguments["rotary_pos_emb"] = local.rotary_table(arguments["rotary_pos_emb"])
-    if isinstance(mask := given.get("context_mask"), Tensor) and mask.dim() > 1 and mask.size(-2) > 1:
-        arguments["context_mask"] = local.layout.local_part(mask, -2)
-    arguments["packed_seq_params"] = local.packed_for_rotary()
-    hidden_states = mark_averaged(local.split.scatter(_input(block, given), 0))
-    if block.pre_process:
-        arguments["hidden_states"] = hidden_states
-    else:
-        block.input_tensor = hidden_states
-    try:
-        yield arguments
-    finally:
-        block.input_tensor = received
+    group, arguments = local.split.group, dict(given)
+    with (
+        local.region.part([given["hidden_states"]]) as close,
+        shard.working_on(local),
+        streams.rank_local_rng(group.rank()),
+    ):
+        for name in filter(given.__contains__, ("context", "attention_bias", "rotary_pos_emb")):
+            arguments[name] = gradients.shared(given[name], group)
+        arguments["rotary_pos_emb"] = local.rotary_table(arguments.get("rotary_pos_emb"))
+        if isinstance(mask := given.get("context_mask"), Tensor) and mask.dim() > 1 and mask.size(-2) > 1:
+            arguments["context_mask"] = local.layout.local_part(mask, -2)
+        arguments["packed_seq_params"] = local.packed_for_rotary()
+        return close(run(arguments))

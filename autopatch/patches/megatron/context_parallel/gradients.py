@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from functools import partial, wraps
 from typing import Any
 
@@ -41,31 +42,19 @@ def region_of(block: Any, group: dist.ProcessGroup) -> Region:
     The block's own parameters are left to ``average_unreduced``, whose hooks also see a fused layer's backward.
     """
     block_parameters, wrappers = set(map(id, block.parameters())), Wrappers(group)
-
-    def is_averaged_elsewhere(leaf: Tensor) -> bool:
-        # _is_checkpoint_valid() is false under autograd.grad() and backward(inputs=...), which bypass DDP.
-        if hasattr(leaf, "main_grad") and not torch.autograd._is_checkpoint_valid():
-            _must_be_replicated(getattr(leaf, "allreduce", True))
-            return False
-        return id(leaf) in block_parameters or wrappers.is_averaged_elsewhere(leaf)
-
-    return Region(group, is_averaged_elsewhere)
-
-
-def _must_be_replicated(is_replicated: bool) -> None:
-    if not is_replicated:
-        raise context.refusal(_RULE, "with --cp, a parallel expert's gradient is whole only once DDP has reduced it.")
+    return Region(group, lambda leaf: id(leaf) in block_parameters or wrappers.is_averaged_elsewhere(leaf))
 
 
 def average_unreduced(block: Any, group: dist.ProcessGroup) -> None:
     """Hooks the block's parameters to average their gradients over the group, unless DDP or FSDP does that."""
+    ranks = frozenset(dist.get_process_group_ranks(group))
     for parameter in block.parameters():
-        if not parameter.requires_grad or hasattr(parameter, "_is_averaged"):
+        if not parameter.requires_grad or ranks in (done := getattr(parameter, "_averaged_over", ())):
             continue
         is_reduced, is_replicated = hasattr(parameter, "main_grad"), getattr(parameter, "allreduce", True)
         mesh = None if is_reduced else getattr(parameter, "device_mesh", None)
         if mesh is not None:  # FSDP reduces over it, and calls no hook
-            if not set(dist.get_process_group_ranks(group)) <= set(mesh.mesh.flatten().tolist()):
+            if not ranks <= set(mesh.mesh.flatten().tolist()):
                 raise context.refusal(_RULE, f"FSDP's mesh {_LEAVES_OUT} Build it from {_DP_CP_GROUP}.")
         elif not (is_reduced or is_replicated):
             raise context.refusal(
@@ -73,24 +62,37 @@ def average_unreduced(block: Any, group: dist.ProcessGroup) -> None:
             )
         elif group.size() > 1:
             _register_averaging_hook(parameter, group, is_reduced)
-        parameter._is_averaged = True
+        parameter._averaged_over = (*done, ranks)
 
 
 def _register_averaging_hook(parameter: Tensor, group: dist.ProcessGroup, is_reduced: bool) -> None:
     """Averages the gradient before any other hook sees it. If DDP reduces it and there is no other hook, it is left."""
     is_replicated = getattr(parameter, "allreduce", True)
+    reference = weakref.ref(parameter)
 
     def average(gradient: Tensor | None) -> Tensor | None:
         is_hooked = any(getattr(hook, "__module__", "") != __name__ for hook in hooks.values())
-        if gradient is None or (is_reduced and not is_hooked):
+        if gradient is None or (is_reduced and not is_hooked and _reaches_ddp(reference())):
             return gradient
-        _must_be_replicated(is_replicated)
+        if not is_replicated:
+            raise context.refusal(
+                _RULE, "with --cp, a parallel expert's gradient is whole only once DDP has reduced it."
+            )
         return _mean(gradient, group)
 
     parameter.register_hook(average)
     hooks: dict[int, Any] = parameter._backward_hooks  # type: ignore[assignment]  # not None once a hook is there
     for key in list(hooks)[:-1]:  # torch calls them in the order of insertion, which move_to_end does not change
         hooks[key] = hooks.pop(key)
+
+
+def _reaches_ddp(parameter: Any) -> bool:
+    """Says whether this backward pass is a plain one. ``autograd.grad`` and ``backward(inputs=...)`` bypass DDP."""
+    try:
+        torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)  # type: ignore[attr-defined]
+    except RuntimeError:  # which torch raises for a leaf whose gradient autograd.grad returns
+        return False
+    return bool(torch.autograd._is_checkpoint_valid())
 
 
 def require_dp_cp_group(original: Function) -> Function:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import inspect
+import math
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any
 
 import torch.distributed as dist
 
 from autopatch.base.types import Function
+from autopatch.parallel import rendezvous
 from autopatch.patches import context
 
 _RULE = "context-parallel-megatron.groups"
@@ -22,8 +24,18 @@ class ContextParallelGroups:
 
     ranks: frozenset[int]  # the global ranks that share this rank's batch
     by_size: dict[int, dist.ProcessGroup]  # a group for each context-parallel size that a block may use
+    peers: dict[
+        int, dist.ProcessGroup
+    ]  # for each smaller size, the ranks at this rank's place in the groups of that size
     are_hidden: bool  # from the script, which asked for no context parallelism
     data_parallel: dist.ProcessGroup  # identifies the call that created these groups
+    timeout: timedelta
+
+    @cached_property
+    def prepared_to_meet(self) -> dist.ProcessGroup:
+        """The group of all the ranks, set up for a rendezvous."""
+        rendezvous.prepare(group := self.by_size[len(self.ranks)], self.timeout)
+        return group
 
 
 _latest: ContextParallelGroups | None = None
@@ -59,9 +71,14 @@ def with_context_parallel_groups(original: Function) -> Function:
             state.get_context_parallel_global_ranks(),
             timedelta(minutes=given["distributed_timeout_minutes"]),
         )
-        by_size = {part: _subgroup(part, ranks[1] - ranks[0], timeout) for part in tower_sizes}
+        stride = ranks[1] - ranks[0]
+        by_size = {part: _subgroup(part, stride, timeout) for part in tower_sizes}
         by_size[size] = state.get_context_parallel_group()
-        _latest = ContextParallelGroups(frozenset(ranks), by_size, are_hidden, state.get_data_parallel_group())
+        peers = {
+            part: _subgroup(size // part, stride * part, timeout) if part > 1 else by_size[size] for part in tower_sizes
+        }
+        replicas = state.get_data_parallel_group()
+        _latest = ContextParallelGroups(frozenset(ranks), by_size, peers, are_hidden, replicas, timeout)
         if are_hidden:
             # The groups that reduce gradients and shard the optimizer and checkpoints still span these ranks.
             state._CONTEXT_PARALLEL_GROUP, state._CONTEXT_PARALLEL_GLOBAL_RANKS = by_size[1], [dist.get_rank()]
@@ -113,9 +130,15 @@ def count_groups_as_replicas(original: Function) -> Function:
         world = args.world_size
         _check_world(world, args.tensor_model_parallel_size, args.pipeline_model_parallel_size)
         args.world_size = world // context.cp_size()
+        levels = getattr(args, "hierarchical_context_parallel_sizes", None)
+        hides_levels = levels and math.prod(levels) == context.cp_size()  # Megatron compares them with its size of 1
+        if hides_levels:
+            args.hierarchical_context_parallel_sizes = [1]
         try:
             return original(args, *rest, **kwargs)
         finally:
             args.world_size = world
+            if hides_levels:
+                args.hierarchical_context_parallel_sizes = levels
 
     return validate_args

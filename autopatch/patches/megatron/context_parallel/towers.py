@@ -77,10 +77,15 @@ class Tower:
 _towers: WeakSet[Tower] = WeakSet()
 
 
+def find(block: Any) -> Tower | None:
+    """Returns the module's ``Tower``, or None if it is no block."""
+    tower: Tower | None = vars(block).get("_autopatch_tower")
+    return tower
+
+
 def of(block: Any) -> Tower:
     """Returns the block's ``Tower``, which is created on first use."""
-    tower: Tower | None = vars(block).get("_autopatch_tower")
-    if tower is None:
+    if (tower := find(block)) is None:
         block._autopatch_tower = tower = Tower(groups.current())
         tower.setting = next(tower.settings(), None)
         _towers.add(tower)

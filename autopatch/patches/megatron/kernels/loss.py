@@ -24,6 +24,7 @@ from autopatch.base.types import Function
 from autopatch.kernels import loss
 from autopatch.patches import context
 from autopatch.patches.fusing import layers, logits, recognition
+from autopatch.patches.megatron.own_code import is_megatrons
 from autopatch.patches.stock_torch import Replaced
 
 RULE = "kernels-megatron.loss"
@@ -48,7 +49,8 @@ def defer_logits(original: Function) -> Function:
             outcomes.count_layer(RULE, type(self).__name__, reason)
             return original(self, *args, **kwargs)
 
-        call = _Call(self, given.get("loss_mask"))
+        own_tokens = vars(self).get("_autopatch_own_tokens", lambda mask: mask)  # --cp gives the loss only a shard
+        call = _Call(self, own_tokens(given.get("loss_mask")))
         vars(self.output_layer)["_forward_impl"], token = call.linear, _running.set(call)
         try:
             output = original(self, *args, **kwargs)
@@ -93,16 +95,6 @@ def _bypassed() -> Iterator[tuple[str, Any]]:
                 yield f"{owner.__name__}.{name}", getattr(owner, name)
 
 
-def _is_megatrons(function: Any) -> bool:
-    """Says whether a function is Megatron's own, under no wrappers but torch's and the built-in rules'."""
-    package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]  # wraps does not copy this
-    inner = getattr(function, "__wrapped__", None)
-    if inner is None:
-        return bool(package == "megatron")
-    is_built_in = getattr(getattr(function, "_autopatch_rule", None), "built_in", True)
-    return package in ("megatron", "torch", "autopatch") and is_built_in and _is_megatrons(inner)
-
-
 class _Call:
     """Holds the state of one call of a model with labels."""
 
@@ -122,7 +114,7 @@ class _Call:
             logits.why_too_few(like_gathered, weight)
             or recognition.why_no_kernel(input, *operands, replaces=_REPLACED)
             or logits.why_not_worth_it(like_gathered, *operands)
-            or next((f"other code has replaced {name}" for name, code in _bypassed() if not _is_megatrons(code)), "")
+            or next((f"other code has replaced {name}" for name, code in _bypassed() if not is_megatrons(code)), "")
         )
         if self._why_stock:
             return type(head)._forward_impl(head, input=input, weight=weight, bias=bias, **how)
@@ -212,7 +204,7 @@ def native_in_chunks(original: Function) -> Function:
 
 def _taking_deferred_logits(original: Function, group_for: Callable[..., Any]) -> Function:
     """``group_for`` takes the logits and the options, and returns the group, or None if the kernel will not do."""
-    is_stock = _is_megatrons(original)
+    is_stock = is_megatrons(original)
 
     @wraps(original)
     def cross_entropy(vocab_parallel_logits: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
