@@ -121,10 +121,9 @@ class Ring:
 
 def _merge(output: Tensor, lse: Tensor, part: partial.Partial) -> None:
     """Adds the attention to one more block of keys, in place."""
-    merged = torch.logaddexp(lse, part.lse)
-    finite = merged.masked_fill(merged == -torch.inf, 0)
-    output.mul_((lse - finite).exp()[..., None]).addcmul_(part.output, (part.lse - finite).exp()[..., None])
-    lse.copy_(merged)
+    share = (part.lse - lse).sigmoid().masked_fill(part.lse == -torch.inf, 0)[..., None]
+    output.mul_(1 - share).addcmul_(part.output, share)
+    lse.copy_(torch.logaddexp(lse, part.lse))
 
 
 class _Attention(TensorFunction):

@@ -1,7 +1,7 @@
-"""Runs attention inside a layer that holds one shard of the sequence, as in DeepSpeed-Ulysses.
+"""Runs attention inside a layer that holds one shard of the sequence, by Ulysses or by a ring (``by_ring``).
 
-An all-to-all gives each rank the whole sequence for some of the heads. The model's own attention function runs on
-those, and a second all-to-all gives each rank all heads for its shard again.
+In Ulysses, an all-to-all gives each rank the whole sequence for some of the heads. The model's own attention function
+runs on those, and a second all-to-all gives each rank all heads for its shard again.
 """
 
 from __future__ import annotations
@@ -11,18 +11,20 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from autopatch.base.types import Function
 from autopatch.kernels import devices
+from autopatch.kernels.memo import TensorMemo
+from autopatch.kernels.stock import Stock
 from autopatch.parallel.gradients import Region
 from autopatch.parallel.split import Split
 from autopatch.parallel.ulysses import Exchange, Heads
-from autopatch.patches import context
-from autopatch.patches.transformers.context_parallel import scope
+from autopatch.patches import context, cp_group
+from autopatch.patches.transformers.context_parallel import by_ring, scope
 from autopatch.patches.transformers.context_parallel.positions import CallSites, ShiftArange
 from autopatch.patches.transformers.context_parallel.tokens import map_tensors, tensors_in
 from autopatch.patches.transformers.versions import interface
@@ -30,6 +32,7 @@ from autopatch.patches.transformers.versions import interface
 _RULE = "context-parallel-transformers.attention"
 FLAT = -1  # in place of a sequence dimension, for a tensor of shape [batch * seq, n]
 _were_split: WeakSet[nn.Module] = WeakSet()
+_memos: WeakKeyDictionary[Region, TensorMemo] = WeakKeyDictionary()  # what each forward pass knows of its masks
 
 
 class SplitPlan(NamedTuple):
@@ -114,15 +117,31 @@ class ShardScope(LayerScope):
     def attend(self, function: Function, module: nn.Module, *tensors: Any, **keywords: Any) -> Any:
         _were_split.add(module)
         self.attention_calls += 1
+        keywords = {name: self.whole_of(item) if isinstance(item, Tensor) else item for name, item in keywords.items()}
+        ranks = len(self.split.sizes)
+        size = cp_group.ring_size(ranks, tensors[0].size(1))
+        output = None if size == 1 else self._by_ring(function, module, size, *tensors, **keywords)
+        cp_group.count_attention(_RULE, type(module).__name__, ranks, size, output if isinstance(output, Stock) else "")
+        if not isinstance(output, Tensor):
+            output = self._by_ulysses(function, module, *tensors, **keywords)
+        return output.contiguous(), None
+
+    def _by_ring(self, function: Function, module: nn.Module, size: int, /, *tensors: Any, **keywords: Any) -> Any:
+        if id(module) in self.plan.with_whole_keys:
+            return Stock("its keys are those of another sequence")
+        memo = _memos.setdefault(self.region, TensorMemo())
+        return by_ring.attend(function, module, self.split, size, memo, *tensors, **keywords)
+
+    def _by_ulysses(self, function: Function, module: nn.Module, /, *tensors: Any, **keywords: Any) -> Tensor:
         query, key, value, mask = tensors
         exchange = Exchange(self.split, query.size(1), key.size(1))
         # Under autocast they may still be float32, though attention would cast them. Cast first, to send less.
         sent = (part.permute(2, 0, 1, 3) for part in devices.autocast_inputs(query, key, value))
         all_to_all = exchange.queries_to_heads if id(module) in self.plan.with_whole_keys else exchange.to_heads
         received = [part.permute(1, 2, 0, 3) for part in all_to_all(*sent)]
-        keywords = {name: self.whole_of(item) if isinstance(item, Tensor) else item for name, item in keywords.items()}
         output = on_some_heads(function, module, exchange.heads, query.size(1), *received, mask, **keywords)
-        return exchange.to_tokens(output.transpose(0, 1)).transpose(0, 1).contiguous(), None
+        is_saved = by_ring.saves_its_output(function, *tensors, **keywords)
+        return exchange.to_tokens(output.transpose(0, 1), is_saved=is_saved).transpose(0, 1)
 
 
 def on_some_heads(

@@ -28,12 +28,14 @@ def check(function: Function, module: nn.Module, cp_size: int, /, *tensors: Tens
     vars(without_dropout).update(vars(module), training=False)
     keywords = {name: 0.0 if name == "dropout" else item for name, item in keywords.items()}
 
-    parts = []
+    expected, parts = function(without_dropout, query, key, value, mask, **keywords)[0], []
     for heads in Heads.of_each_rank(query.size(1), key.size(1), cp_size):
         inputs = heads.of_queries(query, 1), heads.of_keys(key, 1), heads.of_keys(value, 1), mask
-        output = attention.on_some_heads(function, without_dropout, heads, query.size(1), *inputs, **keywords)
+        try:
+            output = attention.on_some_heads(function, without_dropout, heads, query.size(1), *inputs, **keywords)
+        except (RuntimeError, IndexError, ValueError, AssertionError):  # as from a [heads, heads] weight
+            raise NotPerToken("its attention needs all of its heads") from None
         parts.append(output[:, :, : len(heads.kept)])
-    expected = function(without_dropout, query, key, value, mask, **keywords)[0]
     is_half = torch.is_autocast_enabled(query.device.type) or query.element_size() < 4
     errors = (torch.cat(parts, 2) - expected).float().flatten(2).norm(dim=-1)
     limits = (3e-2 if is_half else 3e-3) * expected.float().flatten(2).norm(dim=-1)  # float32 may run in TF32

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from dataclasses import replace
 from functools import lru_cache, partial, wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from autopatch.kernels.attention import AttentionOptions, attend, attend_packed,
 from autopatch.kernels.deferred import shaped
 from autopatch.kernels.gradients import with_second_derivatives
 from autopatch.kernels.stock import Stock
-from autopatch.patches.fusing import layers, recognition
+from autopatch.patches.fusing import layers, recognition, tracing
 from autopatch.patches.stock_torch import Replaced
 from autopatch.patches.transformers import versions
 from autopatch.patches.transformers.kernels import eager
@@ -28,6 +28,7 @@ from autopatch.patches.transformers.weights import Weights
 
 RULE = "kernels-transformers.attention"
 _BIAS = "its mask is a bias, which SDPA takes as it is"
+_NOT_ADDITIVE, _TENSOR_SCALE = "its mask is not additive", "its scale is a tensor"
 _HOOKS_THAT_IGNORE_WEIGHTS = ("transformers.", "accelerate.", "autopatch.")
 _REPLACED_IN_SDPA = Replaced("scaled_dot_product_attention")
 _REPLACED_IN_EAGER = Replaced("matmul", "__matmul__", "softmax", "dropout", "scaled_dot_product_attention")
@@ -70,13 +71,64 @@ def _fused(function: Function, is_eager: bool) -> Function:
         return layers.guarded(function, _inline, RULE)
     if is_eager:
         return layers.guarded(function, partial(_eager, function, eager.Recogniser(function)), RULE)
-    code = function.__code__  # functools.wraps copies __name__, but not co_name
-    is_sdpa = code.co_name == "sdpa_attention_forward" and function.__globals__["__name__"].startswith("transformers.")
-    if is_sdpa and inspect.signature(function).parameters.keys() <= _SDPA_PARAMETERS:
+    if _is_sdpa(function):
         return layers.guarded(
             function, partial(_sdpa, versions.sdpa_cuts_mask(), versions.sdpa_obeys_causal_flag()), RULE
         )
     return layers.guarded(function, lambda *_args, **_kwargs: Stock(f"it runs {function.__name__}"), RULE)
+
+
+def is_stock(function: Any, name: str) -> bool:
+    """Says whether this is transformers' own function of that name. functools.wraps copies neither of these two."""
+    is_named = inspect.isfunction(function) and function.__code__.co_name == name
+    return is_named and function.__globals__["__name__"].startswith("transformers.")
+
+
+@lru_cache(maxsize=16)
+def _is_sdpa(function: Function) -> bool:
+    is_named = is_stock(function, "sdpa_attention_forward")
+    return is_named and inspect.signature(function).parameters.keys() <= _SDPA_PARAMETERS
+
+
+class Reading(NamedTuple):
+    """What a call of an attention function computes, apart from its mask."""
+
+    options: AttentionOptions
+    is_eager: bool  # whether a query that sees no key attends evenly to all
+
+
+def read(function: Function, layer: nn.Module, /, *tensors: Any, **keywords: Any) -> Reading | Stock:
+    """Reads a call of ``sdpa`` or ``eager`` attention for a caller that runs the kernel itself, and needs no weights.
+
+    ``tensors`` are the query, key, value and mask, of which no value is read. It works whether or not this rule is on.
+    """
+    function = tracing.stock(function)
+    if not inspect.isfunction(function):
+        return Stock(f"it runs a {type(function).__name__}")
+    is_eager = function is inline.by_formula or function.__name__.endswith("eager_attention_forward")
+    if not (is_eager or function is inline.by_sdpa or _is_sdpa(function)):
+        return Stock(f"it runs {function.__name__}")
+    if reason := _why_not(tensors, keywords, False, _REPLACED_IN_EAGER if is_eager else _REPLACED_IN_SDPA):
+        return Stock(reason)
+    query, key, _, mask = tensors
+    options: AttentionOptions | Stock
+    if function is inline.by_formula:
+        options = AttentionOptions(keywords["formula"].scale, dropout=keywords["formula"].dropout)
+        if mask is not None and not mask.is_floating_point():
+            return Stock(_NOT_ADDITIVE)
+    elif is_eager:
+        found = _eager_options(_recogniser_with_softcap(function), layer, tensors, keywords)
+        options = found if isinstance(found, Stock) else found[0]
+    else:
+        obeys_flag = function is inline.by_sdpa or versions.sdpa_obeys_causal_flag()
+        options = _sdpa_options(obeys_flag, layer, query, key, mask, keywords)
+    if isinstance(options, Stock):
+        return options
+    return Reading(options, is_eager) if isinstance(options.scale, int | float) else Stock(_TENSOR_SCALE)
+
+
+# No fused operator has soft-capping, so it is recognised only for a caller that cannot run the original.
+_recogniser_with_softcap = lru_cache(maxsize=256)(partial(eager.Recogniser, takes_softcap=True))
 
 
 def _why_not(tensors: tuple[Any, ...], keywords: dict[str, Any], cuts_mask: bool, replaces: Replaced) -> str:
@@ -109,12 +161,9 @@ def _cut_to_keys(mask: Any, key: Tensor) -> Any:
     return mask[..., : key.size(2)] if mask is not None and mask.size(3) > key.size(2) else mask
 
 
-def _sdpa(cuts_mask: bool, obeys_flag: bool, layer: nn.Module, /, *tensors: Any, **keywords: Any) -> Any:
-    """Runs the kernel in place of ``sdpa_attention_forward``. Returns (output, None), or ``Stock`` to fall back."""
-    if reason := _why_not(tensors, keywords, cuts_mask, _REPLACED_IN_SDPA):
-        return Stock(reason)
-    query, key, value = tensors[:3]
-    mask = _cut_to_keys(tensors[3] if tensors[3:] else keywords["attention_mask"], key)
+def _sdpa_options(
+    obeys_flag: bool, layer: nn.Module, query: Tensor, key: Tensor, mask: Any, keywords: dict[str, Any]
+) -> AttentionOptions | Stock:
     for name in ("softcap", "position_bias", "s_aux", "cache", "head_mask"):
         if keywords.get(name) is not None:
             return Stock(f"it uses {name}")
@@ -125,13 +174,23 @@ def _sdpa(cuts_mask: bool, obeys_flag: bool, layer: nn.Module, /, *tensors: Any,
         return Stock("it sets is_causal with a mask, or for one query")
     options = AttentionOptions(query.size(3) ** -0.5 if scale is None else scale, dropout=keywords.get("dropout", 0.0))
     is_causal = getattr(layer, "is_causal", True) if is_causal is None else is_causal
-    if mask is None and is_causal and query.size(2) > 1:
+    if mask is not None or not is_causal or query.size(2) == 1:
+        return options
+    is_short = key.size(2) < query.size(2)
+    return Stock("it is causal, with fewer keys than queries") if is_short else replace(options, right=0)
+
+
+def _sdpa(cuts_mask: bool, obeys_flag: bool, layer: nn.Module, /, *tensors: Any, **keywords: Any) -> Any:
+    """Runs the kernel in place of ``sdpa_attention_forward``. Returns (output, None), or ``Stock`` to fall back."""
+    if reason := _why_not(tensors, keywords, cuts_mask, _REPLACED_IN_SDPA):
+        return Stock(reason)
+    query, key, value = tensors[:3]
+    mask = _cut_to_keys(tensors[3] if tensors[3:] else keywords["attention_mask"], key)
+    if isinstance(options := _sdpa_options(obeys_flag, layer, query, key, mask, keywords), Stock):
+        return options
+    if options.right == 0 and key.size(2) > query.size(2):
         # SDPA's causal mask is aligned top-left: further keys are the empty part of a static cache.
-        if key.size(2) < query.size(2):
-            return Stock("it is causal, with fewer keys than queries")
-        if key.size(2) > query.size(2):
-            key, value = key[:, :, : query.size(2)], value[:, :, : query.size(2)]
-        options = replace(options, right=0)
+        key, value = key[:, :, : query.size(2)], value[:, :, : query.size(2)]
     if mask is not None and mask.dtype != torch.bool:
         if not devices.is_npu(query):
             # To broadcast a single KV head, SDPA takes its unfused math in some releases of torch.
@@ -140,7 +199,7 @@ def _sdpa(cuts_mask: bool, obeys_flag: bool, layer: nn.Module, /, *tensors: Any,
                 return _with_bias(query, key, value, replace(options, bias=mask))
             if mask.isinf().any():
                 return Stock(_BIAS)
-        if isinstance(_as_attn_mask(mask), Stock):  # on an NPU, transformers would mask out every nonzero entry
+        if isinstance(as_attn_mask(mask), Stock):  # on an NPU, transformers would mask out every nonzero entry
             attn_mask = mask == -torch.inf
             options = replace(options, attn_mask=attn_mask, bias=mask.masked_fill(attn_mask, 0))
             mask = None
@@ -200,16 +259,9 @@ def _eager(function: Function, recogniser: eager.Recogniser, layer: nn.Module, *
     if reason := _why_not(tensors, keywords, True, _REPLACED_IN_EAGER) or _why_weights_are_needed(layer, keywords):
         return Stock(reason)
     query, key, value, mask = (*tensors, keywords.pop("attention_mask", None))[:4]
-    if mask is not None and not mask.is_floating_point():
-        return Stock("its mask is not additive")
-    plan = recogniser.plan(layer, {"query": query, "key": key, "value": value, "mask": mask}, keywords)
-    if isinstance(plan, str):
-        return Stock(plan)
-    sinks = plan.find_sinks(layer, keywords)
-    if sinks is not None and (reason := recognition.why_no_kernel(query, sinks)):
-        return Stock(reason)
-
-    options = AttentionOptions(plan.scale, sinks=sinks, dropout=plan.dropout)
+    if isinstance(found := _eager_options(recogniser, layer, (query, key, value, mask), keywords), Stock):
+        return found
+    options, plan = found
     output = _attend_as_eager(layer, query, key, value, _cut_to_keys(mask, key), options)
     if isinstance(output, Stock):
         return output
@@ -217,6 +269,21 @@ def _eager(function: Function, recogniser: eager.Recogniser, layer: nn.Module, *
         return output, None
     form = shaped(*query.shape[:3], key.size(2), dtype=plan.weights_dtype)
     return output, Weights.of(lambda: function(layer, query, key, value, mask, **keywords)[1], form, query, key)
+
+
+def _eager_options(
+    recogniser: eager.Recogniser, layer: nn.Module, tensors: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[AttentionOptions, eager.Plan] | Stock:
+    query, key, value, mask = tensors
+    if mask is not None and not mask.is_floating_point():
+        return Stock(_NOT_ADDITIVE)
+    plan = recogniser.plan(layer, {"query": query, "key": key, "value": value, "mask": mask}, keywords)
+    if isinstance(plan, str):
+        return Stock(plan)
+    sinks = plan.find_sinks(layer, keywords)
+    if sinks is not None and (reason := recognition.why_no_kernel(query, sinks)):
+        return Stock(reason)
+    return AttentionOptions(plan.scale, sinks=sinks, dropout=plan.dropout, softcap=plan.softcap), plan
 
 
 def _attend_as_eager(
@@ -238,7 +305,7 @@ def _attend_as_eager(
     return with_second_derivatives(output, formula, query, key, value, options.sinks)
 
 
-def _as_attn_mask(mask: Tensor) -> Tensor | Stock:
+def as_attn_mask(mask: Tensor) -> Tensor | Stock:
     """Converts a mask of transformers to booleans in which True masks a key out, or to ``Stock`` if it is a bias."""
     if mask.dtype == torch.bool:
         return ~mask
@@ -251,7 +318,7 @@ def _as_attn_mask(mask: Tensor) -> Tensor | Stock:
 def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: AttentionOptions) -> Any:
     """Runs the kernel on [batch, heads, seq, head_dim]. Returns [batch, seq, heads, head_dim], or ``Stock``."""
     if not isinstance(options.scale, int | float):
-        return Stock("its scale is a tensor")
+        return Stock(_TENSOR_SCALE)
     if options.dropout and query.device.type == "cpu":
         return Stock("it has dropout, which no fused kernel has on a CPU")
     if isinstance(mask, Mask) and mask.is_pending and mask.shape == (len(query), 1, query.size(2), key.size(2)):
@@ -261,7 +328,7 @@ def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: A
             parts = [part.transpose(1, 2).flatten(0, 1) for part in (query, key, value)]
             return attend_packed(parts[0], parts[1], parts[2], packing, packing, options).unflatten(0, (len(query), -1))
     elif mask is not None:
-        if isinstance(attn_mask := _as_attn_mask(mask), Stock):
+        if isinstance(attn_mask := as_attn_mask(mask), Stock):
             return attn_mask
         options = replace(options, attn_mask=attn_mask)
     output = attend(query, key, value, options, inference=not getattr(layer, "training", True))

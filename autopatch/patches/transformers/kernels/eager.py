@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +29,7 @@ class Plan(NamedTuple):
     dropout: float
     sinks: str | None  # where the attention sinks are: a keyword of the call, or "self.<attribute>"
     weights_dtype: torch.dtype | None  # None if the function returns no weights
+    softcap: float = 0.0
 
     def find_sinks(self, layer: nn.Module, keywords: dict[str, Any]) -> Any:
         if self.sinks is None:
@@ -37,8 +40,8 @@ class Plan(NamedTuple):
 class Recogniser:
     """Traces and checks one eager attention function, once for each way in which it is called."""
 
-    def __init__(self, function: Function) -> None:
-        self._function = function
+    def __init__(self, function: Function, *, takes_softcap: bool = False) -> None:
+        self._function, self._takes_softcap = function, takes_softcap
         self._named = set(inspect.signature(function).parameters)
         self._verdicts = recognition.Verdicts[Plan]()
 
@@ -58,7 +61,7 @@ class Recogniser:
             }
             inputs = [None if tensor is None else trace.tensor(name) for name, tensor in tensors.items()]
             trace.run(self._function, trace.layer(layer), *inputs, **given)
-            return _recognise(trace, layer, tensors, keywords)
+            return _recognise(trace, layer, tensors, keywords, self._takes_softcap)
 
         return self._verdicts.get((sizes, *kinds.items()), layer, recognise)
 
@@ -75,10 +78,14 @@ def _spare_keys(mask: Tensor | None, key: Tensor) -> int | None:
     return None if mask is None else int(mask.size(3) > key.size(2))
 
 
-def _recognise(trace: Trace, layer: nn.Module, tensors: dict[str, Any], keywords: dict[str, Any]) -> Plan:
+def _recognise(
+    trace: Trace, layer: nn.Module, tensors: dict[str, Any], keywords: dict[str, Any], takes_softcap: bool
+) -> Plan:
     """Finds the scale at which the trace agrees with standard attention on random inputs, or raises ``NotStandard``."""
     others = [name for name in trace.used_inputs if name not in tensors]
-    trace.require_only(_OPERATIONS | {"logsumexp", "sigmoid"} if others else _OPERATIONS)  # a way to write sinks
+    is_capped = takes_softcap and bool(trace.nodes("tanh"))
+    allowed = _OPERATIONS | {"tanh"} if is_capped else _OPERATIONS
+    trace.require_only(allowed | {"logsumexp", "sigmoid"} if others else allowed)  # a way to write sinks
     query, key, value, mask = tensors.values()
     num_heads, head_dim = query.size(1), query.size(3)
     inputs = recognition.random_tensors(
@@ -87,7 +94,8 @@ def _recognise(trace: Trace, layer: nn.Module, tensors: dict[str, Any], keywords
     )  # fmt: skip
     attn_mask, sinks = inputs.pop("mask") > 0.5, inputs.pop("sinks")
     attn_mask[..., 0] = False
-    attn_mask[0, 0, 0] = True  # a query that sees no key
+    if not is_capped:  # with a cap, the caller must not let the kernel take one
+        attn_mask[0, 0, 0] = True  # a query that sees no key
     lowest = torch.zeros(attn_mask.shape, dtype=torch.float32).masked_fill(attn_mask, torch.finfo(torch.float32).min)
     additive = {"mask": nn.functional.pad(lowest, (0, _spare_keys(mask, key) or 0))}
 
@@ -102,21 +110,22 @@ def _recognise(trace: Trace, layer: nn.Module, tensors: dict[str, Any], keywords
         return trace.evaluate({**given, **additive}, without_dropout)[None]
 
     numbers = [number for number in (*keywords.values(), *trace.attributes.values()) if isinstance(number, float)]
-    for scale in dict.fromkeys([*(number for number in numbers if number > 0), head_dim**-0.5, 1.0]):
+    scales = dict.fromkeys([*(number for number in numbers if number > 0), head_dim**-0.5, 1.0])
+    for scale, cap in itertools.product(scales, scales if is_capped else [0.0]):
 
-        def standard(given: dict[str, Tensor], scale: float = scale) -> list[Tensor]:
+        def standard(given: dict[str, Tensor], scale: float = scale, cap: float = cap) -> list[Tensor]:
             parts = given["query"], given["key"], given["value"]
             options = AttentionOptions(
-                scale, attn_mask=None if mask is None else attn_mask, sinks=given.get(plan.sinks or "")
+                scale, attn_mask=None if mask is None else attn_mask, sinks=given.get(plan.sinks or ""), softcap=cap
             )
             return [with_blank_rows_as_eager(by_formula(*parts, options), *parts, options).transpose(1, 2)]
 
-        scaled = {**inputs, "query": inputs["query"] * (2 / scale / head_dim**0.5)}
+        scaled = {**inputs, "query": inputs["query"] * (max(2, cap / 8) / scale / head_dim**0.5)}  # so that a cap shows
         if recognition.agree(lambda given: traced(given)[:1], standard, scaled):
             typed = {name: tensor.to(query.dtype) for name, tensor in {**inputs, **additive}.items()}
             output, weights = trace.evaluate(typed, without_dropout)[None]
             if output.dtype == query.dtype and (weights is None or weights.shape == (2, num_heads, _QUERIES, _KEYS)):
-                return plan._replace(scale=scale, weights_dtype=None if weights is None else weights.dtype)
+                return plan._replace(scale=scale, softcap=cap, weights_dtype=None if weights is None else weights.dtype)
     raise NotStandard(recognition.DIFFERS)
 
 
@@ -150,19 +159,37 @@ def with_blank_rows_as_eager(
     An additive mask is finite, so such a query attends evenly to all keys, and still passes on a gradient. That
     matters: with left padding, it predicts the first real token. The tensors are [batch, heads, seq, head_dim].
     """
+    blank = blank_rows(options, query.size(2), key.size(2))
+    return output if blank is None else attending_evenly(blank, output, query, key, value, options.scale)
+
+
+def blank_rows(options: AttentionOptions, q_len: int, kv_len: int) -> Tensor | None:
+    """Returns a mask of the queries that see neither a key nor a sink, or None if there are none."""
     if options.sinks is not None or options.attn_mask is None:
-        return output
+        return None
     shared = {} if options.shared is None else options.shared
     if "blank rows" not in shared:
-        rows = options.blank_rows(query.size(2), key.size(2))
+        rows = options.blank_rows(q_len, kv_len)
         shared["blank rows"] = rows if rows is not None and rows.any() else None
-    if (blank := shared["blank rows"]) is None:
-        return output
-    mean = value.mean(2, keepdim=True)
+    blank: Tensor | None = shared["blank rows"]
+    return blank
+
+
+def attending_evenly(
+    blank: Tensor,
+    output: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    over_all_keys: Callable[[Tensor], Tensor] = lambda mean: mean,
+) -> Tensor:
+    """Replaces the ``blank`` rows of the output. For a shard of the keys, ``over_all_keys`` completes each mean."""
+    mean = over_all_keys(value.mean(2, keepdim=True))
     uniform = mean.expand(-1, -1, query.size(1) // key.size(1) * query.size(2), -1)
     if torch.is_grad_enabled():
         with torch.autocast(query.device.type, enabled=False):
-            covariance = key.float().mT @ (value - mean).detach().float() * (options.scale / key.size(2))
+            covariance = over_all_keys(key.float().mT @ (value - mean).detach().float() * (scale / key.size(2)))
             slope = query.reshape(*uniform.shape[:3], -1).float() @ covariance
         uniform = uniform + (slope - slope.detach())
     return torch.where(blank, uniform.reshape(output.shape).to(output.dtype), output)
