@@ -34,6 +34,7 @@ CASES = [
     ("eager", "packed", 133),
     (None, "recomputed", 64),
 ]
+VARIANT = (None, "variant", 64)  # a plain batch for the second model of a type that needs one
 SPLIT = ("matches", "partly")  # "partly" matches too, with some parts run whole
 FINE = (*SPLIT, "whole", "refused")  # "whole" matches with nothing split
 RULE = "context-parallel-transformers.split"
@@ -42,7 +43,7 @@ TABLE = published.DOCS / "context-parallel-models.md"
 
 def step(model_type, case, device):
     attention, kind, tokens = case
-    model = tiny.model(model_type, attention).to(device)
+    model = tiny.model(model_type, attention, **tiny.VARIANTS[model_type] if case == VARIANT else {}).to(device)
     inputs = tiny.batch("right" if kind == "recomputed" else kind, tokens=tokens)
     if kind == "recomputed":
         model.gradient_checkpointing_enable()
@@ -51,6 +52,15 @@ def step(model_type, case, device):
     loss = tiny.loss_of(model, inputs)
     loss.backward()
     return loss.item(), {name: value.grad.cpu() for name, value in model.named_parameters() if value.grad is not None}
+
+
+def cases_of(model_type):
+    return CASES + [VARIANT] * (model_type in tiny.VARIANTS)
+
+
+def lacking_kinds(model_type, cases):
+    settings = [{}, tiny.VARIANTS[model_type]] if VARIANT in cases else [{}]
+    return sorted(set.intersection(*(set(tiny.lacking_kinds(tiny.model(model_type, **one))) for one in settings)))
 
 
 def calls_in(report):
@@ -87,7 +97,7 @@ def compare(model_type, cases, expected, device):
     whole = whole or unsplit
     error = max(errors, default=0.0 if refusals else float("inf"))
     verdict = "refused" if refusals else "whole" if not is_always_split else "partly" if whole else "matches"
-    if verdict in SPLIT and expected and (lacking := tiny.lacking_kinds(tiny.model(model_type))):
+    if verdict in SPLIT and expected and (lacking := lacking_kinds(model_type, cases)):
         verdict, refusals = "untested", {f"its tiny configuration has no {' or '.join(lacking)}"}
     return {
         "verdict": verdict if error <= common.TOLERANCE else "WRONG",
@@ -168,7 +178,7 @@ def main():
     common.quietly()
     rank, size = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE"))
 
-    expected = {name: common.stock_results(name, CASES, step) for name in arguments.types[rank::size]}
+    expected = {name: common.stock_results(name, cases_of(name), step) for name in arguments.types[rank::size]}
     common.start(arguments.device, cp=size)
     dist.init_process_group("nccl", timeout=timedelta(minutes=10))
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))

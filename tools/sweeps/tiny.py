@@ -50,6 +50,8 @@ _INDEXER = {
     "indexer_budget": 8,
     "indexer_compress_ratio": 2,
 }
+_PLE = {"ple_layer_ids": [2], "heads_per_ngram": 2, "eos_token_id": 7}
+_INKLING = {"layer_types": ["hybrid_sliding", "hybrid"] * 2, "log_scaling_n_floor": 30, "rel_extent": 24}
 _DOTS = {"per_layer_config": {}, "qk_rope_head_dim": 8, "head_dim": 24}
 _GEMMA3N = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _GEMMA4 = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
@@ -59,6 +61,7 @@ SPECIAL = {
     **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
     **{name: {"layer_types": _HYBRID} for name in ("bailing_hybrid", "kimi_linear")},
     "bamba": {"attn_layer_indices": [1, 3], "mamba_n_heads": 8},
+    "big_bird": {"block_size": 8, "num_random_blocks": 1},  # sparse from 57 tokens on
     "blt": {"use_cache": False, "patch_in_forward": False, "encoder_config": _BLT_PART, "decoder_config": _BLT_PART},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}}
@@ -66,6 +69,10 @@ SPECIAL = {
     "cohere2_moe": {"mlp_layer_types": ["dense", "sparse"] * 2},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 64}},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "deepseek_v4": {
+        "layer_types": ["sliding_attention", "heavily_compressed_attention", *["compressed_sparse_attention"] * 2],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 32},
+    },
     "dory": {"num_hidden_layers": 6},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note": {"text_config": _DOTS, "vision_config": {"per_layer_config": {}, "adapter_in_dim": 64}},
@@ -80,6 +87,15 @@ SPECIAL = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": _HYBRID, "mamba_n_heads": 8},
     "hrm_text": {"num_layers_per_stack": None, "num_hidden_layers": 2},
+    "inkling_text": {**_INKLING, "mlp_layer_types": ["dense", "sparse"] * 2},
+    "inkling2_text": {**_INKLING, "n_layers_per_attn_res_block": 2},
+    "inkling2_loop_text": {
+        **_INKLING,
+        "n_layers_per_attn_res_block": 1,
+        "loop_layer_index_start": 1,
+        "loop_layer_index_end": 3,
+        "loop_num_passes": 2,
+    },
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {
         "index_num_heads": 2,
@@ -101,15 +117,23 @@ SPECIAL = {
     },
     "nemotron": {"num_key_value_heads": 2},
     "qwen3_moe": {"mlp_only_layers": [0]},
-    "qwen4_exp": {"text_config": _INDEXER},
-    "qwen4_exp_text": _INDEXER,
+    "qwen4_exp": {"text_config": {**_INDEXER, **_PLE}},
+    "qwen4_exp_text": {**_INDEXER, **_PLE},
+    "qwen4_moe": {"text_config": _PLE},
+    "qwen4_moe_text": _PLE,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": 8},
     "stablelm": {"qk_layernorm": True},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 4, "use_cache": False},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_hidden_size": 128},
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
-    "zaya": {"num_experts_per_tok": 1},
+    "zaya": {"num_experts_per_tok": 1, "layer_types": ["hybrid", "hybrid_sliding"] * 2, "sliding_window": 12},
+}
+# For a second model of the type, with the kinds of layer that cannot be in one model with the first's.
+VARIANTS = {
+    "big_bird": {"attention_type": "original_full"},
+    "doge": {"is_moe": True},
+    "reformer": {"attn_layers": ["lsh"] * 2, "lsh_attn_chunk_length": 8, "num_buckets": 4, "hash_seed": 0},
 }
 # Where configs are not dataclasses yet, these are added or take the place of the above.
 _MAMBA = {"layers_block_type": ["mamba", "hybrid"] * 2, "use_mamba_kernels": False}

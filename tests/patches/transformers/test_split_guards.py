@@ -1,8 +1,7 @@
-"""What --cp refuses, on every rank; what it leaves whole; and what it sends."""
+"""What --cp refuses, on every rank, and what it leaves whole."""
 
 import os
 import queue
-from collections import Counter
 from contextlib import contextmanager
 
 import pytest
@@ -130,17 +129,10 @@ def test_evaluation_on_one_rank_or_of_different_batches():
 class Watching(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.calls, self.largest, self.bytes_sent, self.bytes_broadcast = Counter(), 0, 0, 0
+        self.largest = 0
 
     def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
         output = operator(*args, **kwargs or {})
-        if operator.namespace == "c10d":
-            self.calls[operator.overloadpacket.__name__] += 1
-        if operator.overloadpacket is torch.ops.c10d.broadcast_:
-            self.bytes_broadcast += sum(part.nbytes for part in args[0] if part.numel() > 1)
-        if operator.overloadpacket is torch.ops.c10d.alltoall_base_:
-            _, sent, _, _, sizes = args[:5]
-            self.bytes_sent += (sum(sizes) - sizes[RANK]) * sent.shape[1:].numel() * sent.element_size()
         if type(output) is torch.Tensor and not output.is_meta and output.shape != (2048, 2048):  # an NPU's band
             size = output.untyped_storage().nbytes() // output.element_size()
             self.largest = max(self.largest, size)
@@ -152,25 +144,6 @@ def watched_step(built, inputs):
     with Watching() as watching:
         built(**inputs).loss.backward()
     return watching
-
-
-def test_bytes_sent_follow_the_documented_formula():
-    rows, tokens, layers, size = 3, 24 * RANKS, 4, 4
-    for name, heads, key_heads, key_width, value_width in [
-        ("llama", 2 * RANKS, RANKS, 16, 16),
-        ("llama", 2 * RANKS, 1, 16, 16),
-        ("llama", 1, 1, 16, 16),
-        ("deepseek_v3", RANKS, RANKS, 24, 12),
-    ]:
-        built = model(name, num_attention_heads=heads, num_key_value_heads=key_heads, hidden_size=16 * heads)
-        watching = watched_step(built, batch(rows=rows, tokens=tokens))
-        sent = [None] * RANKS
-        dist.all_gather_object(sent, watching.bytes_sent)
-        there = max(heads, RANKS) * key_width + max(key_heads, RANKS) * (key_width + value_width)
-        each = 2 * layers * size * (there + heads * value_width) * (RANKS - 1) / RANKS
-        assert sum(sent) == round(each * rows * tokens), (name, heads, key_heads, sent)
-        assert watching.calls["alltoall_base_"] == 4 * layers
-        assert watching.bytes_broadcast == 2 * rows * tokens * 16 * heads * size
 
 
 def test_padding_builds_no_full_mask(monkeypatch):

@@ -28,8 +28,10 @@ class _Proof:
     module_snapshot: list[Any]
     code: dict[CodeType, dict[str, Any]] = field(default_factory=dict)
     code_snapshot: list[Any] = field(default_factory=list)
-    verdicts: dict[int, dict[object, dict[object, Proven | str]]] = field(default_factory=dict)
-    is_foreign: dict[int, bool] = field(default_factory=dict)
+    verdicts: WeakKeyDictionary[nn.Module, dict[object, dict[object, Proven | str]]] = field(
+        default_factory=WeakKeyDictionary
+    )
+    is_foreign: WeakKeyDictionary[nn.Module, bool] = field(default_factory=WeakKeyDictionary)
 
 
 _proofs: WeakKeyDictionary[nn.Module, list[_Proof]] = WeakKeyDictionary()
@@ -58,9 +60,9 @@ class LayerVerdicts:
 
     def is_foreign(self, module: nn.Module) -> bool:
         """Says whether the module's own code may run any from outside torch and the trusted libraries."""
-        if id(module) not in self._proof.is_foreign:
-            self._proof.is_foreign[id(module)] = bool(reach.foreign_code(module, proof.LIBRARIES))
-        return self._proof.is_foreign[id(module)]
+        if module not in self._proof.is_foreign:
+            self._proof.is_foreign[module] = bool(reach.foreign_code(module, proof.LIBRARIES))
+        return self._proof.is_foreign[module]
 
     def verdict_for(
         self, module: nn.Module, forward: Function, arguments: Arguments, tokens: Tokens, by_foreign: bool = False
@@ -76,7 +78,7 @@ class LayerVerdicts:
             if value is not None and not (self._ignores_masks and is_for_attention(name))
         )
         key = given, type(tokens), tokens.batch == 1
-        known = self._proof.verdicts.setdefault(id(module), {}).setdefault(key, {})
+        known = self._proof.verdicts.setdefault(module, {}).setdefault(key, {})
         if (setting := _setting(module, arguments) if by_foreign else None) not in known:
             if len(known) >= _MAX_SETTINGS:
                 return "its arguments or attributes keep changing"
