@@ -11,7 +11,7 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 _HARMLESS_HOOKS = (
     "megatron.core.distributed.",
     "torch.distributed.fsdp.",
-    "torch.distributed._composable.",
+    "torch.distributed._composable.fsdp.",
     "autopatch.",
 )
 

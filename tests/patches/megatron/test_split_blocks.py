@@ -129,7 +129,7 @@ def compare(description, arguments):
     whole, split = twins(lambda: models.make_model(**description))
     tokens_seen = []
     norm = split.decoder.final_layernorm
-    norm.forward = lambda states: (tokens_seen.append(len(states)), type(norm).forward(norm, states))[1]
+    norm.register_forward_pre_hook(lambda _, inputs: tokens_seen.append(len(inputs[0])))
     copied = copy.deepcopy(arguments)
     for found, expected in zip(run(split, **copied), run(whole, **arguments), strict=True):
         close(found, expected)
