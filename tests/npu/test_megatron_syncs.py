@@ -21,6 +21,8 @@ UNEVEN_HEADS = {"num_attention_heads": 6, "num_query_groups": 3, "kv_channels": 
 SPLIT_CASES = {
     "square mask": ({**DENSE, **UNEVEN_HEADS, **table.SHARDED}, "square"),
     "packed": CASES["packed"],
+    "ring": ({**DENSE, "cp_comm_type": "p2p"}, "padded"),
+    "packed ring": ({**DENSE, "cp_comm_type": "p2p"}, "packed"),
 }
 EXPERT_KINDS = {"sequential": {}, "te grouped": {**TE, **table.GROUPED}}
 if table.RELEASE < 17:
@@ -54,6 +56,7 @@ def test_syncs_do_not_grow_with_depth_or_length(steps, case):
 
 
 @on_two
+@pytest.mark.slow(case="packed ring")
 @pytest.mark.parametrize("case", SPLIT_CASES)
 def test_syncs_do_not_grow_under_cp(steps, case):
     assert_syncs_do_not_grow(steps, *SPLIT_CASES[case])

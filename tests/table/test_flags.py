@@ -83,6 +83,23 @@ def test_another_split_of_the_sequence_drops_other_tokens(capacity, warns):
     assert finding.warn == ("other tokens are dropped" in finding.why) == warns
 
 
+@pytest.mark.parametrize(
+    ("flags", "becomes"),
+    [
+        ("ulysses_cp_algo --ulysses-degree-in-cp 2", "--cp-comm-type a2a"),
+        ("megatron_cp_algo --cp-comm-type a2a", "--cp-comm-type p2p"),
+        ("hybrid_cp_algo --ulysses-degree-in-cp 2", "--cp-comm-type a2a+p2p --hierarchical-context-parallel-sizes 2 4"),
+        ("hybrid_cp_algo --ulysses-degree-in-cp 3", None),
+        ("hybrid_cp_algo --ulysses-degree-in-cp 0", None),
+        ("hybrid_cp_algo", None),
+    ],
+)
+def test_the_algorithm_for_context_parallelism_becomes_megatrons(flags, becomes):
+    reading = read(f"--context-parallel-size 8 --context-parallel-algo {flags}".split())
+    assert bool(reading.of_kind("refused")) == (becomes is None)
+    assert becomes is None or " ".join(reading.argv[2:]) == becomes
+
+
 @pytest.mark.parametrize("flag", ["--qk-layernorm", "--moe-layer-freq 2"])
 def test_a_flag_that_only_megatrons_program_reads_is_warned_of(flag):
     for sign, warned in (("--use-mc2", []), ("--no-shared-storage", [flag])):

@@ -114,6 +114,10 @@ def choice() -> levels.Choice:
     return levels.choose(RULE, *(second if first is None else first for first, second in found))
 
 
+def library() -> Library:
+    return _Megatron(choice())
+
+
 def level() -> Level:
     return Level.none if context.why_off(RULE) else choice().level
 

@@ -110,12 +110,12 @@ def _why_no_tiles(library: Library, call: Call, structure: Structure) -> str:
     if last and last.key == key and (last.reason or last.premises == (now, premises.of_code(last.code, _LIBRARIES))):
         return last.reason
     code: _Code = {}
-    reason = _dry_runs(library, call, structure, code)
+    reason = dry_runs(library, call, structure, code)
     _verdicts[call.module] = _Verdict(key, reason, code, (now, premises.of_code(code, _LIBRARIES)))
     return reason
 
 
-def _dry_runs(library: Library, call: Call, structure: Structure, code: _Code) -> str:
+def dry_runs(library: Library, call: Call, structure: Structure, code: _Code) -> str:
     """Runs the MLP on two short sequences under a tracker, and says why tiles would change its result, or ""."""
     x, dim = call.hidden_states(), library.token_dim
     sizes = {size for weight in call.module.parameters() for size in weight.shape if size}

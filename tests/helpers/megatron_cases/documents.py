@@ -26,16 +26,16 @@ DELTA_NET = {
 MAMBA = {**SWIGLU, "num_layers": 2, "mamba_state_dim": 6, "mamba_head_dim": 8, "mamba_num_groups": 2}
 
 
-def make_model(description):
+def make_model(description, groups=None):
     """A recurrent layer, and then one of attention."""
     config = models.make_config(**description)
-    rotary = {"position_embedding_type": "rope"}
+    options = {"position_embedding_type": "rope", "pg_collection": groups}
     if "mamba_state_dim" in description:
         return MambaModel(
-            config, mamba_stack_spec, models.VOCABULARY, 512, hybrid_override_pattern="M*", **rotary
+            config, mamba_stack_spec, models.VOCABULARY, 512, hybrid_override_pattern="M*", **options
         ).cuda()
     spec = variants.get_transformer_block_with_experimental_attention_variant_spec(config)
-    return GPTModel(config, spec, models.VOCABULARY, 512, **rotary).cuda()
+    return GPTModel(config, spec, models.VOCABULARY, 512, **options).cuda()
 
 
 def with_ends(tokens):

@@ -47,7 +47,9 @@ def _parse_args(extra_args_provider=None, ignore_unknown_args=False):
         for name in names.split():
             parser.add_argument(f"--{name}", **({"action": "store_true"} if kind is bool else {"type": kind}))
     parser.add_argument("--spec", nargs="*")
-    parser.set_defaults(rotary_percent=1.0, rotary_base=10000)
+    parser.add_argument("--cp-comm-type", nargs="+", default=["p2p"])
+    parser.add_argument("--hierarchical-context-parallel-sizes", nargs="+", type=int)
+    parser.set_defaults(context_parallel_size=1, rotary_percent=1.0, rotary_base=10000)
     parser = extra_args_provider(parser) if extra_args_provider else parser
     return parser.parse_known_args()[0] if ignore_unknown_args else parser.parse_args()
 
@@ -83,6 +85,7 @@ def _build(args):
     kind = MLATransformerConfig if args.multi_latent_attention else TransformerConfig
     given = {field.name: value for field in fields(kind) if (value := getattr(args, field.name, None)) is not None}
     given |= {"activation_func": F.silu, "gated_linear_unit": True} if args.swiglu else {}
+    given["cp_comm_type"] = args.cp_comm_type[0]
     config = kind(**given, num_moe_experts=args.num_experts, add_bias_linear=not args.disable_bias_linear)
     uses_te = args.transformer_impl == "transformer_engine"
     if config.experimental_attention_variant:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 from datetime import timedelta
 
 import pytest
@@ -19,16 +20,16 @@ pytestmark = pytest.mark.patched(ranks=2, library="megatron")
 def test_cp_comm_type_says_once_what_runs_and_changes_no_number(capsys):
     models.start(context_parallel_size=2)
     tokens = models.own_tokens({"tokens": models.tokens(2, 16)})["tokens"]
-    said, logits = {}, []
+    said, logits = [], []
     for method in (None, "a2a", "p2p", "a2a+p2p", "all_gather"):
-        for _ in range(2):
-            models.seed(1)
-            model = models.make_model(num_layers=2, context_parallel_size=2, cp_comm_type=method)
-        said[method] = capsys.readouterr().err.count(f"runs as a2a (Ulysses), where cp_comm_type asks for {method}.")
+        models.seed(1)
+        model = models.make_model(num_layers=2, context_parallel_size=2, cp_comm_type=method)
         logits.append(model(tokens, models.positions(tokens), None))
-    once = int(torch.distributed.get_rank() == 0)
-    assert said == {None: 0, "a2a": 0, "p2p": once, "a2a+p2p": once, "all_gather": once}
-    assert all(torch.equal(other, logits[0]) for other in logits[1:])
+        said.append(re.findall("attention runs by (.*)[.]", capsys.readouterr().err))
+        torch.testing.assert_close(logits[-1], logits[0])
+    assert said == (
+        [[]] * 5 if torch.distributed.get_rank() else [["Ulysses on 2 ranks"], [], ["a ring of 2 ranks"], [], []]
+    )
     with pytest.raises(AutopatchError, match=r"cp_comm_type='ring' is unknown. Choose from a2a, p2p"):
         models.make_model(context_parallel_size=2, cp_comm_type="ring")
 

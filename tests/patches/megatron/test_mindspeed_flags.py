@@ -1,7 +1,6 @@
 """A model that is built from MindSpeed's flags computes MindSpeed's formulas, and the user is told of each flag."""
 
 import re
-from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy
@@ -149,11 +148,28 @@ def test_a_ring_gives_the_same_numbers(name):
 
 @pytest.mark.slow
 @pytest.mark.patched(ranks=2, options=["--cp=2"])
-@pytest.mark.parametrize("name", ["restarting-positions", "gshard", "longcat", "glm-5.2", "further-token"])
-def test_under_cp_a_model_is_right_or_refused(name):
-    is_refused = name in ("glm-5.2", "further-token")
-    with pytest.raises(AutopatchError, match="not built for --cp") if is_refused else nullcontext():
-        check(name, "--transformer-impl local")
+@pytest.mark.parametrize(
+    "name", ["restarting-positions", "gshard", "longcat", "gemma2", "glm-5.2", "further-token", "qwen3-next"]
+)
+def test_formula_under_cp(name):
+    check(name, "--transformer-impl local")
+
+
+@pytest.mark.slow
+@pytest.mark.patched(ranks=2, options=["--cp=2"])
+@pytest.mark.parametrize(
+    ("flags", "method", "sizes"),
+    [
+        ("", [None], None),
+        ("--cp-comm-type p2p", ["p2p"], None),
+        ("--context-parallel-size 2", ["p2p"], None),
+        ("--context-parallel-algo megatron_cp_algo", ["p2p"], None),
+        ("--context-parallel-algo hybrid_cp_algo --ulysses-degree-in-cp 1", ["a2a+p2p"], [1, 2]),
+    ],
+)
+def test_under_cp_only_a_flag_that_is_given_chooses_the_method(flags, method, sizes):
+    args = flag_program.parse(f"{COMMON} {flags}")
+    assert (args.cp_comm_type, args.hierarchical_context_parallel_sizes) == (method, sizes)
 
 
 def test_norms_with_an_offset_start_as_in_mindspeed():
@@ -216,7 +232,7 @@ def test_all_refusals_come_in_one_error():
 def test_ignored_flags_come_in_one_warning(capfd):
     flag_program.parse(f"{COMMON} --use-ascend-coc --reuse-fp32-param --context-parallel-algo megatron_cp_algo")
     before, warning = capfd.readouterr().err.split("are ignored")
-    assert "translated 3" in before and "no ring attention" in warning
+    assert "translated 4" in before and "megatron_cp_algo -> --cp-comm-type p2p" in before
     assert "--use-ascend-coc: It changes only speed" in warning and "--reuse-fp32-param: It only saves" in warning
 
 

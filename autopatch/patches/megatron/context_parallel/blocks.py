@@ -1,4 +1,4 @@
-"""Under ``--cp``, makes a ``TransformerBlock`` split its input sequence across ranks and gather its output.
+"""Under ``--cp``, makes a ``TransformerBlock`` or a ``MambaStack`` split its input sequence and gather its output.
 
 A block's ``Tower`` holds its name in the model and its context-parallel size.
 """
@@ -22,7 +22,16 @@ from autopatch.parallel.gradients import mark_averaged
 from autopatch.parallel.split import Split
 from autopatch.patches import context, whole
 from autopatch.patches.megatron import process_groups
-from autopatch.patches.megatron.context_parallel import batches, gradients, shard, shares, streams, support, towers
+from autopatch.patches.megatron.context_parallel import (
+    batches,
+    gradients,
+    layers,
+    shard,
+    shares,
+    streams,
+    support,
+    towers,
+)
 from autopatch.patches.megatron.context_parallel.attention import COUNTED_AS as _RULE
 from autopatch.patches.megatron.context_parallel.layout import Layout
 
@@ -89,7 +98,7 @@ def _prepare_once(block: Any, tower: towers.Tower) -> None:
         raise context.refusal(_RULE, f"--cp needs initialize_model_parallel to be called before {tower.name} is built.")
     if (group := group_of(block)) is not None and group.size() > 1:
         _check_supported(block, tower, group)
-        shard.prepare(block)
+        layers.prepare(block, tower.name)
     context.note(f"{tower.name} has each sequence on {config_size if group is None else group.size()} rank(s)")
     tower.has_run = True
 
@@ -102,11 +111,11 @@ def _check_supported(block: Any, tower: towers.Tower, group: dist.ProcessGroup) 
         cause = "its own process groups give other weights to the ranks that would share a sequence"
     if cause:
         raise context.refusal(
-            _RULE,
-            f"{tower.name} cannot be split: {cause}. Megatron's own attention, latent attention, MLP and experts can "
-            f"be. To leave this tower whole: --set cp.{tower.short_name}=1",
+            _RULE, f"{tower.name} cannot be split: {cause}. To leave this tower whole: --set cp.{tower.short_name}=1"
         )
-    if hooked := next(support.hooked_parts(block), None):
+    if reason := support.why_whole(block):
+        context.warn(f"under --cp, all of {tower.name} runs whole on every rank: {reason}.")
+    elif hooked := next(support.hooked_parts(block), None):
         context.warn(f"the hook on {hooked} of {tower.name} sees only this rank's part of each sequence.")
 
 
@@ -134,7 +143,7 @@ def _run_split(run: Function, block: Any, group: dist.ProcessGroup, given: dict[
     is_split = whole.Whole.holds(states, split, 0)
     if group.size() > 1 and not (is_checked or is_split):
         batches.check_same(states, group, tower.name)
-    if reason := _why_not_split(split):
+    if reason := _why_not_split(block, split):
         outcomes.count_layer(_RULE, tower.name, reason)
         return run({**given, "hidden_states": whole.gathered(states)})
     own = whole.shard_of(states, split, 0) if is_split else split.scatter(whole.gathered(states), 0)
@@ -142,10 +151,10 @@ def _run_split(run: Function, block: Any, group: dist.ProcessGroup, given: dict[
     return whole.joined(output, split, 0) if _left_split.get() is block else split.gather(output, 0)
 
 
-def _why_not_split(split: Split) -> str:
+def _why_not_split(block: Any, split: Split) -> str:
     if len(split.sizes) == 1:
         return "its size is 1"
-    return "" if all(split.sizes) else "fewer tokens than ranks"
+    return support.why_whole(block) if all(split.sizes) else "fewer tokens than ranks"
 
 
 def why_not_like_a_block(module: Any) -> str:
@@ -153,7 +162,7 @@ def why_not_like_a_block(module: Any) -> str:
     if "_autopatch_obstacle" not in vars(module):
         module._autopatch_obstacle = next(support.obstacles(module), "")
         if not module._autopatch_obstacle:
-            shard.prepare(module)
+            layers.prepare(module, "mtp")
     return str(module._autopatch_obstacle)
 
 
@@ -178,7 +187,7 @@ def _make_shard(block: Any, tower: towers.Tower, split: Split, given: dict[str, 
 
 def _on_shard(run: Function, local: shard.Shard, given: dict[str, Any]) -> Tensor:
     """Calls ``run`` with the arguments, of which the hidden states are this rank's."""
-    # The mask and the bias stay whole for attention, and so does the padding mask for the router.
+    # The others stay whole. Attention, the routers and the parts that run whole each take what they need.
     group, arguments = local.split.group, dict(given)
     with (
         local.region.part([given["hidden_states"]]) as close,
@@ -187,8 +196,4 @@ def _on_shard(run: Function, local: shard.Shard, given: dict[str, Any]) -> Tenso
     ):
         for name in filter(given.__contains__, ("context", "attention_bias", "rotary_pos_emb")):
             arguments[name] = gradients.shared(given[name], group)
-        arguments["rotary_pos_emb"] = local.rotary_table(arguments.get("rotary_pos_emb"))
-        if isinstance(mask := given.get("context_mask"), Tensor) and mask.dim() > 1 and mask.size(-2) > 1:
-            arguments["context_mask"] = local.layout.local_part(mask, -2)
-        arguments["packed_seq_params"] = local.packed_for_rotary()
         return close(run(arguments))

@@ -54,15 +54,20 @@ class Layout:
     def split(self) -> Split:
         return Split(self.group, tuple(sum(map(len, ranges)) for ranges in self.positions))
 
+    @property
+    def is_consecutive(self) -> bool:
+        return all(one.stop == other.start for one, other in pairwise(self._ranges()))
+
     def local_part(self, whole: Tensor, dim: int = 0) -> Tensor:
         """Selects this rank's positions from a tensor that has the whole sequence along ``dim``."""
-        return torch.cat([whole.narrow(dim, span.start, len(span)) for span in self.positions[self.group.rank()]], dim)
+        pieces = [whole.narrow(dim, span.start, len(span)) for span in self.positions[self.group.rank()]]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
 
     def to_sequence_order(self, in_rank_order: Tensor, dim: int = 0) -> Tensor:
         return _rearranged(in_rank_order, dim, self._ranges(), sorted(self._ranges(), key=lambda span: span.start))
 
-    def to_rank_order(self, in_sequence_order: Tensor) -> Tensor:
-        return _rearranged(in_sequence_order, 0, sorted(self._ranges(), key=lambda span: span.start), self._ranges())
+    def to_rank_order(self, in_sequence_order: Tensor, dim: int = 0) -> Tensor:
+        return _rearranged(in_sequence_order, dim, sorted(self._ranges(), key=lambda span: span.start), self._ranges())
 
     def gather(self, local: Tensor, dim: int) -> Tensor:
         """All-gathers the ranks' parts along ``dim``, in sequence order."""

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from autopatch.base.types import Function
 from autopatch.patches import context
-from autopatch.patches.megatron.context_parallel import groups
+from autopatch.patches.megatron.context_parallel import groups, support
 
 _RULE = "context-parallel-megatron.towers"
 _ALIASES = {
@@ -92,14 +92,14 @@ def of(block: Any) -> Tower:
     return tower
 
 
-def learn_names(module: ModuleType) -> None:
+def learn_names(_module: ModuleType) -> None:
     """Hooks module registration to name the towers: a block gets its name when the model assigns it to an attribute."""
 
     def on_assignment(owner: Any, attribute: str, child: Any) -> None:
         if child is None or attribute == _WRAPPED:
             return
         for block in child.modules():
-            if isinstance(block, module.TransformerBlock) and not (tower := of(block)).has_run:
+            if support.is_block(block) and not (tower := of(block)).has_run:
                 in_megatron = any(base.__module__.startswith("megatron.core.models.") for base in type(owner).__mro__)
                 is_megatrons = in_megatron and block is child and attribute in ("decoder", "encoder")
                 tower.holders.append(_Holder(attribute, type(owner).__name__, is_megatrons))

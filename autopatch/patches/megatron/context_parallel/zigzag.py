@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,13 +24,11 @@ if TYPE_CHECKING:
     import torch.distributed as dist
 
 _RULE = "megatron-parallel.context-parallel-size"
-_METHODS = ("a2a", "p2p", "a2a+p2p", "all_gather", "allgather")  # Megatron's help and its config differ on the last
 
 
 def with_all_to_all(original: Function) -> Function:
-    """Lets ``DotProductAttention`` take ``context_parallel_size`` above 1, by an all-to-all around its forward."""
+    """Lets ``DotProductAttention`` take ``context_parallel_size`` above 1, by Ulysses or a ring."""
     is_counted = context.cp_size() > 1
-    inform_once = cache(context.inform)
 
     @wraps(original)
     def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
@@ -39,15 +37,10 @@ def with_all_to_all(original: Function) -> Function:
         unsplit = copy.copy(config)  # other layers share it
         unsplit.context_parallel_size = 1
         original(self, unsplit, *args, **kwargs)
-        self.config, self.cp_group = config, _group(self)
+        self.config, self.cp_group = config, group_of(self)
         if cause := _obstacle(self):
             raise context.refusal(_RULE, f"context_parallel_size={config.context_parallel_size}, and {cause}.")
         if self.cp_group.size() > 1:
-            if others := _other_methods(config):
-                inform_once(
-                    f"context parallelism runs as a2a (Ulysses), where cp_comm_type asks for {' and '.join(others)}. "
-                    "The numbers are the same, and the traffic and memory differ."
-                )
             # Set on the instance, so that no other patch or subclass takes a shard for the whole sequence.
             self.forward = partial(_forward, self, is_counted)
         return None
@@ -55,16 +48,7 @@ def with_all_to_all(original: Function) -> Function:
     return __init__
 
 
-def _other_methods(config: Any) -> list[str]:
-    """Returns the methods that ``cp_comm_type`` names, apart from the one that runs."""
-    given = config.cp_comm_type or []
-    methods = {given} if isinstance(given, str) else set(given) - {None}
-    if not methods <= set(_METHODS):
-        raise context.refusal(_RULE, f"cp_comm_type={given!r} is unknown. Choose from {', '.join(_METHODS[:-1])}.")
-    return sorted(methods - {"a2a"})
-
-
-def _group(module: Any) -> dist.ProcessGroup:
+def group_of(module: Any) -> dist.ProcessGroup:
     from megatron.core import parallel_state
 
     of_layer = getattr(process_groups.of(module), "cp", None)
@@ -72,16 +56,24 @@ def _group(module: Any) -> dist.ProcessGroup:
     return group
 
 
-def _obstacle(module: Any) -> str | None:
-    """Says why this layer cannot run with its ``context_parallel_size``, or returns None."""
+def why_wrong_size(module: Any) -> str | None:
     from megatron.core import parallel_state
 
-    config, size = module.config, module.cp_group.size()
     is_default = module.cp_group is parallel_state.get_context_parallel_group(check_initialized=False)
-    if is_default and size != config.context_parallel_size:
+    if is_default and (size := module.cp_group.size()) != module.config.context_parallel_size:
         return f"initialize_model_parallel was given {size}. Give both the same size"
-    if size == 1:
-        return None
+    return None
+
+
+def _obstacle(module: Any) -> str | None:
+    """Says why this layer cannot run with its ``context_parallel_size``, or returns None."""
+    config, size = module.config, module.cp_group.size()
+    if (cause := why_wrong_size(module)) or size == 1:
+        return cause
+    try:
+        attention.ring_size(module, size, module.num_attention_heads_per_partition)
+    except ValueError as error:
+        return str(error)
     if module.attention_type == "cross":
         return f"layer {module.layer_number} has cross-attention, whose keys may or may not be split. Use --cp instead"
     if getattr(config, "mtp_num_layers", None) and not config.calculate_per_token_loss:
@@ -103,7 +95,7 @@ def _forward(module: Any, is_counted: bool, *args: Any, **kwargs: Any) -> Tensor
             mask, bias = _gather_mask(_mask(call, layout), layout), _gather_mask(call.attention_bias, layout)
             call = replace(call, attention_mask=mask, attention_bias=bias)
         with streams.rank_local_rng(module.cp_group.rank()) if has_dropout else nullcontext():
-            output = attention.attend(call, layout)
+            output = attention.attend(call, layout, _RULE)
     except ValueError as error:
         raise context.refusal(_RULE, f"in layer {module.layer_number}, {error}.") from None
     if is_counted:
@@ -112,10 +104,14 @@ def _forward(module: Any, is_counted: bool, *args: Any, **kwargs: Any) -> Tensor
 
 
 def _layout(call: AttentionCall) -> Layout:
-    group, packed = call.module.cp_group, call.packed_seq_params
-    total = len(call.query) * group.size()
     if len(call.key) != len(call.query):
         raise ValueError(f"there are {len(call.query)} queries and {len(call.key)} keys; they must be the same tokens")
+    return layout_of(call.module.cp_group, len(call.query), call.packed_seq_params)
+
+
+def layout_of(group: dist.ProcessGroup, tokens: int, packed: Any) -> Layout:
+    """Returns the layout in which each rank has ``tokens``, cut from one sequence or from each of the packed ones."""
+    total = tokens * group.size()
     if getattr(packed, "cp_group", None) not in (None, group) or getattr(packed, "local_cp_size", None) is not None:
         raise ValueError("packed_seq_params has a context-parallel group of its own, which needs Transformer Engine")
     if packed is None or packed.qkv_format != "thd" or packed.cu_seqlens_q is None:

@@ -42,6 +42,11 @@ class AttentionCall:
     packed_seq_params: Any = None
 
     @property
+    def lengths(self) -> tuple[int, int]:
+        """Returns the numbers of queries and of keys that the mask covers."""
+        return len(self.query), len(self.key)
+
+    @property
     def window(self) -> tuple[int, int] | None:
         window: tuple[int, int] | None = getattr(self.module.scale_mask_softmax, "window_size", None)
         return window
@@ -84,7 +89,7 @@ class AttentionCall:
         mask = self.attention_mask
         if not isinstance(mask, DocumentMask) or not mask.is_pending or self.attention_bias is not None:
             return None
-        fits = self.packed_seq_params is None and mask.shape == (self.query.size(1), 1, len(self.query), len(self.key))
+        fits = self.packed_seq_params is None and mask.shape == (self.query.size(1), 1, *self.lengths)
         return mask.packing if fits else None
 
     def is_beyond_stock(self) -> bool:
@@ -141,7 +146,7 @@ class AttentionCall:
         left, right = self.kernel_window
         sinks = self.sinks
         mask = _as_4d(mask)
-        sizes = self.query.shape[:2], len(self.key)
+        sizes = self.query.size(1), *self.lengths
         return AttentionOptions(
             # apply_query_key_layer_scaling divides the first factor by the layer number and multiplies the second.
             scale=module.softmax_scale * (module.scale_mask_softmax.scale or 1),
@@ -173,12 +178,17 @@ class AttentionCall:
         output = attend_packed(query, key, value, documents, documents, options)
         return output.reshape(self.query.size(1), len(self.query), -1).transpose(0, 1).contiguous()
 
-    def _packed(self, options: AttentionOptions) -> Tensor:
+    def packings(self) -> tuple[Packing, Packing]:
+        """Returns the packed sequences of the queries and of the keys."""
         packed = self.packed_seq_params
         if packed.cu_seqlens_q is None or any(part.dim() == 4 and part.size(1) != 1 for part in (self.query, self.key)):
             raise ValueError('packed sequences need cu_seqlens_q and a batch of one (qkv_format "thd")')
         queries = _packing(packed.cu_seqlens_q, packed.cu_seqlens_q_padded)
         keys = queries if packed.cu_seqlens_kv is None else _packing(packed.cu_seqlens_kv, packed.cu_seqlens_kv_padded)
+        return queries, keys
+
+    def _packed(self, options: AttentionOptions) -> Tensor:
+        queries, keys = self.packings()
         query, key, value = (part.flatten(1, -2) for part in (self.query, self.key, self.value))
         output = attend_packed(query, key, value, queries, keys, options)
         return output.reshape(*self.query.shape[:-2], -1)

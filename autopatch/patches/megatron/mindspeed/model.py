@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from autopatch.base import versions
 from autopatch.base.types import Function
-from autopatch.patches import context
+from autopatch.patches.megatron.context_parallel import shard
 from autopatch.patches.megatron.mindspeed import parsing
 from autopatch.patches.megatron.mindspeed.parsing import features
 
@@ -58,9 +58,6 @@ def with_features(original: Function) -> Function:
 
 
 def _configure(config: Any) -> None:
-    splits_blocks = context.cp_size() > 1 and config.context_parallel_size == 1
-    if splits_blocks and features.keys() & {"sparse_attention", "predict_before_final_norm"}:
-        raise parsing.refusal("--cp")  # both read whole sequences inside the block
     if approximation := features.get("gated_gelu"):
         config.activation_func = partial(F.gelu, approximate=approximation)
         config.bias_activation_fusion = False
@@ -132,13 +129,16 @@ def _rotate_by_given_positions(model: Any) -> None:
 def _predict_before_final_norm(model: Any) -> None:
     if not model.post_process or model.decoder.final_layernorm is None:
         raise parsing.refusal("a pipeline layout that separates multi-token prediction from the last layer")
-    held: list[Tensor] = []
+    held: list[tuple[Tensor, shard.Shard | None]] = []
 
     def hold(_norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        held[:] = inputs[:1]
+        held[:] = [(inputs[0], shard.current())]
 
     def hand_over(_layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        return args, {**kwargs, "hidden_states": held.pop()}
+        states, local = held.pop()
+        if local is not None and shard.current() is None:  # --cp has split the decoder, and not the prediction
+            states = local.split.gather(states, 0)
+        return args, {**kwargs, "hidden_states": states}
 
     model.decoder.final_layernorm.register_forward_pre_hook(hold)
     model.mtp.layers[0].register_forward_pre_hook(hand_over, with_kwargs=True)

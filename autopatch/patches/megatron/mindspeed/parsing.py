@@ -51,6 +51,7 @@ def _translating(parser: ArgumentParser, reports: bool) -> ArgumentParser:
             _report()
         parsed, unknown = parse(reading.argv, namespace)
         vars(parsed).update(reading.attributes)
+        _choose_attention_under_cp(parser, parsed)
         features.clear()
         features.update(reading.features)
         if features.pop("deterministic", False):
@@ -63,6 +64,18 @@ def _translating(parser: ArgumentParser, reports: bool) -> ArgumentParser:
 
     parser.parse_known_args = parse_known_args  # type: ignore[method-assign,assignment]
     return parser
+
+
+def _choose_attention_under_cp(parser: ArgumentParser, parsed: Any) -> None:
+    """Settles ``cp_comm_type`` where ``--cp`` gives the context-parallel size, and the command line has none."""
+    if (size := context.cp_size()) == 1 or getattr(parsed, "context_parallel_size", None) != 1:
+        return
+    if degree := getattr(parsed, "ulysses_degree_in_cp", None):
+        if size % degree:
+            raise context.refusal(_RULE, f"--ulysses-degree-in-cp {degree} does not divide --cp {size}.")
+        parsed.cp_comm_type, parsed.hierarchical_context_parallel_sizes = ["a2a+p2p"], [degree, size // degree]
+    elif hasattr(parsed, "cp_comm_type") and parsed.cp_comm_type is parser.get_default("cp_comm_type"):
+        parsed.cp_comm_type = [None]  # nobody has asked for Megatron's default, p2p
 
 
 def refusal(what: str) -> Exception:

@@ -62,6 +62,8 @@ class Indexer(nn.Module):
 class SparseAttention(MLASelfAttention):  # type: ignore[misc]
     """Attends to the keys that an indexer scores best. The indexer learns to predict the attention's weights."""
 
+    mixes_tokens = "its indexer scores every key for every query"  # so --cp runs it whole
+
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         self.reads_norm, self.slot = "index_reads_norm" in features, 0

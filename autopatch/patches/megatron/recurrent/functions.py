@@ -14,6 +14,7 @@ from autopatch.kernels import recurrent
 from autopatch.kernels.recurrent import by_token
 from autopatch.kernels.recurrent.chunks import upcast
 from autopatch.patches import context
+from autopatch.patches.megatron.recurrent import splits
 
 _CHECKED_TOKENS = 300
 # The documents of the running layer's mask, [batch, seq]. Megatron gives the kernels no mask.
@@ -51,7 +52,7 @@ def causal_conv1d_fn(
     """Takes and returns [batch, channels, seq]."""
     unknown = {} if activation in (None, "silu", "swish") else {f"activation={activation!r}": True}
     _refuse_given("mamba", "causal_conv1d_fn", others | unknown)
-    return recurrent.causal_conv1d(x.mT, weight, bias, _or_documents(seq_idx), activation is not None).mT
+    return splits.causal_conv1d(x.mT, weight, bias, _or_documents(seq_idx), activation is not None).mT
 
 
 def l2norm(x: Tensor, eps: float = 1e-6, **others: Any) -> Tensor:
@@ -68,12 +69,16 @@ def chunk_gated_delta_rule(
     if use_qk_l2norm_in_kernel:
         q, k = l2norm(q), l2norm(k)
     scale = q.size(-1) ** -0.5 if scale is None else scale
-    if context.is_checking():
-        sample = map(_sample, (q, k, v, g, beta))
-        _check(
-            "gated-delta-net", recurrent.gated_delta_rule, by_token.gated_delta_rule, documents.get(), *sample, scale
-        )
-    output, state = recurrent.gated_delta_rule(q, k, v, g, beta, scale, initial_state, documents.get())
+
+    def run(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+        kernel, seq_idx = recurrent.gated_delta_rule, documents.get()
+        if context.is_checking():
+            sample = map(_sample, (q, k, v, g, beta))
+            _check("gated-delta-net", kernel, by_token.gated_delta_rule, seq_idx, *sample, scale)
+        return kernel(q, k, v, g, beta, scale, initial_state, seq_idx)
+
+    tokens = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
+    output, state = splits.recurrence(run, tokens, {}, initial_state is not None or output_final_state)
     return output, state if output_final_state else None
 
 
@@ -87,10 +92,15 @@ def mamba_chunk_scan_combined(
     dt = upcast(dt) if dt_bias is None else upcast(dt) + dt_bias
     dt = F.softplus(dt) if dt_softplus else dt.clamp(min=0)
     scan, seq_idx = partial(recurrent.selective_scan, chunk_size=chunk_size), _or_documents(seq_idx)
-    if context.is_checking():
-        sample = _sample(x), _sample(dt), A[:2], _sample(B, 1), _sample(C, 1)
-        _check("mamba", scan, by_token.selective_scan, seq_idx, *sample)
-    output, state = scan(x, dt, A, B, C, D, z, initial_states, seq_idx)
+
+    def run(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Any = None, z: Any = None) -> Any:
+        if context.is_checking():
+            sample = _sample(x), _sample(dt), A[:2], _sample(B, 1), _sample(C, 1)
+            _check("mamba", scan, by_token.selective_scan, seq_idx, *sample)
+        return scan(x, dt, A, B, C, D, z, initial_states, seq_idx)
+
+    tokens, has_state = {"x": x, "dt": dt, "B": B, "C": C, "z": z}, initial_states is not None or return_final_states
+    output, state = splits.recurrence(run, tokens, {"A": A, "D": D}, has_state)
     return (output, state) if return_final_states else output
 
 

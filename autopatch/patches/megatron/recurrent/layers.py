@@ -14,10 +14,8 @@ from torch import Tensor, nn
 from autopatch.base.types import Function
 from autopatch.kernels import recurrent
 from autopatch.patches import context
-from autopatch.patches.megatron import extensions
-from autopatch.patches.megatron.context_parallel import te_indices
 from autopatch.patches.megatron.documents import batches, masks
-from autopatch.patches.megatron.recurrent import functions
+from autopatch.patches.megatron.recurrent import functions, splits
 
 
 class GatedRMSNorm(nn.Module):
@@ -78,26 +76,23 @@ def _packing_support(for_inference_not_training: bool = True) -> tuple[bool, str
     return True, None
 
 
-def supply_partitioned_indices(module: ModuleType) -> None:
-    """Gives Mamba's context parallelism the one function of Transformer Engine that it needs for packed sequences."""
-    extensions.skip_if_works(extensions.TE)
-    te_indices.supply(module, "megatron-recurrent.packed-context-parallel")
-    context.assign(module, "is_te_min_version", lambda *args, **kwargs: True)
-
-
 def within_documents(original: Function) -> Function:
     """Wraps the forward of a layer that ignores its ``attention_mask``, to restart its state at each document."""
     signature = inspect.signature(original)
 
     @wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(self, *args, **kwargs).arguments
+        call = signature.bind(self, *args, **kwargs)
+        given = call.arguments
+        if (packed_ids := _packed_ids(self, given)) is not None:
+            given["packed_seq_params"] = None
+            return _with_documents(packed_ids, original, *call.args, **call.kwargs)
         mask = given.get("attention_mask")
         has_documents = isinstance(mask, masks.DocumentMask) or batches.arguments_with_reset()
         if not has_documents or given.get("packed_seq_params") is not None:
             return original(self, *args, **kwargs)
         mixer = getattr(self, "mixer", self)
-        if not _is_portable(mixer):
+        if not is_portable(mixer):
             context.warn(
                 f"{type(mixer).__name__} does not run on autopatch's kernels here, so it ignores "
                 "--reset-attention-mask and carries its state into the next document, as it does without autopatch."
@@ -109,16 +104,31 @@ def within_documents(original: Function) -> Function:
                 f"layer {self.layer_number} cannot tell where the documents of --reset-attention-mask end, since its "
                 "mask is not from Megatron's dataset. Pass the batch's own mask, or remove the flag.",
             )
-        token = functions.documents.set(mask.document_ids())
-        try:
-            return original(self, *args, **kwargs)
-        finally:
-            functions.documents.reset(token)
+        return _with_documents(mask.document_ids(), original, self, *args, **kwargs)
 
     return forward
 
 
-def _is_portable(mixer: Any) -> bool:
+def _with_documents(ids: Tensor, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
+    token = functions.documents.set(ids)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        functions.documents.reset(token)
+
+
+def _packed_ids(layer: Any, given: dict[str, Any]) -> Tensor | None:
+    """Returns the number of each token's packed sequence for a gated delta net, which would refuse such a batch."""
+    packed, hidden_states = given.get("packed_seq_params"), given["hidden_states"]
+    is_packed = getattr(packed, "qkv_format", None) == "thd" and hidden_states.size(1) == 1
+    if not is_packed or hasattr(layer, "mixer") or not is_portable(layer):
+        return None
+    edges = packed.cu_seqlens_q if packed.cu_seqlens_q_padded is None else packed.cu_seqlens_q_padded
+    places = torch.arange(splits.total(len(hidden_states) * layer.sp_size), device=hidden_states.device)
+    return torch.searchsorted(edges.to(places), places, right=True)[None]
+
+
+def is_portable(mixer: Any) -> bool:
     """Says whether a Mamba mixer or a gated delta net calls the portable kernels."""
     for module in (sys.modules.get(kind.__module__) for kind in type(mixer).__mro__):
         if getattr(module, "causal_conv1d_fn", None) is functions.causal_conv1d_fn:
@@ -133,7 +143,7 @@ def prepare_delta_net(original: Function) -> Function:
     @wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        if _is_portable(self) and self.activation not in ("silu", "swish"):  # Megatron asserts it, with no message
+        if is_portable(self) and self.activation not in ("silu", "swish"):  # Megatron asserts it, with no message
             raise context.refusal(
                 "megatron-recurrent.delta-net-layer",
                 f"the gated delta net's convolution needs the activation SiLU, not {self.activation}. Pass --swiglu.",
