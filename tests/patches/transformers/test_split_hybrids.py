@@ -102,6 +102,18 @@ def test_the_other_hybrids(name):
     same_as_stock(step(model(name), batch("left", tokens=41)), tolerance=TOLERANCE)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["inkling_text", "inkling2_text", "qwen4_text", "qwen4_moe_text", "qwen4_exp_text"])
+def test_mixers_beside_parts_that_run_whole(name):
+    built = model(name)
+    same_as_stock(gradients(built, built(**batch("left", tokens=41)).loss), tolerance=TOLERANCE)
+    kinds = {type(part).__name__ for part in built.modules()}
+    mixers = {kind for kind in kinds if kind.endswith(("DeltaNet", "ShortConvolution"))}
+    assert mixers
+    if not IS_STOCK:
+        assert not {entry["layer"] for entry in autopatch.status()["layers"] if entry["stock"]} & mixers
+
+
 def random_model(rng):
     name, groups, kernel = rng.choice(["qwen3_next", "mamba2", "lfm2"]), rng.randint(1, 3), rng.randint(1, 6)
     heads = groups * rng.randint(1, 3)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Callable
 from functools import partial, wraps
@@ -30,24 +29,21 @@ def in_every_model(post_init: Function) -> Function:
 
     @wraps(post_init)
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # Older releases keep the functions in attributes. Such a model would no longer pickle if they were replaced.
-        held = {value for part in self.modules() for value in vars(part).values() if inspect.isfunction(value)}
         for name in {base.__module__ for kind in set(map(type, self.modules())) for base in kind.__mro__}:
             if (source := sys.modules.get(name)) is not None:
-                _wrap_in(source, _MASKING, _masking, held)
+                _wrap_in(source, _MASKING, _masking)
                 for function_name in MIXERS:
-                    _wrap_in(source, function_name, partial(_mixing, function_name), held)
+                    _wrap_in(source, function_name, partial(_mixing, function_name))
         return post_init(self, *args, **kwargs)
 
     return wrapper
 
 
-def _wrap_in(source: ModuleType, name: str, wrap: Callable[[Function], Function], held: set[Function]) -> None:
+def _wrap_in(source: ModuleType, name: str, wrap: Callable[[Function], Function]) -> None:
     owner, function = source, vars(source).get(name)
     if isinstance(function, nn.Module):  # the package kernels has made it a module, whose type pickle looks up here
         owner, name, function = function, "forward", function.forward
-    is_new = layers.lacks(getattr(function, "__func__", function), RULE)
-    if is_new and function not in held:
+    if layers.lacks(getattr(function, "__func__", function), RULE):
         uncompiled = torch.compiler.disable(wrap(function))  # compiled code does not see the scope
 
         def routed(*args: Any, **kwargs: Any) -> Any:
