@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch._ops import OpOverload
 MISFIT = "arguments that do not fit each other"  # torch's own kernel raises the error
 FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
 
 
 def spans(length: int, step: int) -> list[slice]:
@@ -101,5 +103,13 @@ def why_not_attention_backward(
 
 def attention_outputs(operator: OpOverload, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """Returns empty results for a call of the flash kernel, with the strides on which compiled code relies."""
-    layouts = operator(*(tensor.to("meta") for tensor in tensors), 0.0, False)
-    return tuple(tensors[0].new_empty_strided(like.shape, like.stride(), dtype=like.dtype) for like in layouts)
+    layouts = _result_layouts(operator, *((tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors))
+    return tuple(tensors[0].new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in layouts)
+
+
+@lru_cache(256)  # torch works these out in Python, which a ring's many small calls would feel
+def _result_layouts(operator: OpOverload, *layouts: _Layout) -> list[_Layout]:
+    inputs = (torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, dtype in layouts)
+    # ``to`` gives a tensor with gaps the dense strides of the same order.
+    results = operator(*(tensor.to("meta", copy=True) for tensor in inputs), 0.0, False)
+    return [(result.shape, result.stride(), result.dtype) for result in results]
