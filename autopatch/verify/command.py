@@ -68,6 +68,8 @@ class _Verification:
         gaps = results.gaps(base, full)
         if gaps:
             print(side_by_side(base, full, gaps), end="\n\n", flush=True)
+        if self._table.cp > 1 and not full.failure:
+            print(f"--cp {self._table.cp} split: {'; '.join(sorted(full.split)) or 'nothing'}.", flush=True)
         if not self._difference(full):
             print(self._agreement(full))
             return AGREE
@@ -113,6 +115,9 @@ class _Verification:
             omissions.append("the loss, which was not seen")
         if unmatched := max((gap.unmatched for gap in results.gaps(base, full)), default=0):
             omissions.append(f"{unmatched} tensors that are in one run only, or have other sizes")
+        if self._table.cp > 1:
+            for layer, why in sorted(full.not_split):
+                omissions.append(f"the split of {layer}{', in some calls' * (layer in full.split)}: {why}")
         if idle := [name for name in self._own if name not in self._active(full)]:
             omissions.append(f"rules of yours that never ran: {', '.join(idle)}")
         return [*omissions, "the rules that the script needs, which both runs had"]
@@ -181,12 +186,22 @@ class _Verification:
 
         found = search.culprits(active, agrees)
         rules = [name for name in found if name != CONTEXT_PARALLEL]
-        names = ["context parallelism" if name == CONTEXT_PARALLEL else f'rule "{name}"' for name in found]
+        split = ("context parallelism", f"--cp 1, on {self._table.cp} times fewer ranks")
+        if CONTEXT_PARALLEL in found and self._agrees_without_a_ring(full, rules):
+            split = ("ring attention", "--set cp_ring=1")
+        names = [split[0] if name == CONTEXT_PARALLEL else f'rule "{name}"' for name in found]
         # An option takes the place of its variable, so what was disabled is named again.
         disabled = ",".join([*(self._table.options.disable or ()), *rules])
         advice = [f"--disable '{disabled}'" if "*" in disabled else f"--disable {disabled}"] * bool(rules)
-        advice += [f"--cp 1, on {self._table.cp} times fewer ranks"] * (CONTEXT_PARALLEL in found)
+        advice += [split[1]] * (CONTEXT_PARALLEL in found)
         return f"At fault: {' and '.join(names)}. The numbers agree with:\n  {' '.join(advice)}"
+
+    def _agrees_without_a_ring(self, full: Result, faulty: list[str]) -> bool:
+        # A run that failed has not said which method it used.
+        if not (full.failure or any("by a ring" in layer for layer in full.split)):
+            return False
+        on = [name for name in self._suspects if name not in faulty]
+        return not self._difference(self._trials.run("with Ulysses alone, and no ring", on, self._steps, cp_ring=1))
 
 
 def _widened(tolerance: float, noise_difference: float) -> float:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from autopatch.base.outcomes import LayerEntry
+
 Sketch = list[float]  # a short random projection of a tensor, which preserves distances approximately
 
 
@@ -24,6 +26,7 @@ class Record(TypedDict, total=False):
     seconds: float | None
     memory: int
     ran: list[str]  # names of rules
+    splits: list[LayerEntry]  # what context parallelism counted for the report
     name: str  # of a dtype
     reason: str  # for a stop
 
@@ -84,6 +87,8 @@ class Result:
     steps: dict[int, Step] = field(default_factory=dict)
     calls: dict[int, Step] = field(default_factory=dict)
     rules_that_ran: set[str] | None = None
+    split: set[str] = field(default_factory=set)  # the layers that were split, and attention's methods
+    not_split: set[tuple[str, str]] = field(default_factory=set)  # layers that were not in some call, and why
     precision: str = "float32"
     has_dropout: bool = False
     memory: int = 0
@@ -98,6 +103,8 @@ class Result:
             self.memory = max(self.memory, record["memory"])
         elif kind == "rules":
             self.rules_that_ran = {*(self.rules_that_ran or ()), *record["ran"]}
+            self.split.update(entry["layer"] for entry in record["splits"] if entry["fused"])
+            self.not_split.update((entry["layer"], why) for entry in record["splits"] for why in entry["stock"])
         elif kind == "precision" and record["name"] in PRECISIONS:
             self.precision = max(self.precision, record["name"], key=PRECISIONS.__getitem__)
         elif kind == "dropout":

@@ -48,14 +48,17 @@ class Trials:
         self._count = 0
         self._timeout: float | None = None
 
-    def run(self, title: str, on: Collection[str], steps: int, noise: float = 0.0) -> Result:
-        """Runs the script with the suspects in ``on``, and with relative noise of size ``noise`` on its weights."""
+    def run(self, title: str, on: Collection[str], steps: int, noise: float = 0.0, **settings: object) -> Result:
+        """Runs the script with the suspects in ``on``, and with relative noise of size ``noise`` on its weights.
+
+        ``settings`` override the user's.
+        """
         self._count += 1
         ranks = self._ranks if CONTEXT_PARALLEL in on else self._ranks // self._table.cp
         self._log(title + f", on {ranks} ranks" * (ranks > 1))
         job = link.Job(os.path.join(self._folder, str(self._count)), steps, noise, self._began_at, os.getpid())
         start = time.monotonic()
-        result = Ranks(job, self._log).run(self._command, self._variables(on), ranks, self._timeout)
+        result = Ranks(job, self._log).run(self._command, self._variables(on, settings), ranks, self._timeout)
         self._timeout = self._timeout or 120 + 10 * (time.monotonic() - start)
         return result
 
@@ -63,7 +66,7 @@ class Trials:
         if self._table.options.log != "quiet":
             process.say(f"run {self._count}: {message}")
 
-    def _variables(self, on: Collection[str]) -> dict[str, str]:
+    def _variables(self, on: Collection[str], settings: dict[str, object]) -> dict[str, str]:
         table, options = self._table, self._table.options
         off = [name for suspect, names in self._suspects.items() if suspect not in on for name in names]
         towers = {} if CONTEXT_PARALLEL in on else {f"cp.{name}": 1 for name in table.towers}
@@ -73,7 +76,7 @@ class Trials:
             enable=(*(options.enable or ()), _RECORDER_PACK),
             disable=(*(options.disable or ()), *off),
             cp=table.cp if CONTEXT_PARALLEL in on else 1,
-            settings={**options.settings, **towers},
+            settings={**options.settings, **towers, **settings},
             report=os.path.join(self._folder, "report.json"),  # not over the user's
             strict=bool(options.strict) and not off,  # a rule that is enabled and does not run is a warning
             check=False,  # it would replace a faulty rule with the original, and so hide the fault

@@ -47,8 +47,9 @@ def rank() -> int:
 
 
 def send_rules() -> None:
-    ran = [rule["id"] for rule in autopatch.status()["rules"] if rule["status"] == "applied" and rule["calls"] != 0]
-    send("rules", ran=ran)
+    status = autopatch.status()
+    ran = [rule["id"] for rule in status["rules"] if rule["status"] == "applied" and rule["calls"] != 0]
+    send("rules", ran=ran, splits=[entry for entry in status["layers"] if entry["rule"].startswith("context-parallel")])
 
 
 def stop(reason: str = "") -> NoReturn:
