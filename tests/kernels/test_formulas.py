@@ -133,6 +133,22 @@ def test_blank_rows_are_those_of_the_whole_mask():
             assert torch.equal(found, expected), seed
 
 
+@pytest.mark.parametrize("keys", [1100, 1107])
+def test_one_changed_entry_of_a_long_causal_mask_is_seen(keys):
+    causal = torch.ones(2, 1, 1100, keys, dtype=torch.bool).triu(keys - 1099)
+
+    def read(mask):
+        options = AttentionOptions(1, attn_mask=mask.to(DEVICE)).with_causal_mask_as_window(1100, keys)
+        return options.right, options.attn_mask is None
+
+    assert read(causal) == (0, True)
+    for row in (0, 512, 1098):
+        for later, right in ((0, 0), (1, None)):  # hides the query's own key, or shows the next
+            changed = causal.clone()
+            changed[1, 0, row, row + keys - 1100 + later].logical_not_()
+            assert read(changed) == (right, False)
+
+
 def compare_packed(seed):
     pick = random.Random(seed)
     torch.manual_seed(seed)

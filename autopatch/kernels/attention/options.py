@@ -17,6 +17,7 @@ from torch import Tensor
 _Result = TypeVar("_Result")
 # Initial contents for ``AttentionOptions.shared`` that skip the host sync which tests whether the mask is causal.
 NOT_CAUSAL: dict[Hashable, Any] = {"causality": (False, True)}
+_ROWS_COMPARED = 512
 
 
 @dataclass(frozen=True)
@@ -164,9 +165,14 @@ class AttentionOptions:
 def _compare_with_causal(attn_mask: Tensor) -> tuple[bool, bool]:
     """Returns whether the mask is exactly causal, and whether it shows any future key. Costs one host sync."""
     q_len, kv_len = attn_mask.shape[-2:]
-    future = torch.ones(q_len, kv_len, dtype=torch.bool, device=attn_mask.device).triu_(kv_len - q_len + 1)
-    differs = attn_mask ^ future
-    differs_anywhere, differs_in_future = torch.stack([differs.any(), differs.logical_and_(future).any()]).tolist()
+    step = max(_ROWS_COMPARED, -(-q_len // 64))  # a block of rows at a time, as a copy of a long mask is large
+    found = []
+    for start in range(0, q_len, step):
+        rows = attn_mask[..., start : start + step, :]
+        future = torch.ones(rows.shape[-2:], dtype=torch.bool, device=rows.device).triu_(kv_len - q_len + 1 + start)
+        differs = rows ^ future
+        found.append(torch.stack([differs.any(), differs.logical_and_(future).any()]))
+    differs_anywhere, differs_in_future = torch.stack(found).any(0).tolist()
     return not differs_anywhere, differs_in_future
 
 
