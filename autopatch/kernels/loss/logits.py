@@ -152,7 +152,7 @@ def linear(hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None, *,
 
 def _snapshot(operand: Tensor) -> Tensor:
     if isinstance(operand, Deferred):  # no optimizer changes it, and a copy would double its memory
-        return operand.to(devices.matmul_dtype(operand))
+        return operand.to(devices.matmul_dtype(operand)).contiguous()
     return operand.to(devices.matmul_dtype(operand), memory_format=torch.contiguous_format, copy=True)
 
 

@@ -144,7 +144,13 @@ def read_on_one_rank(part, x):
     return y
 
 
-@pytest.mark.parametrize("function", [keep_in_a_global, keep_in_an_attribute, read_on_one_rank])
+def log_on_one_rank(part, x):
+    if RANK == 0:
+        KEPT.append(x.detach().abs().mean())
+    return part.mlp(x)
+
+
+@pytest.mark.parametrize("function", [keep_in_a_global, keep_in_an_attribute, read_on_one_rank, log_on_one_rank])
 def test_what_a_layer_keeps_is_whole_and_from_real_calls_only(function):
     KEPT.clear()
     built = llama_with(function)
@@ -152,6 +158,36 @@ def test_what_a_layer_keeps_is_whole_and_from_real_calls_only(function):
         results = step(built)
     if RANK == 0:
         same_as_stock(results, KEPT, getattr(built.model.layers[0].mlp, "last", None))
+
+
+def test_a_counter_on_one_rank_does_not_cause_dry_runs_at_every_step():
+    def count(part, x):
+        lengths[x.size(1)] += 1
+        part.calls += RANK == 0
+        return part.mlp(x)
+
+    built, lengths = llama_with(count), Counter()
+    built.model.layers[0].mlp.calls = 0
+    results = [step(built) for _ in range(3)]
+    lengths.clear()
+    results.append(step(built))
+    assert lengths == {21: 1}
+    assert built.model.layers[0].mlp.calls == (0 if RANK else 4)
+    same_as_stock(results)
+
+
+def test_a_librarys_function_that_the_script_has_replaced(monkeypatch):
+    def dropout_add(x, residual, *_):
+        assert type(x) is type(residual) is torch.Tensor  # as a Triton kernel needs
+        return x + residual.flip(1)
+
+    monkeypatch.setattr("transformers.models.bloom.modeling_bloom.dropout_add", dropout_add)
+    with ran(["Linear"], ["BloomBlock", "BloomAttention", "BloomMLP"]):
+        same_as_stock(step(model("bloom")))
+
+
+def test_a_last_hidden_state_that_is_a_slice():
+    same_as_stock(step(model("cpmant", num_hidden_layers=1)))
 
 
 class Moody(nn.Module):
@@ -268,6 +304,24 @@ def test_fsdp_on_layers_and_on_their_parts():
     same_as_stock(
         loss, torch.cat([(x.grad if IS_STOCK else x.grad.full_tensor()).flatten() for x in built.parameters()])
     )
+
+
+@pytest.mark.slow
+@pytest.mark.patched(on="cpu", ranks=4, options=[*KERNELS, "--cp=2"], stock=True)
+def test_sharded_children_when_one_group_has_a_mask(target):
+    from torch.distributed.fsdp import fully_shard
+
+    if target.name != "cpu":
+        pytest.skip("needs 4 ranks")
+    built, batches = model("minimax"), [batch(kind, tokens=21) for kind in ("plain", "right")]
+    if IS_STOCK:
+        (sum(built(**inputs).loss for inputs in batches) / 2).backward()
+    else:
+        mesh = dist.init_device_mesh("cuda", (4,))
+        for part in [*(part for part in built.model.modules() if isinstance(part, nn.Linear)), built]:
+            fully_shard(part, mesh=mesh)
+        built(**batches[RANK // 2]).loss.backward()
+    same_as_stock(torch.cat([(x.grad if IS_STOCK else x.grad.full_tensor()).flatten() for x in built.parameters()]))
 
 
 def measured(built):

@@ -25,7 +25,7 @@ from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.kernels.deferred import Deferred
 from autopatch.parallel.split import Collective
-from autopatch.patches.transformers.context_parallel import RULE, copies, forwards, recorded, scope, whole
+from autopatch.patches.transformers.context_parallel import RULE, copies, forwards, recorded, scope, verdicts, whole
 from autopatch.patches.transformers.context_parallel.proof import Proven
 from autopatch.patches.transformers.context_parallel.splitter import Splitter
 from autopatch.patches.transformers.context_parallel.tokens import (
@@ -85,7 +85,11 @@ class WholeScope(scope.Scope):
         if self._gathers:
             arguments = arguments.edited(lambda _name, value: _gathered(value))
         _gathered(copies.shared_dicts(arguments))  # or recomputation would find gathered what this pass finds sharded
-        with self.entered(), recorded.passed_through(self._module, whole.gathered):
+        with (
+            verdicts.watching_for_state(self._module) if self._is_foreign else nullcontext(),
+            self.entered(),
+            recorded.passed_through(self._module, whole.gathered),
+        ):
             output = arguments.pass_to(forward)
         _gathered([item for item in vars(self._module).values() if isinstance(item, Tensor)])
         if gathers_outputs:

@@ -47,6 +47,7 @@ class DryRunScope(attention.LayerScope):
     tokens: Tokens
     masks: list[Tensor]  # the tensors in the layer's arguments that only attention may read
     cp_size: int
+    checked: dict[object, Any]  # for the results of checks that need not be repeated for each layer
     with_whole_keys: set[int] = field(default_factory=set)
     attention_calls: int = 0
 
@@ -117,33 +118,45 @@ class Prover:
         # The tracker knows the sequence dimension by its size, so prefer lengths that divide no other size.
         self._lengths = sorted(shadows.LENGTHS, key=lambda length: any(size % length == 0 for size in sizes))[:2]
         self._cp_size = cp_size
+        self._checked: dict[object, Any] = {}
         self.code: dict[CodeType, dict[str, Any]] = {}  # all code that has called an operator, with its globals
 
     def check(
-        self, layer: nn.Module, forward: Function, arguments: Arguments, tokens: Tokens, foreign: list[Any]
+        self,
+        layer: nn.Module,
+        forward: Function,
+        arguments: Arguments,
+        tokens: Tokens,
+        foreign: list[Any],
+        is_in_step: bool,
     ) -> Proven | str:
         """Returns how to split a layer or a part of one, or the reason that it cannot be split as one piece.
 
-        ``foreign`` is the code from outside the trusted libraries that it or its children may run.
+        ``foreign`` is the code from outside the trusted libraries that it or its children may run. ``is_in_step`` says
+        that groups with and without a mask must call the same children, so the first try is without one.
         """
         if _has_split_weights(layer):
             raise Unsplittable(SPLIT_ALREADY)
-        try:
-            return self._verdict(layer, forward, arguments, tokens, foreign)
-        except Unsplittable:
-            raise
-        except Exception as error:
-            cause = f"it cannot run on a part of the sequence ({type(error).__name__})"
-        if not any(is_for_attention(name) and value is not None for name, value in arguments.values.items()):
-            return cause
-        try:  # again without masks: a full-length mask does not fit a short sequence, which may hide the real cause
-            unmasked = arguments.edited(lambda name, value: None if is_for_attention(name) else value)
-            verdict = self._verdict(layer, forward, unmasked, tokens, foreign)
-        except Unsplittable:
-            raise
-        except Exception:
-            return cause
-        return verdict if isinstance(verdict, str) else "it reads the attention mask outside the attention interface"
+        unmasked = arguments.edited(lambda name, value: None if is_for_attention(name) else value)
+
+        def attempt(given: Arguments) -> Proven | str | type[Exception]:
+            try:
+                return self._verdict(layer, forward, given, tokens, foreign)
+            except Unsplittable:
+                raise
+            except Exception as error:
+                return type(error)
+
+        without_masks = attempt(unmasked) if is_in_step else None
+        if not isinstance(verdict := without_masks if isinstance(without_masks, str) else attempt(arguments), type):
+            return verdict
+        if any(is_for_attention(name) and value is not None for name, value in arguments.values.items()):
+            # A full-length mask does not fit a short sequence, which may hide the real cause.
+            without_masks = without_masks or attempt(unmasked)
+        if isinstance(without_masks, Proven):
+            return "it reads the attention mask outside the attention interface"
+        failure = f"it cannot run on a part of the sequence ({verdict.__name__})"
+        return without_masks if isinstance(without_masks, str) else failure
 
     def _verdict(
         self, layer: nn.Module, forward: Function, arguments: Arguments, tokens: Tokens, foreign: list[Any]
@@ -195,7 +208,7 @@ class Prover:
         masks = [
             item for name, value in arguments.values.items() if is_for_attention(name) for item in tensors_in(value)
         ]
-        dry_run = DryRunScope(run_tracker, tokens._replace(length=length), masks, self._cp_size)
+        dry_run = DryRunScope(run_tracker, tokens._replace(length=length), masks, self._cp_size, self._checked)
         resized = Copies(arguments, tokens, resize, lambda mask: mask)
         with dry_run.entered(), recorded.taken_back(layer) as records, run_tracker.tracking():
             output = resized.arguments.pass_to(forward)

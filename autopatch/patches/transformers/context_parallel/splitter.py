@@ -34,7 +34,7 @@ class Splitter:
     def __init__(self, call: ModelCall, layers: list[nn.Module], norms: list[nn.Module]) -> None:
         self.call, self._layers, self._norms = call, layers, norms
         setting = call.model.config._attn_implementation, recorded.names(layers[0])
-        self.verdicts = LayerVerdicts(layers + norms, call.group.size(), setting)
+        self.verdicts = LayerVerdicts(layers + norms, call.group, setting)
         self.work = WholeWork(call.model, layers, call.group.size())
         self.is_worth_splitting: dict[nn.Module, bool] = {}  # for each proven part of a layer
         self.has_split = False
