@@ -31,6 +31,8 @@ def make_patch(function: Function, original: Any, rule: Rule, tally: counting.Ta
     scripted = original if rule.traits.torchscript == "stock" else function
     if rule.action == "wrap" and _has_fixed_arguments(scripted):
         vars(patch)["__prepare_scriptable__"] = functools.partial(_without_wrapped, scripted)
+    elif scripted is original and hasattr(original, "__prepare_scriptable__"):  # it is another rule's patch
+        vars(patch)["__prepare_scriptable__"] = original.__prepare_scriptable__
     return patch
 
 

@@ -16,9 +16,22 @@ from autopatch.patches.whole.tensors import (
     differs,
     gathered,
     is_sharded,
+    is_stored,
     joined,
     keeping_shards,
+    known,
     shard_of,
 )
 
-__all__ = ["Whole", "WholeGradient", "differs", "gathered", "is_sharded", "joined", "keeping_shards", "shard_of"]
+__all__ = [
+    "Whole",
+    "WholeGradient",
+    "differs",
+    "gathered",
+    "is_sharded",
+    "is_stored",
+    "joined",
+    "keeping_shards",
+    "known",
+    "shard_of",
+]

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-# A wider result, such as logits, costs more to gather than its input does.
-_WIDEST_PRODUCT = 4
+_WIDEST_PRODUCT = 16384  # a wider one is likely to be logits, which would cost far more to gather than its input
 # Pointwise functions that lack torch's tag in some release, or have another name than their operator.
 _POINTWISE = frozenset([
     "rdiv", "rpow", "floordiv", "floor_divide", "invert", "and", "iand", "or", "ior", "xor", "ixor", "multiply",
@@ -63,12 +62,12 @@ def plan(function: Any, args: Sequence[Any], kwargs: dict[str, Any], sharded: Te
         return Plan(parts) if is_even and spares_tokens(given(1, "dim", 0)) else None
     if name in ("matmul", "__matmul__") and len(args) == 2 and min(args[0].dim(), args[1].dim()) >= 2:
         left, right = args
-        is_rows = left is sharded and dim == -2 and right.size(-1) <= _WIDEST_PRODUCT * right.size(-2)
+        is_rows = left is sharded and dim == -2 and right.size(-1) <= _WIDEST_PRODUCT
         return Plan([sharded]) if is_rows or (right is sharded and dim == -1) else None
     if name in (*_NORMS, *_REDUCTIONS, "linear", "softmax", "log_softmax"):
         if name == "linear":
             weight = given(1, "weight")
-            is_safe = dim < -1 and weight.dim() == 2 and len(weight) <= _WIDEST_PRODUCT * weight.size(1)
+            is_safe = dim < -1 and weight.dim() == 2 and len(weight) <= _WIDEST_PRODUCT
         elif name in _NORMS:
             shape = given(1, "normalized_shape")
             is_safe = isinstance(shape, list | tuple) and len(shape) < -dim

@@ -6,7 +6,7 @@ handled above it: they take the shard out, run as ordinary code, and wrap the re
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autopatch.kernels.deferred import Deferred, aten
-from autopatch.parallel import gradients, random
+from autopatch.parallel import gradients, random, work
 from autopatch.parallel.split import Split
 from autopatch.patches.whole import functions, layout
 
@@ -34,9 +34,9 @@ _FACTORIES = (
 
 
 @contextmanager
-def keeping_shards() -> Iterator[None]:
+def keeping_shards(keeps: bool = True) -> Iterator[None]:
     """Lets per-token functions of a ``Whole`` run on its shard. Elsewhere they gather it, and return plain tensors."""
-    token = _keeps_shards.set(True)
+    token = _keeps_shards.set(keeps)
     try:
         yield
     finally:
@@ -53,6 +53,7 @@ class Memory:
     form: Tensor  # a meta tensor for the whole sequence
     factor: int  # the shard is this many times the values that it stands for
     is_wary: bool = False  # see ``joined``
+    fetch: Callable[[Callable[[], Tensor]], Tensor] | None = None  # gets the values, by ``all_gather`` or otherwise
 
     def all_gather(self) -> Tensor:
         # Not every backend sends complex numbers or booleans.
@@ -62,7 +63,7 @@ class Memory:
         return self.split.gathered(sent, self.dim).view(self.shard.dtype)
 
     def build(self) -> Tensor:
-        values = self.all_gather()
+        values = self.all_gather() if self.fetch is None else self.fetch(self.all_gather).contiguous()
         if values.stride() != self.form.stride():
             same = values.as_strided(values.shape, self.form.stride())
             values = same if self.form.is_contiguous() else torch.empty_like(same).copy_(values)
@@ -137,6 +138,15 @@ class _ShardBacked(Deferred):
 
 class Whole(_ShardBacked):
     """A tensor of the forward pass. Reading it is a collective, so it must be gathered before the script gets it."""
+
+    def defer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Also applies ``self[..., :n] = other``, if the other is sharded alike."""
+        is_copy = operator is aten.copy_.default and self.sharding and Whole.holds(args[1], *self.sharding)
+        if is_copy and args[1].dim() == self.dim() and self.memory.fetch is None:
+            self.shard.copy_(args[1].shard)
+            torch.autograd.graph.increment_version(self.memory.shard)  # which nothing does below autograd
+            return self
+        return super().defer(operator, args, kwargs)
 
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -221,6 +231,11 @@ def is_sharded(tensor: object) -> TypeGuard[Whole]:
     return isinstance(tensor, Whole) and tensor.is_pending and tensor.sharding is not None
 
 
+def is_stored(tensor: Tensor) -> bool:
+    """Says whether a tensor is a parameter or a view of one, and so not the result of a computation."""
+    return (tensor if tensor._base is None else tensor._base).is_leaf
+
+
 def _on_shards(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """Runs a per-token function on this rank's tokens. Returns None, with nothing done, for any other call."""
     if getattr(function, "__name__", "") == "__get__":  # such as ``shape``
@@ -230,6 +245,8 @@ def _on_shards(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Te
     if lead is None or lead.sharding is None:
         return None
     split, dim = lead.sharding[0], lead.sharding[1] - lead.dim()
+    if function in (Tensor.masked_scatter, torch.masked_scatter) and len(args) == 3 and args[0] is lead and dim == -2:
+        return _rows_replaced(*args)
     # A shard of one token does not show the strides that the result would have.
     if min(split.sizes) < 2 or (plan := functions.plan(function, args, kwargs, lead, dim)) is None:
         return None
@@ -242,7 +259,7 @@ def _on_shards(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Te
         if is_sharded(operand):
             return id(operand) in lengths and Whole.holds(operand, split, operand.dim() + dim)
         is_trained = operand.requires_grad and torch.is_grad_enabled()
-        is_doubtful = is_trained and (operand.device != lead.device or (is_wary and not operand.is_leaf))
+        is_doubtful = is_trained and (operand.device != lead.device or (is_wary and not is_stored(operand)))
         return lengths.get(id(operand), 1) in (1, split.total) and not is_doubtful
 
     def own_part(operand: Tensor) -> Tensor:
@@ -251,18 +268,42 @@ def _on_shards(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Te
         return gradients.replicated(gathered(operand), split.group)
 
     # Autograd differentiates a write to a view through the whole of its base.
-    may_write = args[0] is lead and not lead._is_view() and not (lead.is_leaf and lead.requires_grad)
+    may_write = args[0] is lead and not (lead._is_view() or lead.memory.fetch or (lead.is_leaf and lead.requires_grad))
     if not all(map(is_fit, operands)) or (plan.writes and not may_write):
         return None
     parts = {key: own_part(operand) for key, operand in {id(x): x for x in operands}.items()}
     own_args, own_kwargs = tree_map_only(Tensor, lambda operand: parts[id(operand)], (args, kwargs))
-    with random.per_rank(split.rank, lead.device) if plan.draws else nullcontext():
+    with work.on_shards(len(split.sizes)), random.per_rank(split.rank, lead.device) if plan.draws else nullcontext():
         result = function(*((own_args[0].clone(), *own_args[1:]) if plan.writes else own_args), **own_kwargs)
     if plan.writes:
         return _Overwrite.apply(lead, result)  # type: ignore[no-any-return, no-untyped-call]
     if result is parts[id(lead)]:  # as from dropout in evaluation
         return lead
     return joined(result, split, dim, is_wary=is_wary) if isinstance(result, Tensor) else None
+
+
+def _rows_replaced(whole: Whole, mask: Tensor, source: Tensor) -> Tensor | None:
+    """Runs a ``masked_scatter`` whose mask picks whole tokens, by which a model puts in its images' features."""
+    width = whole.size(-1)
+    picks_tokens = mask.shape[:-1] == whole.shape[:-1] and (mask.size(-1) == 1 or mask.stride(-1) == 0)
+    fits = (mask.dtype, source.dtype) == (torch.bool, whole.dtype) and source.numel() and source.numel() % width == 0
+    if type(mask) is not Tensor or type(source) is not Tensor or not (picks_tokens and fits) or whole.sharding is None:
+        return None
+    if whole.memory.is_wary and source.requires_grad:
+        return None
+    (split, dim), mask = whole.sharding, mask[..., :1]
+    rows = (mask.flatten().cumsum(0) - 1).clamp(min=0).view(mask.shape[:-1])
+    table = gradients.replicated(source.reshape(-1, width), split.group)
+    features = torch.embedding(table, shard_of(rows, split, dim))
+    shard = torch.where(shard_of(mask, split, dim), features, shard_of(whole, split, dim))
+    return joined(shard, split, dim, is_wary=whole.memory.is_wary)
+
+
+def known(values: Tensor, split: Split, dim: int) -> Tensor:
+    """Wraps values that every rank has, and that need no gradient, as a ``Whole`` that is read with no collective."""
+    whole = Whole.of(shard_of(values, split, dim).clone(), split, dim)
+    whole.memory.fetch = lambda _all_gather: values.clone()
+    return whole
 
 
 def joined(shard: Tensor, split: Split, dim: int, *, is_wary: bool = False) -> Tensor:

@@ -242,7 +242,7 @@ def expected(group):
 
 
 def split_calls():
-    entries = autopatch.status()["layers"]
+    entries = [entry for entry in autopatch.status()["layers"] if entry["layer"] == "LlamaDecoderLayer"]
     return sum(entry["fused"] for entry in entries if entry["rule"] == "context-parallel-transformers.split")
 
 
@@ -283,6 +283,7 @@ def step_that_draws(kind, seed):
         model = tiny_model("opt", layerdrop=0.4, dropout=0.0, ffn_dim=48, num_hidden_layers=6)
     else:
         model = tiny_model("gpt2", embd_pdrop=0.5, attn_pdrop=0.0, resid_pdrop=0.0)
+        model.transformer.wte.register_forward_hook(lambda *_: None)  # which keeps the embeddings whole
     torch.manual_seed(seed)
     model(input_ids=token_ids(), labels=token_ids()).loss.backward()
     return [parameter.grad for parameter in model.parameters()]

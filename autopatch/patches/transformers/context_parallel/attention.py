@@ -23,7 +23,7 @@ from autopatch.kernels.stock import Stock
 from autopatch.parallel.gradients import Region
 from autopatch.parallel.split import Split
 from autopatch.parallel.ulysses import Exchange, Heads
-from autopatch.patches import context, cp_group
+from autopatch.patches import compiling, context, cp_group
 from autopatch.patches.transformers.context_parallel import by_ring, scope
 from autopatch.patches.transformers.context_parallel.positions import CallSites, ShiftArange
 from autopatch.patches.transformers.context_parallel.tokens import map_tensors, tensors_in
@@ -197,11 +197,17 @@ def in_every_model(post_init: Function) -> Function:
 
 def _route(function: Function, _is_eager: bool = False) -> Function:
     """Returns what to call in place of an attention function, in the current scope."""
+    if scope.is_traced():  # one graph ends before attention, and the next begins after it
+        return compiling.outside_graphs(partial(_route_and_call, function))
     active = scope.current()
     if isinstance(active, LayerScope):
         return partial(_in_layer, active, function)
     is_backward = not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
     return partial(_recomputed, function) if is_backward and active is None else function
+
+
+def _route_and_call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return _route(function)(*args, **kwargs)
 
 
 def _in_layer(active: LayerScope, function: Function, /, module: nn.Module, *tensors: Any, **keywords: Any) -> Any:

@@ -10,8 +10,9 @@ import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cached_property, wraps
+from functools import cached_property, partial, wraps
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -19,19 +20,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from autopatch.base.types import Function
-from autopatch.parallel import digests, gradients, rendezvous
+from autopatch.parallel import digests, gradients, rendezvous, shelf
 from autopatch.parallel import random as generators
 from autopatch.parallel.rendezvous import Purpose
-from autopatch.patches import context, cp_group
+from autopatch.patches import context, cp_group, whole
 from autopatch.patches.torch import averaging
 from autopatch.patches.torch.cpu.generators import single_stream
-from autopatch.patches.transformers.context_parallel import RULE, caches, hooks
+from autopatch.patches.transformers.context_parallel import RULE, caches, ends, hooks
 from autopatch.patches.transformers.context_parallel.tokens import tensors_in
 
 if TYPE_CHECKING:
     from torch.autograd.graph import Node
 
 _generating: ContextVar[bool] = ContextVar("autopatch_generating", default=False)
+_logits_were_read: WeakSet[nn.Module] = WeakSet()  # the models from whose training steps the script has read them
 _RANKS_MISSING = "not all ranks came with this batch"
 
 
@@ -44,6 +46,8 @@ class _RankInfo(NamedTuple):
     why_whole: str
     hooked: list[str]  # the names of the modules on which the script has a hook
     wants_hidden_states: bool
+    reads_logits: bool
+    unread: list[str]  # the names on the shelf of the hidden states whose logits the script still holds
 
 
 class ModelCall:
@@ -55,7 +59,7 @@ class ModelCall:
         self.inputs_differ = False  # whether the ranks gave their first split layer different values
         self._first_node = gradients.next_node()  # the sequence number of this call's first autograd node
         self._infos: list[_RankInfo] = []
-        self._rendezvous_count = 0
+        self._rendezvous_count = self._shelved = 0
 
     @cached_property
     def is_training_step(self) -> bool:
@@ -141,6 +145,37 @@ class ModelCall:
     def wants_hidden_states(self) -> bool:
         return any(info.wants_hidden_states for info in self._infos)
 
+    @cached_property
+    def around_layers(self) -> list[nn.Module]:
+        """The model's modules outside its layers."""
+        return ends.around_layers(self.model)
+
+    @cached_property
+    def why_ends_are_whole(self) -> str:
+        """The reason that the code around the layers must get plain tensors, or "".
+
+        The script's own code may read a tensor on one rank alone, or keep it for later, when a gather would hang.
+        """
+        if self.hooked:
+            return "the script has a hook on the model"
+        if self.wants_hidden_states:
+            return "its hidden states were asked for"
+        foreign = ends.first_foreign(self.model, self.around_layers)
+        return "" if foreign is None else f"{type(foreign).__name__} runs code of the script's own"
+
+    def keep_readable(self, hidden_states: whole.Whole) -> None:
+        """Makes sure that any rank can read these alone after the call, which it does if it reads the logits.
+
+        They stay sharded in a training step, until the script has read the logits of one. From then on they are
+        gathered at once, which is faster, and costs little beside the logits themselves.
+        """
+        if not self.is_training_step or any(info.reads_logits for info in self._infos):
+            hidden_states.resolved()
+        elif hidden_states.is_pending and (memory := hidden_states.memory).fetch is None:
+            self._shelved += 1
+            name, on_read = f"{self._rendezvous_count}.{self._shelved}", partial(_logits_were_read.add, self.model)
+            memory.fetch = shelf.of(self.group).put(name, memory.shard, memory.split, memory.dim, on_read)
+
     @property
     def may_differ_by_chance(self) -> bool:
         """Whether the ranks may have drawn different random numbers, and so compute different inputs for a layer."""
@@ -163,13 +198,16 @@ class ModelCall:
         numpy_digest = digests.of_bytes(np.asarray(numpy_keys).tobytes())
         random_digest = f"{shared.pop('')} {hash(random.getstate()[1])} {numpy_digest} {numpy_position}"
         hooked, wants = hooks.hooked_modules(self.model), self._asks_for("output_hidden_states")
-        return _RankInfo(shared, random_digest, generators.states(self._device), why_whole, hooked, wants)
+        states, logits = generators.states(self._device), (self.model in _logits_were_read, shelf.wanted(self.group))
+        return _RankInfo(shared, random_digest, states, why_whole, hooked, wants, *logits)
 
     def _rendezvous(self, why_whole: str) -> str:
         """Compares this call with the other ranks'. Returns the reason not to split it, or ""."""
         timeout = float(context.setting("cp_wait"))
         infos = rendezvous.wait_for_group(self.group, self._purpose, self._own_info(why_whole), timeout)
         self._infos, self._rendezvous_count = [_RankInfo(*info) for info in infos or ()], rendezvous.count(self.group)
+        if infos:
+            shelf.keep_only(self.group, [name for info in self._infos for name in info.unread])
         all_digests = [info.shared for info in self._infos]
         different = sorted(
             name for name in set().union(*all_digests) if len({of_rank.get(name) for of_rank in all_digests}) > 1

@@ -9,15 +9,19 @@ from functools import partial
 from torch import nn
 
 from autopatch.base.types import Function
+from autopatch.patches import compiling
 
 
 @contextmanager
 def replaced(modules: list[nn.Module], run: Function) -> Iterator[None]:
-    """Makes each module call ``run(module, its_forward, *args, **kwargs)``. Hooks and FSDP run around that."""
+    """Makes each module call ``run(module, its_forward, *args, **kwargs)``. Hooks and FSDP run around that.
+
+    ``run`` is never compiled, even if the script has compiled the module.
+    """
     own = [vars(module).get("forward") for module in modules]
     for module in modules:
         forward = module.forward
-        vars(module)["forward"] = stand_in = partial(run, module, forward)
+        vars(module)["forward"] = stand_in = partial(compiling.outside_graphs(run), module, forward)
         vars(stand_in)["__wrapped__"] = forward  # for code that reads its signature
     try:
         yield

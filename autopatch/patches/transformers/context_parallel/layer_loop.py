@@ -47,11 +47,12 @@ def min_length(group: dist.ProcessGroup) -> int:
     return max(proof.MIN_LENGTH, int(group.size()))
 
 
-class LayerLoopScope(scope.Scope):
+class LayerLoopScope(scope.CallScope):
     """The scope of one ``forward`` of the model that owns the layers, in which each layer is split if it can be."""
 
     def __init__(self, call: ModelCall, layers: list[nn.Module], norms: list[nn.Module], tokens: Tokens) -> None:
-        self.call, self.layers, self.norms, self.tokens = call, layers, norms, tokens
+        super().__init__(call, tokens)
+        self.layers, self.norms = layers, norms
         self._splitter = Splitter(call, layers, norms)
         self._first_layer: nn.Module | None = None
         self._dicts: dict[int, MutableMapping[Any, Any]] = {}  # those that the layers share

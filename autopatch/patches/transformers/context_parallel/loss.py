@@ -14,6 +14,7 @@ from autopatch.kernels.loss import Logits, Share
 from autopatch.parallel.split import Split, summed
 from autopatch.patches import whole
 from autopatch.patches.transformers.context_parallel import model
+from autopatch.patches.transformers.context_parallel.call import ModelCall
 from autopatch.patches.transformers.kernels import loss
 
 RULE = "context-parallel-transformers.loss"
@@ -24,6 +25,7 @@ def in_every_model(post_init: Function) -> Function:
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = post_init(self, *args, **kwargs)
         loss.defer_logits(self, RULE, _ShardingHead)  # last, so that it takes over from the plain fused loss
+        model.keep_out_of_graphs(type(self), RULE)
         return result
 
     return wrapper
@@ -33,6 +35,7 @@ class _ShardingHead(loss.DeferringHead):
     """The output layer's ``forward``, whose deferred logits let each rank compute the loss of its own tokens only."""
 
     _was_sharded = False
+    _call: ModelCall | None = None
 
     def why_no_kernel(self, *operands: Tensor) -> str:
         hidden_states = operands[0]
@@ -41,8 +44,9 @@ class _ShardingHead(loss.DeferringHead):
         return super().why_no_kernel(hidden_states, *operands[1:])
 
     def __call__(self, input: Tensor) -> Tensor:
-        if (call := model.split_call()) is None:
+        if torch.compiler.is_compiling() or (call := model.split_call()) is None:
             return super().__call__(input)
+        self._call = call
         with call.region.part([input]) as close:
             logits = super().__call__(input)
             if isinstance(logits, Logits):
@@ -51,14 +55,14 @@ class _ShardingHead(loss.DeferringHead):
         return logits
 
     def finish(self) -> str:
-        """Gathers the hidden states, since the script may go on to read its logits on one rank alone.
+        """Lets the script go on to read its logits, on one rank alone if it likes.
 
         Returns the reason that the loss was not computed on shards, or "".
         """
         for origin in self.origins:
             origin.share = None
-            if isinstance(origin.hidden_states, whole.Whole):
-                origin.hidden_states.resolved()
+            if self._call is not None and isinstance(origin.hidden_states, whole.Whole):
+                self._call.keep_readable(origin.hidden_states)
         return super().finish() or ("" if self._was_sharded else "the call was not split")
 
 

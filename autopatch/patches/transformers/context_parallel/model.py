@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import inspect
-from contextlib import nullcontext
+from contextlib import ExitStack
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from autopatch.base import outcomes
-from autopatch.base.compiling import at_trace_time
 from autopatch.base.types import Function
-from autopatch.patches import context, whole
+from autopatch.patches import compiling, context, whole
 from autopatch.patches.fusing import layers
 from autopatch.patches.transformers import parts
-from autopatch.patches.transformers.context_parallel import RULE, caches, layer_loop, proof, scope
+from autopatch.patches.transformers.context_parallel import RULE, caches, ends, layer_loop, proof, scope
 from autopatch.patches.transformers.context_parallel.attention import LayerScope
 from autopatch.patches.transformers.context_parallel.call import ModelCall
 from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, map_tensors
 
 _call: ContextVar[ModelCall | None] = ContextVar("autopatch_call", default=None)
+_SQUARE = "its batch had as many sequences as each had tokens, so that no shape told which are the tokens"
 
 
 def split_call() -> ModelCall | None:
@@ -38,43 +37,53 @@ def in_every_model(post_init: Function) -> Function:
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = post_init(self, *args, **kwargs)
         layers.wrap_method(type(self), "forward", RULE, _wrap)
+        keep_out_of_graphs(type(self), RULE)
         return result
 
     return wrapper
 
 
+def keep_out_of_graphs(kind: type, rule: str) -> None:
+    """Puts a graph break around the wrapper that ``rule`` has put on the ``forward`` of this model class, if any."""
+    if not layers.lacks(kind.forward, rule):  # type: ignore[attr-defined]
+        mark = f"{rule} outside graphs"
+        layers.wrap_method(kind, "forward", mark, partial(_outside_graphs, mark))
+
+
+def _outside_graphs(mark: str, original: Function) -> Function:
+    compiling.prepare()
+    uncompiled = compiling.outside_graphs(original)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return uncompiled(self, *args, **kwargs)
+
+    return layers.looking_like(original, forward, mark)
+
+
 def _wrap(original: Function) -> Function:
     reads_text = bool({"input_ids", "inputs_embeds"} & inspect.signature(original).parameters.keys())
 
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not reads_text or isinstance(scope.current(), LayerScope):
             return original(self, *args, **kwargs)
         arguments = Arguments.of(original, args, kwargs)
         if (call := _call.get()) is not None:
             return _run(call, self, original, arguments)
         call = ModelCall(self, arguments.values)
-        token = _call.set(call)
-        try:
-            with call.same_random_numbers() if _has_text(arguments) and parts.has_layers(self) else nullcontext():
-                output = map_tensors(whole.gathered, _run(call, self, original, arguments))
-        finally:
-            _call.reset(token)
+        with ExitStack() as stack:
+            stack.callback(_call.reset, _call.set(call))
+            if _has_text(arguments) and parts.has_layers(self):
+                stack.enter_context(call.same_random_numbers())
+                if not _why_whole(call, arguments):
+                    stack.enter_context(scope.CallScope(call, _tokens(arguments)).entered())
+                    stack.enter_context(ends.uncompiled(call.around_layers))
+            output = map_tensors(whole.gathered, _run(call, self, original, arguments))
         call.finish(output)
+        if compiling.is_wanted() and not call.was_split:
+            context.warn(f"under --cp, torch.compile leaves {type(self).__name__} uncompiled in unsplit calls.")
         return output
 
-    uncompiled = torch.compiler.disable(run)
-
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            _warn_uncompiled(type(self).__name__)
-        return uncompiled(self, *args, **kwargs)
-
     return layers.looking_like(original, forward, RULE)
-
-
-@at_trace_time
-def _warn_uncompiled(name: str) -> None:
-    context.warn(f"under --cp, torch.compile leaves {name} uncompiled.")
 
 
 def _text(arguments: Arguments) -> Any:
@@ -84,6 +93,21 @@ def _text(arguments: Arguments) -> Any:
 
 def _has_text(arguments: Arguments) -> bool:
     return isinstance(text := _text(arguments), Tensor) and text.dim() >= 2
+
+
+def _tokens(arguments: Arguments) -> Tokens:
+    return Tokens(*_text(arguments).shape[:2])
+
+
+def _why_whole(call: ModelCall, arguments: Arguments) -> str:
+    """Returns the reason that a model which has these arguments must run on whole sequences, or ""."""
+    if call.why_whole:
+        return call.why_whole
+    if (tokens := _tokens(arguments)).length < layer_loop.min_length(call.group):
+        return "its sequences were too short"
+    if tokens.length == tokens.batch:
+        return _SQUARE
+    return "it was given a cache, or use_cache=True" * any(map(caches.is_filled, arguments.values.values()))
 
 
 def _run(call: ModelCall, model: Any, original: Function, arguments: Arguments) -> Any:
@@ -100,23 +124,17 @@ def _run(call: ModelCall, model: Any, original: Function, arguments: Arguments) 
         return stock()
 
     caches.refuse_unfilled(values)
-    tokens, reason = Tokens(*_text(arguments).shape[:2]), call.why_whole
-    if not reason and tokens.length < layer_loop.min_length(call.group):
-        reason = "its sequences were too short"
-    if not reason and tokens.length == tokens.batch:
-        reason = "its batch had as many sequences as each had tokens, so that no shape told which are the tokens"
-        context.warn(f"--cp did not split a call of {type(model).__name__}: {reason}.")
-    if not reason and any(caches.is_filled(value) for value in values.values()):
-        reason = "it was given a cache, or use_cache=True"
-    if reason:
+    if reason := _why_whole(call, arguments):
+        if reason == _SQUARE:
+            context.warn(f"--cp did not split a call of {type(model).__name__}: {reason}.")
         outcomes.count_layer(RULE, type(model).__name__, reason)
         with scope.Scope().entered():  # tells a checkpoint's recomputation that the sequences are whole
             return stock()
 
     if getattr(call.model, "_tp_size", None) not in (None, 1):
         raise layer_loop.refusal(call.model, model, proof.SPLIT_ALREADY)
-    loop = layer_loop.LayerLoopScope(call, own_layers, layer_loop.norms_of(model), tokens)
-    with loop.entered():
+    loop = layer_loop.LayerLoopScope(call, own_layers, layer_loop.norms_of(model), _tokens(arguments))
+    with loop.entered(), ends.with_sharded_rotary(call.around_layers):
         output = stock()
     loop.finish()
     return output

@@ -13,6 +13,7 @@ from autopatch.base.types import Function
 from autopatch.kernels.memo import TensorMemo
 from autopatch.parallel import gradients, random
 from autopatch.parallel.split import Split
+from autopatch.patches import compiling
 from autopatch.patches.transformers.context_parallel import recorded, whole
 from autopatch.patches.transformers.context_parallel.attention import FLAT, ShardScope
 from autopatch.patches.transformers.context_parallel.call import ModelCall
@@ -65,6 +66,8 @@ class Shards:
             return whole.gathered(join(tensor, dim))
 
         shards = Copies(arguments, tokens, cut, self._shared)
+        # A graph would hide the lines of code whose positions must be shifted.
+        forward = forward if plan.arange_sites else compiling.resumed(forward)
         generator = random.per_rank(split.rank, arguments.first.device) if module.training else nullcontext()
         with (
             generator,

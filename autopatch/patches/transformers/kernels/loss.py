@@ -53,6 +53,8 @@ def _wrap(rule: str, kind: type[DeferringHead], original: Function) -> Function:
         # Under --cp the ranks must agree, which they need not on what a script does with its logits.
         may_guess = rule == RULE and (torch.is_grad_enabled() or bool(_records)) and not saving.has_hooks()
         head = _head(self) if labels is not None or may_guess else None
+        if rule != RULE and isinstance(head, torch._dynamo.OptimizedModule):  # a split call runs it uncompiled
+            head = head._orig_mod
         outer = getattr(head, "forward", None)
         if isinstance(outer, _GuessingHead) and labels is not None:  # an outer call has made labels after all
             del vars(head)["forward"]
