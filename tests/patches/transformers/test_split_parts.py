@@ -90,11 +90,13 @@ def test_attention_outside_the_interface():
     same_as_stock(results)
 
 
+@pytest.mark.slow
 def test_a_layer_with_the_sequence_first():
     with ran(["XLNetFeedForward"], ["XLNetLayer", "XLNetRelativeAttention"]):
         same_as_stock(step(model("xlnet")))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_around_a_layer_or_a_part():
     results = []
     for kind in ("LlamaDecoderLayer", "Custom", "LlamaMLP"):
@@ -160,6 +162,7 @@ def test_what_a_layer_keeps_is_whole_and_from_real_calls_only(function):
         same_as_stock(results, KEPT, getattr(built.model.layers[0].mlp, "last", None))
 
 
+@pytest.mark.slow
 def test_a_counter_on_one_rank_does_not_cause_dry_runs_at_every_step():
     def count(part, x):
         lengths[x.size(1)] += 1
@@ -176,6 +179,7 @@ def test_a_counter_on_one_rank_does_not_cause_dry_runs_at_every_step():
     same_as_stock(results)
 
 
+@pytest.mark.slow
 def test_a_librarys_function_that_the_script_has_replaced(monkeypatch):
     def dropout_add(x, residual, *_):
         assert type(x) is type(residual) is torch.Tensor  # as a Triton kernel needs
@@ -186,6 +190,7 @@ def test_a_librarys_function_that_the_script_has_replaced(monkeypatch):
         same_as_stock(step(model("bloom")))
 
 
+@pytest.mark.slow
 def test_a_last_hidden_state_that_is_a_slice():
     same_as_stock(step(model("cpmant", num_hidden_layers=1)))
 
@@ -271,6 +276,7 @@ def test_a_dict_that_split_and_whole_layers_share(kind):
         same_as_stock(results, shared["keys"])
 
 
+@pytest.mark.slow
 def test_dropout_is_recomputed_alike():
     results = []
     for is_recomputed in (False, True):
@@ -293,6 +299,7 @@ def test_ranks_whose_python_seeds_differ_skip_the_same_children():
         assert found[0][0] != found[0][1]
 
 
+@pytest.mark.slow
 def test_fsdp_on_layers_and_on_their_parts():
     from torch.distributed.fsdp import fully_shard
 
@@ -322,6 +329,80 @@ def test_sharded_children_when_one_group_has_a_mask(target):
             fully_shard(part, mesh=mesh)
         built(**batches[RANK // 2]).loss.backward()
     same_as_stock(torch.cat([(x.grad if IS_STOCK else x.grad.full_tensor()).flatten() for x in built.parameters()]))
+
+
+def bloom_with_lora():
+    import peft
+
+    config = peft.LoraConfig(target_modules=["query_key_value", "dense_4h_to_h"], init_lora_weights=False)
+    return peft.get_peft_model(model("bloom"), config)
+
+
+def bloom_under_ddp():
+    return model("bloom") if IS_STOCK else nn.parallel.DistributedDataParallel(model("bloom"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [pytest.param(bloom_with_lora, marks=pytest.mark.needs("peft")), bloom_under_ddp])
+def test_wrappers(build):
+    with ran(["BloomMLP"], ["BloomBlock", "BloomAttention"]):
+        same_as_stock(step(build()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["fsdp1", pytest.param("zero3", marks=pytest.mark.needs("deepspeed"))])
+def test_weights_that_are_gathered_for_each_child(kind, target, monkeypatch):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+    if target.name != "cpu":
+        pytest.skip("is about the wrappers")
+    built, losses = model("bloom"), []
+    if kind == "fsdp1" and not IS_STOCK:
+        policy = ModuleWrapPolicy({type(built.transformer.h[0]), type(built.transformer.h[0].mlp)})
+        built = FullyShardedDataParallel(built, auto_wrap_policy=policy, device_id=torch.device("cpu"))
+    optimizer, backward = torch.optim.SGD(built.parameters(), 0.1), torch.Tensor.backward
+    if kind == "zero3" and not IS_STOCK:
+        import deepspeed
+
+        monkeypatch.setitem(deepspeed.ops.__compatible_ops__, "deepspeed_shm_comm", False)  # slow to compile
+        config = {"train_micro_batch_size_per_gpu": 2, "zero_allow_untested_optimizer": True, "gradient_clipping": 1e9}
+        config["zero_optimization"] = {"stage": 3, "reduce_bucket_size": 30000, "stage3_param_persistence_threshold": 0}
+        built = optimizer = deepspeed.initialize(model=built, optimizer=optimizer, config=config)[0]
+        backward = built.backward
+    with ran(["BloomMLP", "Linear"], ["BloomBlock", "BloomAttention"]):
+        for _ in range(3):
+            backward(loss := built(**batch(tokens=21)).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.detach())
+    same_as_stock(losses)
+
+
+@pytest.mark.slow
+def test_evaluation_and_hidden_states_that_one_rank_reads():
+    built = model("gpt_neo").eval()
+    with torch.inference_mode(), ran(["GPTNeoMLP"], ["GPTNeoBlock", "GPTNeoAttention", "GPTNeoSelfAttention"]):
+        outputs = built(**batch("right")), built(**batch(), output_hidden_states=True)
+    if RANK == 0:
+        same_as_stock(outputs[0].logits, outputs[1].hidden_states)
+
+
+@pytest.mark.slow
+def test_half_precision():
+    built = model("bloom")
+    with torch.autocast(DEVICE, torch.bfloat16):
+        loss = built(**batch()).loss
+    same_as_stock(gradients(built, loss), tolerance=3e-2)
+
+
+@pytest.mark.slow
+def test_ranks_whose_inputs_differ_each_give_their_own_tokens():
+    built, scale = llama_with(mixing), torch.ones(1, 20, 1, device=DEVICE)
+    scale[:, 10:] = 2
+    random.seed(RANK)
+    embeddings = built.model.embed_tokens(batch(tokens=20)["input_ids"]) * (scale if IS_STOCK else 1 + RANK)
+    same_as_stock(step(built, {"inputs_embeds": embeddings, "labels": batch(tokens=20)["labels"]}))
 
 
 def measured(built):
