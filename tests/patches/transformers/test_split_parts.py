@@ -370,7 +370,7 @@ def test_weights_that_are_gathered_for_each_child(kind, target, monkeypatch):
         config["zero_optimization"] = {"stage": 3, "reduce_bucket_size": 30000, "stage3_param_persistence_threshold": 0}
         built = optimizer = deepspeed.initialize(model=built, optimizer=optimizer, config=config)[0]
         backward = built.backward
-    with ran(["BloomMLP", "Linear"], ["BloomBlock", "BloomAttention"]):
+    with ran(["Linear"], ["BloomBlock", "BloomAttention"]):
         for _ in range(3):
             backward(loss := built(**batch(tokens=21)).loss)
             optimizer.step()
