@@ -39,14 +39,14 @@ def mixed(x):
     return x + 0.5 * x.roll(1, 0) + x.mean(0, keepdim=True)
 
 
-def mixing(module, change=mixed):
+def mixing(module, change=mixed, method="forward"):
     """Gives the module a subclass that changes its first argument."""
 
     def forward(self, *args, **kwargs):
         x, *rest = args or [kwargs.pop("hidden_states")]
-        return super(kind, self).forward(change(x), *rest, **kwargs)
+        return getattr(super(kind, self), method)(change(x), *rest, **kwargs)
 
-    module.__class__ = kind = type(f"Mixing{type(module).__name__}", (type(module),), {"forward": forward})
+    module.__class__ = kind = type(f"Mixing{type(module).__name__}", (type(module),), {method: forward})
 
 
 def model_with(description, *places, edit=mixing):
@@ -140,6 +140,36 @@ def test_other_ways_to_change_a_layer(monkeypatch):
     monkeypatch.setattr(kind, "forward", lambda self, x, **kwargs: forward(self, mixed(x), **kwargs))
     twins.compare(partial(model_with, DENSE), twins.batch(2, 13))
     assert whole_parts() == ["layers.0.mlp", "layers.1.mlp"]
+
+
+@pytest.mark.slow
+def test_code_around_forward_makes_the_parent_whole():
+    models.start()
+    for place, whole in (("layers.0.mlp", ["layers.0"]), ("layers.1", [])):  # the latter makes the block whole
+        twins.compare(partial(model_with, DENSE, place, edit=partial(mixing, method="__call__")), twins.batch(2, 13))
+        assert whole_parts() == whole
+
+
+@pytest.mark.slow
+def test_cross_attention_with_a_window():
+    from megatron.core.models.T5.t5_spec import decoder_model_with_local_spec
+    from megatron.core.transformer.transformer_block import TransformerBlock
+
+    models.start()
+    results, config = [], models.make_config(num_layers=2, window_size=(3, 3))
+    for block in twins.under_cp(lambda: TransformerBlock(config, decoder_model_with_local_spec()).cuda()):
+        states, memory = (unsplit.noise(13, 2, 32, seed=seed).requires_grad_() for seed in (1, 2))
+        (output := block(states, None, memory, unsplit.noise(2, 1, 13, 13) > 1)).sin().sum().backward()
+        results.append([output, states.grad, memory.grad, unsplit.gradients(block)])
+    unsplit.assert_close(*results)
+    assert whole_parts() == ["layers.0.cross_attention", "layers.1.cross_attention"]
+
+
+@pytest.mark.slow
+def test_on_the_npu(npu):
+    models.start()
+    twins.compare(partial(model_with, DENSE, "layers.0", "layers.1.input_layernorm"), twins.batch(2, 13))
+    check_dropout({})
 
 
 def test_a_block_with_its_own_loop_runs_whole():

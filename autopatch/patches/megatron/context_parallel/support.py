@@ -159,8 +159,13 @@ def slots(module: Any) -> Iterator[tuple[str, Any]]:
         names.remove("shared_experts")
     has_norms = is_block(module) or is_a(module, "Attention", *_LAYERS)
     for name, child in module.named_children():
-        if name in names or (has_norms and is_norm(name)):
+        if (name in names or (has_norms and is_norm(name))) and not _has_own_call(child):
             yield name, child
+
+
+def _has_own_call(module: Any) -> bool:
+    """Says whether the script's code runs around the module's ``forward``, outside what can be gathered."""
+    return _is_foreign(type(module).__call__) or _is_foreign(type(module)._call_impl)
 
 
 def why_whole(block: Any) -> str:
@@ -168,6 +173,8 @@ def why_whole(block: Any) -> str:
     megatrons = [base for base in type(block).__mro__ if base.__module__.startswith(_KNOWN)]
     added = [name for base in type(block).__mro__ for name in _methods(base) if not hasattr(megatrons[0], name)]
     method = foreign_code(type(block), apart_from=("forward", "__call__", "_build_layers", "set_input_tensor", *added))
+    calls = (f"{type(part).__name__}.__call__" for part in (*block.layers, *block.children()) if _has_own_call(part))
+    method = method or next(calls, None)
     return f"{method} may mix tokens" if method else ""
 
 
@@ -182,7 +189,7 @@ def obstacles(block: Any) -> Iterator[str]:
     if config.multi_latent_attention and config.apply_rope_fusion:
         yield "apply_rope_fusion is set for latent attention"
     if not is_block(block):  # multi-token prediction, in which only the transformer layers can run whole
-        inside = {inner for _, layer in slots(block) for inner in layer.modules()}
+        inside = {inner for _, layer in slots(block) if not _has_own_call(layer) for inner in layer.modules()}
         yield from filter(None, (_why_unsafe_inside(module) for module in block.modules() if module not in inside))
 
 
