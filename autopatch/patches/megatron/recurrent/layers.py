@@ -120,8 +120,9 @@ def _with_documents(ids: Tensor, forward: Function, /, *args: Any, **kwargs: Any
 def _packed_ids(layer: Any, given: dict[str, Any]) -> Tensor | None:
     """Returns the number of each token's packed sequence for a gated delta net, which would refuse such a batch."""
     packed, hidden_states = given.get("packed_seq_params"), given["hidden_states"]
-    is_packed = getattr(packed, "qkv_format", None) == "thd" and hidden_states.size(1) == 1
-    if not is_packed or hasattr(layer, "mixer") or not is_portable(layer):
+    if packed is None or packed.qkv_format != "thd" or hidden_states.size(1) != 1:
+        return None
+    if hasattr(layer, "mixer") or not is_portable(layer):
         return None
     edges = packed.cu_seqlens_q if packed.cu_seqlens_q_padded is None else packed.cu_seqlens_q_padded
     places = torch.arange(splits.total(len(hidden_states) * layer.sp_size), device=hidden_states.device)
