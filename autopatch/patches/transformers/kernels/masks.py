@@ -44,6 +44,16 @@ class Mask(Deferred):
         result.pattern, result.shared = self.pattern, self.shared
         return result
 
+    def is_pattern_for(self, layer: torch.nn.Module) -> bool:
+        """Says whether the layer may go by the pattern. It may not once the mask is built, as code may have changed it.
+
+        A checkpoint's recomputation must do as the forward pass did, even if a later layer has built the mask since.
+        """
+        key = "by pattern", getattr(layer, "layer_idx", id(layer))  # under --cp, ``layer`` is a copy for one call
+        if self.is_pending:
+            self.shared[key] = True
+        return self.is_pending or (key in self.shared and torch._C._current_graph_task_id() != -1)
+
     def copy_for_check(self) -> Tensor:
         if not self.is_pending:
             return super().copy_for_check()
