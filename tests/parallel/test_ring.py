@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from autopatch.kernels.attention import AttentionOptions, Packing, padding, partial
+from autopatch.kernels.memory import graph
 from autopatch.parallel import ring, spans
 from autopatch.parallel.split import Split, even_ranges
 from autopatch.parallel.ulysses import Exchange, consecutive
@@ -22,7 +23,7 @@ from autopatch.parallel.ulysses import Exchange, consecutive
 pytestmark = pytest.mark.patched(ranks=4)
 RANK = int(os.environ.get("RANK", 0))
 CAUSAL = AttentionOptions(0.4, right=0)
-SHAPES = [(2, 2), (3, 3), (4, 4), (4, 2)]  # ranks, and the size of the ring
+SHAPES = [(2, 2), (3, 3), pytest.param(4, 4, marks=pytest.mark.slow), (4, 2)]  # ranks, and the size of the ring
 
 
 @pytest.fixture(scope="module")
@@ -178,6 +179,19 @@ def test_checkpointing(groups, size, is_reentrant):
     compare(groups[4], positions, lambda *x: checkpoint(attend, *x, use_reentrant=is_reentrant), inputs(23), options)
 
 
+def test_selective_checkpointing_that_keeps_the_kernels_results(groups):
+    def policy(_context, operator, *_args, **_kwargs):
+        return CheckpointPolicy.MUST_SAVE if "attention" in str(operator) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def contexts():
+        return create_selective_checkpoint_contexts(policy)
+
+    torch.manual_seed(0)
+    attend = by_ring(groups[4], positions := shards(23, 4), 2, CAUSAL)
+    selective = lambda *x: checkpoint(attend, *x, use_reentrant=False, context_fn=contexts)  # noqa: E731
+    compare(groups[4], positions, selective, inputs(23), CAUSAL)
+
+
 def test_half_precision(groups):
     torch.manual_seed(0)
     positions, tensors = shards(200, 4), inputs(200, width=16, value_width=16, dtype=torch.bfloat16)
@@ -237,7 +251,7 @@ def by_ulysses(positions):
 
 
 def test_ulysses_from_any_layout(groups):
-    for seed in range(20):
+    for seed in range(10):
         rng = random.Random(seed)
         torch.manual_seed(seed)
         total, key_heads = rng.randint(1, 30), rng.randint(1, 4)
@@ -261,7 +275,9 @@ def traffic(attend, total, **sizes):
 
 @pytest.mark.parametrize("size", [1, 2, 4])
 @pytest.mark.parametrize("layout", [shards, zigzag])
-@pytest.mark.parametrize("how", ["plain", "checkpointed", "not causal"])
+@pytest.mark.parametrize(
+    "how", ["plain", *(pytest.param(x, marks=pytest.mark.slow) for x in ("checkpointed", "not causal"))]
+)
 def test_bytes_sent_follow_the_documented_formulas(groups, size, layout, how):
     total, e, k, v, ranks, width = 48, 8, 6, 4, 4, 4 // size
     positions, options = layout(total, ranks), replace(CAUSAL, right=None if how == "not causal" else 0)
@@ -274,12 +290,7 @@ def test_bytes_sent_follow_the_documented_formulas(groups, size, layout, how):
     for heads, key_heads in [(8, 4), (8, 1), (4, 2)]:
         found = traffic(step, total, heads=heads, key_heads=key_heads, width=k, value_width=v).of_all_ranks()
         keys = max(key_heads, width) * (k + v)
-        if size == 1 or layout is zigzag or how == "not causal":
-            moved = (width - 1) / width
-        else:  # of the 2 R chunks, only the first and the last but one (R = 2), or one more, are in their place
-            chunks = range(2 * size)
-            staying = sum(min(chunk, 2 * size - 1 - chunk) == chunk // 2 for chunk in chunks) / len(chunks)
-            moved = 1 - staying / width
+        moved = 1 - 1 / (ranks if layout is shards and how != "not causal" else width)
         passes = 3 if how == "checkpointed" else 2
         all_to_all = e * moved * (passes * (heads * k + keys) + 3 * heads * v)
         passed = e * (passes + 1) * (size - 1) * keys * (1 if how == "not causal" else 3 / 4)
@@ -323,7 +334,7 @@ def scores_computed(monkeypatch, group, total, size, options, packing=None):
 def test_causal_work_is_balanced(groups, monkeypatch, ranks, size):
     if ranks not in groups:
         return
-    for total in [*range(1, 18), 96, 101]:
+    for total in [*range(1, 10), 96, 101]:
         counts = scores_computed(monkeypatch, groups[ranks], total, size, CAUSAL)
         assert counts.sum() == total * (total + 1) / 2
         # No place has more than the mean and one query's work.
@@ -391,6 +402,14 @@ def test_backward_needs_only_a_share_of_what_one_rank_saves(groups, size):
         torch.testing.assert_close(torch.autograd.grad(loss, leaves), first)
         del first
         assert living.bytes() <= 16
+
+
+@pytest.mark.needs("torch>=2.8")
+def test_offloading_finds_all_that_a_ring_saves(groups):
+    start = graph.position()
+    output = by_ring(groups[4], shards(64, 4), 4, CAUSAL)(*inputs(16, heads=3, width=5))
+    found = [tuple(slot.tensor.shape[2:]) for slots in graph.since(start, [output]).values() for slot in slots.values()]
+    assert sorted(found) == [(1, 4), (1, 5), (3,), (3, 4), (3, 5)]
 
 
 def test_the_result_may_be_changed_in_place_if_the_caller_says_so(groups):

@@ -65,9 +65,13 @@ def _slots(node: Node, names: tuple[str, ...]) -> dict[str | int, Slot]:
         for name in names:
             raw = getattr(node, f"_raw_saved_{name}")
             raws = raw if isinstance(raw, tuple) else (raw,)
-            if raw is None or any(each.unpack_hook for each in raws):
+            if raw is None or all(each.unpack_hook for each in raws):
                 continue
-            saved = node.saved_tensors if is_custom else getattr(node, f"_saved_{name}")
+            saved: Any
+            if any(each.unpack_hook for each in raws):  # to unpack them together would run the hooks
+                saved = [None if each.unpack_hook else each.data for each in raws]
+            else:
+                saved = node.saved_tensors if is_custom else getattr(node, f"_saved_{name}")
             pairs = enumerate(zip(saved, raws, strict=True)) if isinstance(raw, tuple) else [(name, (saved, raw))]
             slots.update({key: Slot(*pair) for key, pair in pairs if is_plain(pair[0])})
     except RuntimeError:  # a tensor was changed in place, or freed. That is for backward to report, if it gets here.

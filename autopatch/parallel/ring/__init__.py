@@ -33,6 +33,12 @@ def default_size(ranks: int, num_heads: int) -> int:
     return ranks // math.gcd(ranks, num_heads)
 
 
+def why_not_over(group: dist.ProcessGroup, device: torch.device) -> str:
+    """Says why the group cannot carry a ring of tensors on this device, or returns ""."""
+    is_by_gloo = f"{device.type}:gloo" in dist.get_backend_config(group)
+    return "gloo sends only a CPU's tensors from one rank to another" if is_by_gloo and device.type != "cpu" else ""
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -55,6 +61,8 @@ def attend(
     split = Split(group, tuple(map(spans.count, held)))
     if size < 2 or group.size() % size:
         raise ValueError(f"{group.size()} ranks cannot form a ring of {size}")
+    if reason := why_not_over(group, query.device):
+        raise ValueError(f"{reason}, so it cannot carry a ring. Give --set cp_ring=1")
     if len(held) != group.size() or not len(query) == len(key) == split.sizes[rank]:
         raise ValueError(f"there are {len(query)} queries and {len(key)} keys, where the ranks hold {split.sizes}")
     query, key, value = devices.autocast_inputs(query, key, value)

@@ -1,12 +1,15 @@
 """Models whose attention runs on a ring give the losses and gradients that stock gives on one rank."""
 
 import os
+import sys
+import weakref
 from collections import Counter
 from contextlib import contextmanager
 
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopatch
 import beside_stock
@@ -30,7 +33,7 @@ def variants(*marks_by_name):
 
 
 TWO = [ring_of(2, 2), pytest.mark.slow(target="npu")]
-on_two_ranks = variants(("2", *TWO))
+on_two_ranks = variants(("2", *TWO, pytest.mark.slow))
 on_every_ring = variants(
     ("2", *TWO),
     ("2 without kernels", ring_of(2, 2, WITHOUT_KERNELS), pytest.mark.slow),
@@ -89,6 +92,7 @@ def test_windows_sinks_and_soft_capping(variant):
 
 
 @on_every_ring
+@pytest.mark.slow
 def test_checkpointing(variant):
     results = []
     for is_reentrant in (False, True):
@@ -108,6 +112,21 @@ def test_masks_of_the_scripts_own(variant):
             for how, mask in [("sdpa", shown), ("sdpa", additive), ("eager", additive)]
         ]
     )
+
+
+@on_two_ranks
+def test_float64(variant):
+    if DEVICE == "npu":
+        pytest.skip("an NPU has no float64")
+    built = [model("llama", how, torch.float64, **SMALL) for how in ("sdpa", "eager")]
+    same_as_stock([step(each, batch("left")) for each in built])
+
+
+@on_two_ranks
+def test_evaluation_in_inference_mode(variant):
+    built = model("llama", "eager", **SMALL).eval()
+    with torch.inference_mode(), by():
+        same_as_stock([built(**batch(kind)).loss for kind in ("plain", "left", "packed")])
 
 
 @on_two_ranks
@@ -154,7 +173,7 @@ def test_a_layer_may_overwrite_the_output_of_eager_attention(variant):
     same_as_stock(step(built, batch(rows=1)))
 
 
-@on_two_ranks
+@variants(("2", *TWO))
 def test_what_the_ring_cannot_serve_runs_by_ulysses(variant, capfd):
     def squared(_module, query, key, value, _mask, **_keywords):
         key, value = (part.repeat_interleave(query.size(1) // key.size(1), 1) for part in (key, value))
@@ -185,6 +204,58 @@ def test_dropout_is_recomputed_alike(variant):
     assert results[0][0] != results[2][0]
 
 
+class Watching(TorchDispatchMode):
+    """Counts the bytes that this rank sends in attention, and finds the tensors that stay alive."""
+
+    def __init__(self):
+        super().__init__()
+        self.sent, self.storages = 0, weakref.WeakSet()
+
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        if operator.overloadpacket is torch.ops.c10d.alltoall_base_:
+            self.sent += (sum(args[4]) - args[4][RANK]) * args[1].element_size()
+        elif operator.overloadpacket is torch.ops.c10d.send:
+            self.sent += args[0][0].nbytes
+        output = operator(*args, **kwargs or {})
+        for tensor in output if isinstance(output, tuple) else [output]:
+            if type(tensor) is torch.Tensor and not tensor.is_meta:
+                self.storages.add(tensor.untyped_storage())
+        return output
+
+
+@pytest.mark.needs("torch>=2.8")
+@variants(("ring", *TWO, pytest.mark.slow), ("Ulysses", ring_of(2, 1), pytest.mark.slow))
+def test_what_a_layer_sends_and_keeps(variant):
+    """The difference between two layers and one leaves out the rest of the model."""
+    if IS_STOCK:
+        return
+    if DEVICE != "cpu":
+        pytest.skip("an NPU's operator does not save the tensor that the projection reads")
+    heads, key_heads, k, tokens = 4, 2, 16, 64
+    for rows in (1, 2):
+        figures = []
+        for layers in (1, 2):
+            built = model("llama", num_attention_heads=heads, num_key_value_heads=key_heads, num_hidden_layers=layers)
+            inputs = {**batch(rows=rows, tokens=tokens), "use_cache": False}
+            built(**inputs)  # the dry runs
+            figures.append([])
+            for is_split in (True, False):
+                with Watching() as watching:
+                    loss = built(**inputs | {"use_cache": not is_split}).loss
+                    torch.distributed.barrier()  # gloo's threads let go of a message a moment after it has arrived
+                    activations = set(watching.storages) - {weight.untyped_storage() for weight in built.parameters()}
+                    figures[-1].append(sum(storage.nbytes() for storage in activations))
+                    loss.backward()
+                figures[-1].append(watching.sent)
+        each_rank = torch.tensor(figures[1]) - torch.tensor(figures[0])
+        torch.distributed.all_reduce(each_rank)
+        kept, sent, kept_by_two_unsplit, _ = each_rank.tolist()
+        keys = key_heads * 2 * k
+        passed = 3 * keys * 3 / 4 if variant == "ring" else 0
+        assert sent == 4 * rows * tokens * ((2 * (heads * k + keys) + 3 * heads * k) / 2 + passed)
+        assert kept <= 1.01 * kept_by_two_unsplit / 2
+
+
 @variants(("default", pytest.mark.patched(ranks=2, options=[*KERNELS, "--cp=2"]), pytest.mark.slow))
 def test_the_ring_takes_what_the_heads_cannot(variant, capfd):
     results = []
@@ -206,3 +277,20 @@ def test_the_ring_takes_what_the_heads_cannot(variant, capfd):
 )
 def test_autopatchs_own_recomputation(variant):
     same_as_stock([step(model(name, **SMALL), batch("left")) for name in ("llama", "gpt_oss")])
+
+
+@on_two_ranks
+def test_the_ring_adds_no_host_sync(variant):
+    if IS_STOCK:
+        return
+    if DEVICE != "npu" or "fake_cann" not in sys.modules:
+        pytest.skip("only the fake NPU counts host syncs")
+    for kind in ("left", "packed"):
+        syncs = []
+        for layers in (1, 3):
+            built, inputs = model("llama", num_hidden_layers=layers), batch(kind)
+            step(built, inputs)
+            with sys.modules["fake_cann"].counting() as counts:
+                step(built, inputs)
+            syncs.append(counts.syncs)
+        assert syncs[0] == syncs[1] and counts.operators["npu_fusion_attention"]

@@ -37,6 +37,8 @@ def attend(
     pass of the model.
     """
     *shards, mask = tensors
+    if reason := ring.why_not_over(split.group, shards[0].device):
+        return Stock(reason)
     whole = [ring.shaped_as_whole(shard, split.total) for shard in shards]
     blank, may_keep_result = None, saves_its_output(function, *tensors, **keywords)
     if attention.is_stock(tracing.stock(function), "flash_attention_forward"):
@@ -45,6 +47,8 @@ def attend(
         options, packing, dtype = call
         shards = [shard.to(dtype) for shard in shards]
     else:
+        if all(shard.dtype == torch.float64 for shard in shards):  # no fused kernel gains on it, but the ring serves it
+            whole = [ring.shaped_as_whole(shard[:, :, :0].float(), split.total) for shard in shards]
         if isinstance(reading := attention.read(function, module, *whole, mask, **keywords), Stock):
             return reading
         if isinstance(masked := _with_mask(reading.options, mask, memo, len(shards[0]), split.total), Stock):
