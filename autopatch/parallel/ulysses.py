@@ -202,6 +202,8 @@ class Exchange:
             slot.copy_(tensors[index][tokens, :, heads])
         buffer = all_to_all(buffer, to_each, from_each, self._split.group)
         buffer = spans.selected(buffer.view(sum(self._routes.received), batch, sum(columns)), self._routes.to_ascending)
+        if self._is_batch_first:  # a kernel lays its output out like the query, and would save it beside a copy
+            buffer = buffer.transpose(0, 1).contiguous().transpose(0, 1)
         return tuple(
             piece.unflatten(2, (len(part.heads_by_rank[self._split.rank]), part.head_dim)).detach()
             for piece, part in zip(buffer.split(columns, 2), parts, strict=True)

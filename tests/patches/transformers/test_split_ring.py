@@ -118,8 +118,8 @@ def test_masks_of_the_scripts_own(variant):
 def test_float64(variant):
     if DEVICE == "npu":
         pytest.skip("an NPU has no float64")
-    built = [model("llama", how, torch.float64, **SMALL) for how in ("sdpa", "eager")]
-    same_as_stock([step(each, batch("left")) for each in built])
+    cases = [("sdpa", "left"), ("eager", "right")]
+    same_as_stock([step(model("llama", how, torch.float64, **SMALL), batch(kind)) for how, kind in cases])
 
 
 @on_two_ranks
