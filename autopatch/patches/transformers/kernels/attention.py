@@ -321,7 +321,8 @@ def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: A
         return Stock(_TENSOR_SCALE)
     if options.dropout and query.device.type == "cpu":
         return Stock("it has dropout, which no fused kernel has on a CPU")
-    if isinstance(mask, Mask) and mask.is_pending and mask.shape == (len(query), 1, query.size(2), key.size(2)):
+    is_whole = isinstance(mask, Mask) and mask.shape == (len(query), 1, query.size(2), key.size(2))
+    if is_whole and mask.is_pattern_for(layer):
         left, right, packing, padding = mask.pattern
         options = replace(options, left=left, right=right, attn_mask=padding, shared=mask.shared)
         if packing is not None:
