@@ -130,7 +130,7 @@ def _within(shard: range, wanted: range) -> slice:
 
 def prepended(halo: Tensor, shard: Tensor, dim: int) -> Tensor:
     """Joins the two along ``dim``, in the shard's memory order, which kernels for packed sequences insist on."""
-    order = sorted(range(shard.dim()), key=lambda axis: -shard.stride(axis))
+    order = sorted(range(shard.dim()), key=lambda axis: -shard.stride()[axis])
     joined = torch.cat([halo.permute(order), shard.permute(order)], order.index(dim))
     # Detached, since autograd forbids writing to a view that a Function returns.
     return joined.movedim(list(range(shard.dim())), order).detach()

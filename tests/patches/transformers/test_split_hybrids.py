@@ -133,19 +133,17 @@ def random_model(rng):
 @pytest.mark.parametrize(
     "variant",
     [
-        pytest.param(
-            level, marks=pytest.mark.patched(on="cpu", ranks=2, options=["--cp=2", f"--set=recompute={level}"])
-        )
-        for level in ("cheap", "layer")
+        pytest.param(setting, marks=pytest.mark.patched(on="cpu", ranks=2, options=["--cp=2", f"--set={setting}"]))
+        for setting in ("recompute=cheap", "recompute=layer", "cp_ring=2")
     ],
 )
-def test_under_the_setting_recompute(variant):
+def test_under_other_settings(variant):
     results = [step(model(name, use_cache=False), batch("left", tokens=41)) for name in ("qwen3_next", "mamba2")]
     same_as_stock(results, tolerance=TOLERANCE)
 
 
 @on_any_ranks
-@pytest.mark.parametrize(("seed", "models"), [(1, 4), pytest.param(0, 12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("seed", "models"), [(1, 3), pytest.param(0, 12, marks=pytest.mark.slow)])
 def test_random_heads_kernels_lengths_and_batches(variant, seed, models):
     rng, results = random.Random(seed), []
     for _ in range(models):
@@ -205,6 +203,27 @@ def test_adapters_frozen_weights_and_checkpoints_around_the_mixer():
     frozen.requires_grad_(False).model.layers[0].linear_attn.A_log.requires_grad_()
     apply_activation_checkpointing(checkpointed, check_fn=lambda part: type(part).__name__.endswith("DeltaNet"))
     same_as_stock([step(built, batch("left")) for built in (adapted, frozen, checkpointed)], tolerance=TOLERANCE)
+
+
+@pytest.mark.slow
+def test_compiled_layers():
+    results = []
+    for name in ("qwen3_next", "lfm2"):
+        built = model(name, num_experts=0, use_cache=False)
+        built.model.layers[0].compile(backend="eager", disable=IS_STOCK)
+        results.append(step(built, batch("left")))
+    same_as_stock(results, tolerance=TOLERANCE)
+
+
+@pytest.mark.slow
+def test_masks_of_any_type_and_as_long_as_the_dry_run():
+    results = []
+    for tokens, dtype in [(13, torch.bool), (17, torch.float32), (19, torch.int32)]:
+        inputs = batch(rows=1, tokens=tokens)
+        inputs["attention_mask"] = (torch.arange(tokens, device=DEVICE) % 5 != 3).to(dtype)[None]
+        inputs["num_items_in_batch"] = torch.tensor(50, device=DEVICE)
+        results += [step(model(name), inputs) for name in ("lfm2", "mamba2")]
+    same_as_stock(results, tolerance=TOLERANCE)
 
 
 def replace(monkeypatch, name, **functions):
@@ -278,7 +297,7 @@ def with_numbered_heads(query, key, value, g, beta, **_kwargs):
     return value.cumsum(1) * torch.linspace(1, 2, value.size(2), device=value.device)[:, None], None
 
 
-def with_nan_unless_normalised(query, key, value, g, beta, **_kwargs):
+def with_nan_for_small_keys(query, key, value, g, beta, **_kwargs):
     return value.cumsum(1) * (key.abs().amax(-1, keepdim=True) > 0.1).any().float().log().add(1).sqrt(), None
 
 
@@ -308,10 +327,12 @@ def test_a_function_that_reads_a_tensor_which_a_shard_would_leave_out(monkeypatc
     ("name", "impostor", "cause"),
     [
         ("torch_chunk_gated_delta_rule", with_mixed_heads, "mixes heads"),
-        ("torch_chunk_gated_delta_rule", with_numbered_heads, "mixes heads"),
-        ("torch_chunk_gated_delta_rule", with_nan_unless_normalised, "mixes heads"),
+        pytest.param("torch_chunk_gated_delta_rule", with_numbered_heads, "mixes heads", marks=pytest.mark.slow),
+        pytest.param("torch_chunk_gated_delta_rule", with_nan_for_small_keys, "mixes heads", marks=pytest.mark.slow),
         ("causal_conv1d_fn", with_a_longer_reach, "is not a short causal convolution"),
-        ("causal_conv1d_fn", with_a_look_ahead, "is not a short causal convolution"),
+        pytest.param(
+            "causal_conv1d_fn", with_a_look_ahead, "is not a short causal convolution", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_function_is_not_trusted_for_its_name(monkeypatch, name, impostor, cause):

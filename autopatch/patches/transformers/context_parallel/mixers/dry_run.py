@@ -11,7 +11,7 @@ from autopatch.parallel.dependence import NotPerToken
 from autopatch.patches.transformers.context_parallel.mixers import check
 from autopatch.patches.transformers.context_parallel.mixers.calls import Call, is_offsets, output_of, with_output
 from autopatch.patches.transformers.context_parallel.proof import DryRunScope
-from autopatch.patches.transformers.context_parallel.tokens import tensors_in
+from autopatch.patches.transformers.context_parallel.tokens import map_tensors, tensors_in
 
 
 def placeholder(dry_run: DryRunScope, call: Call) -> Any:
@@ -19,8 +19,10 @@ def placeholder(dry_run: DryRunScope, call: Call) -> Any:
     tracker, dim, length = dry_run.tracker, call.mixer.result.tokens, dry_run.tokens.length
     assert dim is not None
     with tracker.paused():
-        result = check.sample_result(call, dry_run.tokens, _token_dims(dry_run, call), dry_run.cp_size)
-        sample = output_of(result)
+        token_dims, key = _token_dims(dry_run, call), _signature(call)
+        if key not in dry_run.checked:
+            dry_run.checked[key] = check.sample_result(call, dry_run.tokens, token_dims, dry_run.cp_size)
+        sample = output_of(result := dry_run.checked[key])
         # A convolution's result is a slice on a shard. It is one here too, so that a view fails now if it ever will.
         halo = 1 if call.mixer.reach else 0
         output = sample.index_select(dim, torch.arange(halo + length, device=sample.device) % sample.size(dim))
@@ -50,6 +52,15 @@ def _token_dims(dry_run: DryRunScope, call: Call) -> dict[str, int]:
             else:
                 raise NotPerToken(f"it gives {call.name} a tensor that cannot be split ({name})")
     return dims
+
+
+def _signature(call: Call) -> object:
+    """Returns a key that is equal for the calls that one check covers, as those of a model's layers usually are."""
+
+    def described(tensor: Tensor) -> Any:
+        return tensor.shape, tensor.dtype, torch.is_autocast_enabled(tensor.device.type)
+
+    return call.function, repr(map_tensors(described, call.arguments.values))
 
 
 def padding_mask(dry_run: DryRunScope, mask: Tensor) -> Tensor:

@@ -40,7 +40,8 @@ def in_every_model(post_init: Function) -> Function:
 
 
 def _wrap_in(source: ModuleType, name: str, wrap: Callable[[Function], Function]) -> None:
-    owner, function = source, vars(source).get(name)
+    owner: object = source
+    function: Any = vars(source).get(name)
     if isinstance(function, nn.Module):  # the package kernels has made it a module, whose type pickle looks up here
         owner, name, function = function, "forward", function.forward
     if layers.lacks(getattr(function, "__func__", function), RULE):

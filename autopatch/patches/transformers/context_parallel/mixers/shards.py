@@ -27,8 +27,9 @@ def across_ranks(active: ShardScope, call: Call) -> Any:
     for name, (shard, layout) in call.operands.items():
         if layout.tokens is not None:
             extended[name] = with_halo(active.split, shard, layout.tokens, reach)
-    result, dim = call.given(**extended).run(), call.mixer.result.tokens
-    return with_output(result, output_of(result).narrow(dim, halo, len(own)))
+    result, result_dim = call.given(**extended).run(), call.mixer.result.tokens
+    assert result_dim is not None
+    return with_output(result, output_of(result).narrow(result_dim, halo, len(own)))
 
 
 def _recurrence(active: ShardScope, call: Call) -> Any:
