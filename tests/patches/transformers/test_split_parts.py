@@ -107,6 +107,14 @@ def test_a_checkpoint_around_a_layer_or_a_part():
     same_as_stock(results)
 
 
+@pytest.mark.slow
+@pytest.mark.needs("transformers>=5.20")
+def test_a_mask_that_a_later_layer_builds_before_recomputation():
+    built = model("deepseek_v4")
+    built.gradient_checkpointing_enable()
+    same_as_stock(step(built, batch("right")))
+
+
 def test_attention_that_mixes_heads():
     def talking(module, query, *args, **kwargs):
         return eager_attention_forward(module, query + query.mean(1, keepdim=True), *args, **kwargs)

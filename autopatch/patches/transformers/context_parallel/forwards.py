@@ -26,10 +26,10 @@ def replaced(modules: list[nn.Module], run: Function) -> Iterator[None]:
     try:
         yield
     finally:
-        for module, forward in zip(modules, own, strict=True):
+        for module, before in zip(modules, own, strict=True):
             vars(module).pop("forward")
-            if forward is not None:
-                vars(module)["forward"] = forward
+            if before is not None:
+                vars(module)["forward"] = before
 
 
 def children_of(module: nn.Module) -> list[nn.Module]:
