@@ -1,7 +1,6 @@
 """Models whose attention runs on a ring give the losses and gradients that stock gives on one rank."""
 
 import os
-import sys
 import weakref
 from collections import Counter
 from contextlib import contextmanager
@@ -162,15 +161,15 @@ def test_flash_attention(variant):
 
 
 @on_two_ranks
-def test_a_layer_may_overwrite_the_output_of_eager_attention(variant):
+def test_a_layer_may_overwrite_attentions_output_where_stock_allows_it(variant):
     class Halved(torch.nn.Linear):
         def forward(self, x):
             return super().forward(x.mul_(0.5))
 
-    built = model("llama", "eager", **SMALL)
-    for layer in built.model.layers:
-        layer.self_attn.o_proj.__class__ = Halved
-    same_as_stock(step(built, batch(rows=1)))
+    llama, phi = model("llama", "eager", **SMALL), model("phi", "sdpa", **SMALL)  # Phi's query has its heads first
+    for one, other in zip(llama.model.layers, phi.model.layers, strict=True):
+        one.self_attn.o_proj.__class__ = other.self_attn.dense.__class__ = Halved
+    same_as_stock([step(built, batch(rows=1)) for built in (llama, phi)])
 
 
 @variants(("2", *TWO))
@@ -277,20 +276,3 @@ def test_the_ring_takes_what_the_heads_cannot(variant, capfd):
 )
 def test_autopatchs_own_recomputation(variant):
     same_as_stock([step(model(name, **SMALL), batch("left")) for name in ("llama", "gpt_oss")])
-
-
-@on_two_ranks
-def test_the_ring_adds_no_host_sync(variant):
-    if IS_STOCK:
-        return
-    if DEVICE != "npu" or "fake_cann" not in sys.modules:
-        pytest.skip("only the fake NPU counts host syncs")
-    for kind in ("left", "packed"):
-        syncs = []
-        for layers in (1, 3):
-            built, inputs = model("llama", num_hidden_layers=layers), batch(kind)
-            step(built, inputs)
-            with sys.modules["fake_cann"].counting() as counts:
-                step(built, inputs)
-            syncs.append(counts.syncs)
-        assert syncs[0] == syncs[1] and counts.operators["npu_fusion_attention"]

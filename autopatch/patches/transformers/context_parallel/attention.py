@@ -140,7 +140,7 @@ class ShardScope(LayerScope):
         all_to_all = exchange.queries_to_heads if id(module) in self.plan.with_whole_keys else exchange.to_heads
         received = [part.permute(1, 2, 0, 3) for part in all_to_all(*sent)]
         output = on_some_heads(function, module, exchange.heads, query.size(1), *received, mask, **keywords)
-        is_saved = by_ring.saves_its_output(function, *tensors, **keywords)
+        is_saved = by_ring.saves_its_output(function, self.split, *tensors, **keywords)
         return exchange.to_tokens(output.transpose(0, 1), is_saved=is_saved).transpose(0, 1)
 
 

@@ -40,7 +40,7 @@ def attend(
     if reason := ring.why_not_over(split.group, shards[0].device):
         return Stock(reason)
     whole = [ring.shaped_as_whole(shard, split.total) for shard in shards]
-    blank, may_keep_result = None, saves_its_output(function, *tensors, **keywords)
+    blank, may_keep_result = None, saves_its_output(function, split, *tensors, **keywords)
     if attention.is_stock(tracing.stock(function), "flash_attention_forward"):
         if isinstance(call := flash_calls.read(tracing.stock(function), module, memo, *whole, mask, **keywords), Stock):
             return call
@@ -70,11 +70,15 @@ def attend(
     return output.transpose(1, 2)
 
 
-def saves_its_output(function: Function, /, *tensors: Any, **keywords: Any) -> bool:
+def saves_its_output(function: Function, split: Split, /, *tensors: Any, **keywords: Any) -> bool:
     """Says whether the function, unsplit, returns what it saves for backward, which no model may then overwrite."""
     query, _, value, _ = tensors
     is_fused = any(attention.is_stock(tracing.stock(function), f"{x}_attention_forward") for x in ("sdpa", "flash"))
-    return is_fused and query.size(3) == value.size(3) and not (keywords.get("dropout") or devices.is_npu(query))
+    if not is_fused or query.size(3) != value.size(3) or keywords.get("dropout") or devices.is_npu(query):
+        return False
+    # A kernel lays its output out like the query, and the function copies it unless the tokens come before the heads.
+    # A shard of one token does not show the order, and all ranks must agree.
+    return min(split.sizes) > 1 and (query.size(1) == 1 or query.stride(2) > query.stride(1))
 
 
 def _over_ranks(split: Split, mean: Tensor) -> Tensor:
