@@ -91,7 +91,7 @@ class Ring:
         """Starts to send to ``distance`` places after this one, and to receive ``tokens`` from as many before it."""
         sent, received = sent.contiguous(), sent.new_empty(tokens, *sent.shape[1:])
         both = (dist.irecv, received, self.ranks[-distance]), (dist.isend, sent, self.ranks[distance])
-        operations = [dist.P2POp(*arguments, self.group) for arguments in both if arguments[1].numel()]
+        operations = [dist.P2POp(start, tensor, peer, self.group) for start, tensor, peer in both if tensor.numel()]
         return _Message(dist.batch_isend_irecv(operations) if operations else [], sent, received)
 
     def blocks(self, key: Tensor, value: Tensor) -> Iterator[tuple[int, list[_Call], Sequence[Tensor]]]:
@@ -147,9 +147,10 @@ class _Attention(TensorFunction):
         if sinks is not None:  # a sink is a key whose value is zero
             lse.copy_(sinks)
         ctx.rest, ctx.ring, ctx.states = rest, ring, []
-        for _, calls, block in ring.blocks(key, value):
+        for _, calls, (keys, values) in ring.blocks(key, value):
             for call in calls:
-                part = partial.forward(call.queries(query), *map(call.keys, block), call.options(options, ring.total))
+                tile = call.options(options, ring.total)
+                part = partial.forward(call.queries(query), call.keys(keys), call.keys(values), tile)
                 _merge(call.queries(output), call.queries(lse), part)
                 ctx.states.append(part.state)
         output = output.to(query.dtype)

@@ -61,7 +61,7 @@ def attend(
 
     query, key, value = devices.autocast_inputs(*shards)
     output = ring.attend(
-        *(part.movedim(2, 0) for part in (query, key, value)), options, group=split.group,
+        query.movedim(2, 0), key.movedim(2, 0), value.movedim(2, 0), options, group=split.group,
         positions=consecutive(split), size=size, packing=packing, may_keep_result=may_keep_result,
     ).movedim(0, 2)  # fmt: skip
     if blank is not None:

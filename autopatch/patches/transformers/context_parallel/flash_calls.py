@@ -82,8 +82,8 @@ def read(function: Function, module: nn.Module, memo: TensorMemo, /, *tensors: A
     if "flash" not in getattr(target, "__globals__", {}).get("__name__", "") or len(args) != 3 or unknown:
         return Stock(f"it calls flash-attn with {unknown[0]}" if unknown else "it does not call flash-attn's function")
 
-    packing = None
-    if "cu_seqlens_q" in given and isinstance(packing := _packing(given, mask, memo, *query.shape[::2]), Stock):
+    packing = _packing(given, mask, memo, len(query), query.size(2)) if "cu_seqlens_q" in given else None
+    if isinstance(packing, Stock):
         return packing
     left, right = (None if side < 0 else side for side in given.get("window_size", (-1, -1)))
     options = AttentionOptions(
