@@ -20,7 +20,7 @@ if IS_CHILD:  # Megatron is slow to import, and parts of it need the rules
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
-    from megatron_cases import models, unsplit
+    from megatron_cases import documents, models, unsplit
     from megatron_cases.unsplit import assert_close, counting, noise
 
 pytestmark = [
@@ -82,6 +82,14 @@ def test_packed_sequences():
     models.start()
     for description in (DENSE, {**DENSE, "mtp_num_layers": 2}):
         compare(description, batch(1, 17, packed_seq_params=packing(0, 5, 7, 17)))
+
+
+def test_mamba():
+    models.start()
+    split, whole = unsplit.twins(lambda: documents.make_model(documents.MAMBA))
+    with counting("ends") as counts:
+        assert_close(step(split, batch(2, 13)), step(whole, batch(2, 13)))
+    assert counts[""] == 1
 
 
 def test_the_scripts_own_embeddings():
@@ -188,6 +196,7 @@ def test_each_shard_draws_its_own_embedding_dropout():
     assert len(model(tokens, None, diagonal, labels=tokens).unique()) == 8
 
 
+@pytest.mark.slow(kind="megatron")
 @pytest.mark.parametrize("kind", ["ddp", "torch", "megatron"])
 def test_wrappers_train_as_without_the_split(kind):
     def train(kind, is_split, per_token):

@@ -98,6 +98,7 @@ def test_no_stage_allocates_a_whole_hidden_state():
     assert found.elements < 0.6 * 255 * ROWS * HIDDEN <= 0.6 * expected.elements, found.operator
 
 
+@pytest.mark.slow
 def test_the_script_may_read_what_passes():
     models.start(**PP)
 

@@ -20,12 +20,13 @@ from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.parallel.gradients import mark_averaged
 from autopatch.parallel.split import Split
-from autopatch.patches import context, whole
+from autopatch.patches import compiling, context, whole
 from autopatch.patches.megatron import process_groups
 from autopatch.patches.megatron.context_parallel import (
     batches,
     gradients,
     layers,
+    ordering,
     shard,
     shares,
     streams,
@@ -40,22 +41,27 @@ _left_split: ContextVar[Any] = ContextVar("left_split", default=None)
 
 def split_sequences(original: Function) -> Function:
     positional = list(inspect.signature(original).parameters)[1:]
+    compiling.prepare()
 
     @wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        tower = towers.of(self)
+        return uncompiled(self, *args, **kwargs)
+
+    @compiling.outside_graphs
+    def uncompiled(self: Any, *args: Any, **kwargs: Any) -> Any:
+        tower, run = towers.of(self), compiling.resumed(original)
         if not tower.has_run:
             _prepare_once(self, tower)
         if (group := group_of(self)) is None:
-            return original(self, *args, **kwargs)
+            return run(self, *args, **kwargs)
         if torch.is_grad_enabled():
             gradients.average_unreduced(self, group)
         given = {**dict(zip(positional, args, strict=False)), **kwargs}
         if has_cache(given):
             outcomes.count_layer(_RULE, tower.name, "a key cache")
-            return original(self, **given)
+            return run(self, **given)
         given["hidden_states"] = _input(self, given)
-        compute = partial(_run_split, partial(_with_input, original, self), self, group)
+        compute = partial(_run_split, partial(_with_input, run, self), self, group)
         if group.size() < context.cp_size() and tower.cp_groups is not None and tower.cp_groups.are_hidden:
             return shares.run(self, given, compute)
         return compute(given, _left_split.get() is self)
@@ -96,8 +102,11 @@ def _prepare_once(block: Any, tower: towers.Tower) -> None:
         )
     if config_size == 1 and tower.cp_groups is None:
         raise context.refusal(_RULE, f"--cp needs initialize_model_parallel to be called before {tower.name} is built.")
-    if (group := group_of(block)) is not None and group.size() > 1:
+    if (group := group_of(block)) is not None and group.size() < context.cp_size():
+        shares.why_code_may_mix(block)  # which it must see before the layers are patched
+    if group is not None and group.size() > 1:
         _check_supported(block, tower, group)
+        ordering.is_compiled(block)
         layers.prepare(block, tower.name)
     context.note(f"{tower.name} has each sequence on {config_size if group is None else group.size()} rank(s)")
     tower.has_run = True
@@ -129,10 +138,14 @@ def _input(block: Any, given: dict[str, Any]) -> Tensor:
 def _with_input(original: Function, block: Any, given: dict[str, Any]) -> Any:
     """Runs the block on ``given["hidden_states"]``, which a later pipeline stage would ignore."""
     received = block.input_tensor
-    if not block.pre_process:
-        block.input_tensor = given["hidden_states"]
+
+    def compute(states: Tensor) -> Any:
+        if not block.pre_process:
+            block.input_tensor = states
+        return original(block, **{**given, "hidden_states": states})
+
     try:
-        return original(block, **given)
+        return ordering.run(block, compute, given["hidden_states"])
     finally:
         block.input_tensor = received
 
@@ -169,7 +182,12 @@ def why_not_like_a_block(module: Any) -> str:
 def run_like_a_block(module: Any, owner: Any, tower: towers.Tower, split: Split, given: dict[str, Any]) -> Tensor:
     """Runs layers that ``owner`` has after the tower's block, on hidden states that are split already."""
     local = _make_shard(owner, tower, split, given)
-    return _on_shard(lambda arguments: type(module).forward(module, **arguments), local, given)
+
+    def run(arguments: dict[str, Any]) -> Any:
+        forward = partial(type(module).forward, module, **arguments)
+        return ordering.run(module, lambda states: forward(hidden_states=states), arguments["hidden_states"])
+
+    return _on_shard(run, local, given)
 
 
 def _make_shard(block: Any, tower: towers.Tower, split: Split, given: dict[str, Any]) -> shard.Shard:

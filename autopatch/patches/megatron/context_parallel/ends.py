@@ -17,8 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import wraps
-from types import MethodType
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ from torch import Tensor, nn
 from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.parallel.split import Split
-from autopatch.patches import context, whole
+from autopatch.patches import compiling, context, whole
 from autopatch.patches.megatron import own_code, process_groups
 from autopatch.patches.megatron.context_parallel import batches, blocks, gradients, stages, streams, towers
 from autopatch.patches.megatron.context_parallel.layout import Layout
@@ -46,7 +45,6 @@ class _Call:
     tower: towers.Tower
     split: Split  # of the hidden states, which sequence parallelism may have cut already
     layout: Layout  # of the ids, the labels and the losses
-    packed: Any  # the script's packed_seq_params
     keeps_output_split: bool
     is_predicting: bool = False  # whether multi-token prediction is running
 
@@ -62,12 +60,17 @@ _current: ContextVar[_Call] = ContextVar("ends")
 def split_ends(original: Function) -> Function:
     """Wraps the ``forward`` of ``GPTModel`` or ``MambaModel``."""
     positional = list(inspect.signature(original).parameters)[1:]
+    compiling.prepare()
 
     @wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return uncompiled(self, *args, **kwargs)
+
+    @compiling.outside_graphs  # a graph would gather a Whole that it is given; the block resumes compiling
+    def uncompiled(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(positional, args, strict=False)), **kwargs}
         if (group := blocks.group_of(self.decoder)) is None or (call := _plan(self, given, group)) is None:
-            return original(self, *args, **kwargs)
+            return compiling.resumed(original)(self, *args, **kwargs)
         with _overridden(self, call):
             output = original(self, *args, **kwargs)
         return output if self.post_process else stages.handed_on(output, call.split)
@@ -106,7 +109,7 @@ def _plan(model: Any, given: dict[str, Any], group: dist.ProcessGroup) -> _Call 
     if torch.is_grad_enabled():
         for part in _parts(model).values():
             gradients.average_unreduced(part, group)
-    return _Call(model, tower, split, Layout.repeated(split, parts), given.get("packed_seq_params"), not needs_logits)
+    return _Call(model, tower, split, Layout.repeated(split, parts), not needs_logits)
 
 
 def _parts(model: Any) -> dict[str, nn.Module]:
@@ -164,13 +167,7 @@ def _why_not_shown_right(model: Any, given: dict[str, Any], tokens: int, embeds:
         return "multi-token prediction is not all on the last stage"
     if given.get("labels") is None:
         return "multi-token prediction has no labels"
-    return blocks.why_not_like_a_block(model.mtp) or next(
-        (f"other code has replaced {method}" for layer in model.mtp.layers if (method := _replaced_in_mtp(layer))), ""
-    )
-
-
-def _replaced_in_mtp(layer: Any) -> str:
-    return own_code.replaced(layer, "forward", "_get_embeddings")
+    return blocks.why_not_like_a_block(model.mtp)
 
 
 @contextmanager
@@ -180,10 +177,10 @@ def _overridden(model: Any, call: _Call) -> Iterator[None]:
     if hasattr(model, "embedding"):
         overrides.append((model.embedding, "forward", _embed))
     if hasattr(model, "mtp"):
-        overrides += [(model.mtp, "forward", _predict), *((x, "_get_embeddings", _roll) for x in model.mtp.layers)]
+        overrides.append((model.mtp, "forward", _predict))
     token = _current.set(call)
     for owner, name, function in overrides:
-        vars(owner)[name] = MethodType(function, owner)
+        vars(owner)[name] = partial(compiling.outside_graphs(function), owner)
     try:
         yield
     finally:
@@ -214,11 +211,6 @@ def _predict(mtp: Any, **given: Any) -> Tensor:
     call = _current.get()
     call.is_predicting = True
     return blocks.run_like_a_block(mtp, call.model, call.tower, call.split, given)
-
-
-def _roll(layer: Any, **given: Any) -> Any:
-    """Gives the layer the script's packing to roll the whole ids by. Its attention gets that of the shard."""
-    return type(layer)._get_embeddings(layer, **{**given, "packed_seq_params": _current.get().packed})
 
 
 def _loss(model: Any, labels: Tensor, logits: Tensor) -> Tensor:

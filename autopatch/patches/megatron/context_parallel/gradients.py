@@ -71,9 +71,11 @@ def _register_averaging_hook(parameter: Tensor, group: dist.ProcessGroup, is_red
     reference = weakref.ref(parameter)
 
     def average(gradient: Tensor | None) -> Tensor | None:
-        is_hooked = any(getattr(hook, "__module__", "") != __name__ for hook in hooks.values())
-        if gradient is None or (is_reduced and not is_hooked and _reaches_ddp(reference())):
+        is_left_to_ddp = is_reduced and not _is_hooked(reference())
+        if gradient is None or (is_left_to_ddp and _reaches_ddp(reference())):
             return gradient
+        if is_left_to_ddp and hasattr(reference(), "_is_compiled"):  # see ``ordering``
+            raise context.refusal(_RULE, "with --cp, a compiled model in Megatron's DDP needs a plain backward().")
         if not is_replicated:
             raise context.refusal(
                 _RULE, "with --cp, a parallel expert's gradient is whole only once DDP has reduced it."
@@ -84,6 +86,18 @@ def _register_averaging_hook(parameter: Tensor, group: dist.ProcessGroup, is_red
     hooks: dict[int, Any] = parameter._backward_hooks  # type: ignore[assignment]  # not None once a hook is there
     for key in list(hooks)[:-1]:  # torch calls them in the order of insertion, which move_to_end does not change
         hooks[key] = hooks.pop(key)
+
+
+def _is_hooked(parameter: Any) -> bool:
+    return any(getattr(hook, "__module__", "") != __name__ for hook in parameter._backward_hooks.values())
+
+
+def averaged_on_arrival(compiled_block: Any) -> tuple[Tensor, ...]:
+    """Returns the parameters whose hook will all-reduce their gradient in a plain backward pass."""
+    parameters = [x for x in compiled_block.parameters() if x.requires_grad and x._backward_hooks]
+    for parameter in parameters:
+        parameter._is_compiled = True
+    return tuple(x for x in parameters if not hasattr(x, "main_grad") or _is_hooked(x))
 
 
 def _reaches_ddp(parameter: Any) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from autopatch.base import outcomes
 from autopatch.base.types import Function
-from autopatch.patches import context
+from autopatch.patches import compiling, context
 from autopatch.patches.megatron.context_parallel import attention, gathered, mixers, norms, rotary, shard, support
 from autopatch.patches.megatron.context_parallel.survey import Survey
 from autopatch.patches.megatron.kernels.attention import AttentionCall
@@ -38,7 +38,15 @@ def prepare(block: Any, tower: str) -> None:
 
 def _wrap(module: Any, wrapper: Function, *bound: Any) -> None:
     """Puts ``wrapper(*bound, forward, *args, **kwargs)`` around the module's forward. A deep copy gets its own."""
-    module.forward = partial(wrapper, *bound, _forward_of(module))
+    forward = _forward_of(module)
+    # Wrappers communicate and read the shard, so torch.compile gets only the forwards, and of those not these four's.
+    if wrapper not in (_attend, mixers.on_shards, rotary.for_local_tokens, norms.unless_per_token):
+        forward = partial(_compiled, forward)
+    module.forward = partial(compiling.outside_graphs(wrapper), *bound, forward)
+
+
+def _compiled(forward: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return compiling.resumed(forward)(*args, **kwargs)
 
 
 def _forward_of(module: Any) -> Function:
@@ -87,7 +95,7 @@ def _prepare(module: Any, name: str, survey: Survey, is_sequence_parallel: bool)
     elif support.is_a(module, "DotProductAttention"):
         _wrap(module, _attend, module)
     elif support.is_a(module, "Router"):
-        module.routing = partial(_route, module)
+        module.routing = partial(compiling.outside_graphs(_route), module)
     elif support.is_a(module, *support.MIXERS):
         _wrap(module, mixers.on_shards, module)
         if hasattr(module, "_create_packed_seq_idx"):

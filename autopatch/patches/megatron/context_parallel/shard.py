@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from autopatch.base.types import Function
 from autopatch.parallel.gradients import Region
 from autopatch.parallel.split import Split
+from autopatch.patches import compiling
 from autopatch.patches.arguments import editing
 from autopatch.patches.megatron.context_parallel.layout import Layout
 
@@ -39,6 +40,7 @@ class Gathered(NamedTuple):
 
 
 _current: ContextVar[Shard | Gathered | None] = ContextVar("shard", default=None)
+_has_split = False  # whether a block of this process has ever run on a shard
 
 
 def current() -> Shard | None:
@@ -55,6 +57,8 @@ def around() -> Shard | None:
 
 @contextmanager
 def working_on(state: Shard | Gathered | None) -> Iterator[None]:
+    global _has_split
+    _has_split = _has_split or state is not None
     token = _current.set(state)
     try:
         yield
@@ -72,11 +76,17 @@ def also_in_torch_recompute(original: Function) -> Function:
 
     @wraps(original)
     def checkpoint(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _current.get() is None:
+        if not _has_split:
+            return original(*args, **kwargs)
+        return with_state(*args, **kwargs)
+
+    @compiling.outside_graphs  # a graph does not see the state
+    def with_state(*args: Any, **kwargs: Any) -> Any:
+        if _current.get() is None:
             return original(*args, **kwargs)
         if args or "function" in kwargs:
             function, *inputs = args or [kwargs.pop("function")]
-            return original(_in_this_state(function), *inputs, **kwargs)
+            return original(_in_this_state(compiling.as_now(function)), *inputs, **kwargs)
         return lambda function: original(**kwargs)(_in_this_state(function))  # from torch 2.14 on, it decorates
 
     return checkpoint

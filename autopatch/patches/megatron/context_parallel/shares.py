@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import cache, wraps
+from functools import wraps
 from itertools import pairwise
 from typing import Any
 
@@ -24,7 +24,7 @@ from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.parallel import rendezvous
 from autopatch.parallel.split import Split
-from autopatch.patches import context
+from autopatch.patches import compiling, context
 from autopatch.patches.arguments import editing
 from autopatch.patches.megatron import own_code, process_groups
 from autopatch.patches.megatron.context_parallel import batches, gradients, streams, support, towers
@@ -37,7 +37,6 @@ _PER_SAMPLE = {
 }  # fmt: skip
 _UNPACKED_ONLY = ("context", "context_mask", "attention_bias")
 _BATCH_WIDE = ("fp8", "fp4", "qk_clip", "log_max_attention_logit", "moe_pad_expert_input_to_capacity")
-_OTHER_LAYERS = ("autopatch.", "torch.nn.", "transformer_engine.", "apex.")
 
 
 @dataclass(frozen=True)
@@ -120,10 +119,6 @@ def _is_applied(name: str, function: Function) -> bool:
 
 
 def _why_layers_may_mix(block: Any) -> str:
-    from megatron.core.transformer.attention import Attention
-    from megatron.core.transformer.dot_product_attention import DotProductAttention
-    from megatron.core.transformer.moe.router import Router, TopKRouter
-
     config, groups = block.config, process_groups.of(block)
     if switch := next((switch for switch in _BATCH_WIDE if getattr(config, switch, None)), ""):
         return f"{switch} is set"
@@ -135,29 +130,29 @@ def _why_layers_may_mix(block: Any) -> str:
     cp_groups = towers.of(block).cp_groups
     if cp_groups and any(len(cp_groups.ranks & {*dist.get_process_group_ranks(x)}) > 1 for x in (groups.tp, groups.pp)):
         return "its own process groups give the ranks other weights"
-    for name, module in block.named_modules():
-        if name and own_code.is_hooked(module):
-            return f"{name} has a hook"
-        forward = vars(module).get("forward") if name else None  # whoever called the block has passed its own already
-        is_unknown = _foreign_code(type(module)) or not all(
-            map(_is_known, filter(None, [type(module).forward, forward]))
-        )
-        if isinstance(module, Attention):
-            is_unknown = is_unknown or not isinstance(module.core_attention, DotProductAttention)
-        elif isinstance(module, Router):
-            is_unknown = is_unknown or type(module).routing is not TopKRouter.routing
-        if is_unknown:
-            return f"{name or type(block).__name__} runs code that may mix samples"
-    return ""
+    hooked = (name for name, module in block.named_modules() if name and own_code.is_hooked(module))
+    return next((f"{name} has a hook" for name in hooked), "") or why_code_may_mix(block)
 
 
-_foreign_code = cache(support.foreign_code)
+def why_code_may_mix(block: Any) -> str:
+    """Names a module whose code is not known, or returns "". It looks again whenever the modules have changed."""
+    from megatron.core.transformer.attention import Attention
+    from megatron.core.transformer.dot_product_attention import DotProductAttention
+    from megatron.core.transformer.moe.router import Router, TopKRouter
 
+    def is_unknown(module: Any) -> bool:
+        if isinstance(module, Attention) and not isinstance(module.core_attention, DotProductAttention):
+            return True
+        if isinstance(module, Router) and type(module).routing is not TopKRouter.routing:
+            return True
+        return bool(support.why_whole(block) if module is block else support.why_own_code_is_unsafe(module))
 
-def _is_known(function: Any) -> bool:
-    function = getattr(function, "func", function)
-    module = getattr(function, "__globals__", {}).get("__name__", "")
-    return own_code.is_megatrons(function) or module.startswith(_OTHER_LAYERS)
+    modules = [(id(module), type(module), id(vars(module).get("forward"))) for module in block.modules()]
+    seen, unknown = vars(block).get("_autopatch_unknown_code", (None, ""))
+    if modules != seen and not unknown:
+        unknown = next((name or "the block" for name, module in block.named_modules() if is_unknown(module)), "")
+        block._autopatch_unknown_code = modules, unknown
+    return unknown and f"{unknown} runs code that may mix samples"
 
 
 def _why_arguments_may_mix(block: Any, given: dict[str, Any]) -> str:
@@ -265,6 +260,8 @@ def _own_sequences(given: dict[str, Any], share: _Share) -> dict[str, Any]:
 def routing_all_samples(original: Function) -> Function:
     """Wraps ``TopKRouter.routing``, whose losses, capacity and Sinkhorn depend on the whole batch."""
 
+    compiling.prepare()
+
     def among_all(share: _Share, router: Any, logits: Tensor, padding_mask: Tensor | None = None) -> Any:
         logits = share.gather(logits)
         masks = () if padding_mask is None else (share.gather(padding_mask.to(torch.uint8)).bool(),)
@@ -273,6 +270,10 @@ def routing_all_samples(original: Function) -> Function:
 
     @wraps(original)
     def routing(*args: Any, **kwargs: Any) -> Any:
+        return uncompiled(*args, **kwargs)
+
+    @compiling.outside_graphs
+    def uncompiled(*args: Any, **kwargs: Any) -> Any:
         share = _current.get()
         return original(*args, **kwargs) if share is None else among_all(share, *args, **kwargs)
 

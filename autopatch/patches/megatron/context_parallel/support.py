@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Iterator
+from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -87,11 +89,28 @@ def _is_foreign(function: Any) -> bool:
 
 
 def is_prepared(module: Any) -> bool:
-    return getattr(getattr(vars(module).get("forward"), "func", None), "__module__", "").startswith(_OWN_PACKAGE)
+    forward = vars(module).get("forward")
+    wrapper = forward.args[0] if isinstance(forward, partial) and forward.args else None  # inside outside_graphs
+    return callable(wrapper) and getattr(wrapper, "__module__", "").startswith(_OWN_PACKAGE)
+
+
+def _uncompiled(module: Any) -> Any:
+    """Returns the module inside the wrapper that ``torch.compile`` makes, and any other module as it is."""
+    return module._orig_mod if type(module).__module__ == "torch._dynamo.eval_frame" else module
+
+
+def _has_own_forward(module: Any) -> bool:
+    """Says whether the instance's ``forward`` is something else than that of its class, compiled or not."""
+    forward = vars(module)["forward"]
+    while hasattr(forward, "_torchdynamo_orig_callable") and not _is_foreign(forward):
+        forward = forward._torchdynamo_orig_callable
+    return bool(forward != MethodType(type(module).forward, module))
 
 
 def why_own_code_is_unsafe(module: Any) -> str:
     """Says why the module's own code, without its children's, cannot run on a shard, or returns ""."""
+    if _uncompiled(module) is not module:  # the module inside is its child
+        return ""
     if method := foreign_code(type(module)):
         return f"{method} may mix tokens"
     for base in type(module).__mro__:
@@ -99,7 +118,7 @@ def why_own_code_is_unsafe(module: Any) -> str:
             if _is_foreign(vars(base)[name]):
                 return f"{base.__name__}.{name} has been patched, and may mix tokens"
     for name, value in vars(module).items():
-        if name == "forward" and not is_prepared(module):
+        if name == "forward" and not is_prepared(module) and _has_own_forward(module):
             return "its forward has been replaced, and may mix tokens"
         is_code = name.endswith("_bda") or (name not in _NOT_COMPUTING and hasattr(type(module), name))
         if is_code and callable(value) and _is_foreign(value):
@@ -149,7 +168,7 @@ def _depends_on_position(core: Any) -> bool:
 def slots(module: Any) -> Iterator[tuple[str, Any]]:
     """Yields the children of one of Megatron's modules that can run whole by themselves, with their names."""
     if is_block(module):
-        yield from ((f"layers.{index}", layer) for index, layer in enumerate(module.layers))
+        yield from ((f"layers.{index}", _uncompiled(layer)) for index, layer in enumerate(module.layers))
     elif is_a(module, "MultiTokenPredictionBlock", "MultiTokenPredictionLayer"):
         yield from ((name, layer) for name, layer in module.named_modules() if name.endswith("transformer_layer"))
     if _is_cross(module):  # some of its children get the context, which is not split
@@ -159,8 +178,8 @@ def slots(module: Any) -> Iterator[tuple[str, Any]]:
         names.remove("shared_experts")
     has_norms = is_block(module) or is_a(module, "Attention", *_LAYERS)
     for name, child in module.named_children():
-        if (name in names or (has_norms and is_norm(name))) and not _has_own_call(child):
-            yield name, child
+        if (name in names or (has_norms and is_norm(name))) and not _has_own_call(_uncompiled(child)):
+            yield name, _uncompiled(child)
 
 
 def _has_own_call(module: Any) -> bool:
