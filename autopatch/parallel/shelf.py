@@ -162,12 +162,13 @@ class Shelf:
 
     def _close(self) -> None:
         """Delays the process's exit until no other rank can need its shards, unless it is failing."""
-        if sys.exc_info()[0] in (None, SystemExit) and not hasattr(sys, "last_value"):
-            self._exit_time = time.monotonic()
-        else:
-            self._peers, self._is_host, self._exit_time = set(), False, time.monotonic()
+        patience = _PATIENCE_SECONDS
+        if sys.exc_info()[0] not in (None, SystemExit) or hasattr(sys, "last_value"):
+            self._peers, self._is_host, patience = set(), False, 1.0
+        self._exit_time = self._last_activity = time.monotonic()
         self._wake.set()
-        self._thread.join()
+        while self._thread.is_alive() and time.monotonic() - self._last_activity < patience:  # a store may hang
+            self._thread.join(0.1)
 
     # The methods below run in the thread.
 

@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     aligned: Sequence[Tensor]  # those that broadcast against the tokens, and are cut where they have them
     writes: bool = False  # whether it overwrites its first argument
     draws: bool = False  # whether it draws random numbers
+    projects: bool = False  # whether it is a product that changes the width of the tokens
 
 
 @cache
@@ -63,12 +64,14 @@ def plan(function: Any, args: Sequence[Any], kwargs: dict[str, Any], sharded: Te
     if name in ("matmul", "__matmul__") and len(args) == 2 and min(args[0].dim(), args[1].dim()) >= 2:
         left, right = args
         is_rows = left is sharded and dim == -2 and right.size(-1) <= _WIDEST_PRODUCT
-        return Plan([sharded]) if is_rows or (right is sharded and dim == -1) else None
-    if name in (*_NORMS, *_REDUCTIONS, "linear", "softmax", "log_softmax"):
-        if name == "linear":
-            weight = given(1, "weight")
-            is_safe = dim < -1 and weight.dim() == 2 and len(weight) <= _WIDEST_PRODUCT
-        elif name in _NORMS:
+        is_columns = right is sharded and dim == -1
+        return Plan([sharded], projects=is_rows and right.size(-1) != right.size(-2)) if is_rows or is_columns else None
+    if name == "linear":
+        weight = given(1, "weight")
+        is_safe = args[0] is sharded and dim < -1 and weight.dim() == 2 and len(weight) <= _WIDEST_PRODUCT
+        return Plan([sharded], projects=len(weight) != weight.size(1)) if is_safe else None
+    if name in (*_NORMS, *_REDUCTIONS, "softmax", "log_softmax"):
+        if name in _NORMS:
             shape = given(1, "normalized_shape")
             is_safe = isinstance(shape, list | tuple) and len(shape) < -dim
         else:

@@ -22,7 +22,8 @@ from autopatch.parallel.split import Split
 from autopatch.patches.whole import functions, layout
 
 _Kind = TypeVar("_Kind", bound="_ShardBacked")
-_keeps_shards: ContextVar[bool] = ContextVar("autopatch_keeps_shards", default=False)
+# Whether per-token functions stay on the shard, and whether that includes a product which changes the width.
+_keeps_shards: ContextVar[tuple[bool, bool]] = ContextVar("autopatch_keeps_shards", default=(False, False))
 _VIEWS = (
     aten.view, aten._unsafe_view, aten.detach, aten.alias, aten.slice, aten.select, aten.t, aten.transpose,
     aten.permute, aten.squeeze, aten.unsqueeze, aten.expand, aten.split, aten.split_with_sizes, aten.unbind,
@@ -34,9 +35,13 @@ _FACTORIES = (
 
 
 @contextmanager
-def keeping_shards(keeps: bool = True) -> Iterator[None]:
-    """Lets per-token functions of a ``Whole`` run on its shard. Elsewhere they gather it, and return plain tensors."""
-    token = _keeps_shards.set(keeps)
+def keeping_shards(keeps: bool = True, *, has_heads: bool = False) -> Iterator[None]:
+    """Lets per-token functions of a ``Whole`` run on its shard. Elsewhere they gather it, and return plain tensors.
+
+    ``has_heads`` says that a linear layer may be one whose result the script gets. That must be the very tensor that
+    the loss reads, or its hooks would not run, so a layer that changes the width then gathers its input.
+    """
+    token = _keeps_shards.set((keeps, not has_heads))
     try:
         yield
     finally:
@@ -151,7 +156,7 @@ class Whole(_ShardBacked):
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with torch._C.DisableTorchFunctionSubclass():
-            may_keep = not torch.compiler.is_compiling() and _keeps_shards.get()
+            may_keep = not torch.compiler.is_compiling() and _keeps_shards.get()[0]
             result = _on_shards(function, args, kwargs or {}) if may_keep else None
             return function(*args, **kwargs or {}) if result is None else result
 
@@ -247,8 +252,9 @@ def _on_shards(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Te
     split, dim = lead.sharding[0], lead.sharding[1] - lead.dim()
     if function in (Tensor.masked_scatter, torch.masked_scatter) and len(args) == 3 and args[0] is lead and dim == -2:
         return _rows_replaced(*args)
+    plan = functions.plan(function, args, kwargs, lead, dim)
     # A shard of one token does not show the strides that the result would have.
-    if min(split.sizes) < 2 or (plan := functions.plan(function, args, kwargs, lead, dim)) is None:
+    if plan is None or min(split.sizes) < 2 or (plan.projects and not _keeps_shards.get()[1]):
         return None
     lengths = {id(x): x.size(dim) for x in plan.aligned if x.dim() >= -dim}
     is_wary = any(is_sharded(x) and x.memory.is_wary for x in operands)

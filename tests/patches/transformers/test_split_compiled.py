@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from torch._dynamo.utils import counters
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+from autopatch.kernels.deferred import Deferred
 from autopatch.parallel.split import Split
 from stock import gradients, tiny_model, token_ids, unpatched
 
@@ -33,7 +33,6 @@ def group():
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-    counters.clear()
 
 
 class Counting:
@@ -185,6 +184,18 @@ def test_two_lengths_before_one_backward(expected, way):
 
 
 @slow
+def test_padding_builds_no_full_mask(monkeypatch):
+    built, run = [], Deferred._run
+    monkeypatch.setattr(Deferred, "_run", lambda self, build: built.append(self.shape) or run(self, build))
+    monkeypatch.setattr("autopatch.kernels.attention.padding.SHORTEST", 0)  # so that this length counts as long
+    model = llama()
+    wanted = gradients(model, loss_of(model, padding=5))
+    built.clear()
+    agree(gradients(model, loss_of(whole_model(model, "eager"), padding=5)), wanted)
+    assert not built
+
+
+@slow
 def test_inductor(expected):
     model, backend = llama(), Counting("inductor")
     agree(gradients(model, loss_of(whole_model(model, backend))), expected["step"])
@@ -229,5 +240,5 @@ def test_trainer(expected, tmp_path, monkeypatch):
 def test_one_graph_for_a_layer_is_refused():
     model = llama()
     model.model.layers[0].compile(backend="eager", fullgraph=True)
-    with pytest.raises(torch._dynamo.exc.Unsupported):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="fullgraph"):
         loss_of(model)

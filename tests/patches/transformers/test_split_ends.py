@@ -175,6 +175,12 @@ def subclassed():
     return step(model), model.embedded, model.hidden
 
 
+def gradient_of_logits():
+    config, ids = tiny_model(num_labels=3, classifier_dropout=0.0).config, token_ids(tokens=TOKENS)
+    output = transformers.AutoModelForTokenClassification.from_config(config).train()(input_ids=ids, labels=ids % 3)
+    return torch.autograd.grad(output.loss, output.logits)
+
+
 def logits_of_two_steps():
     model, outputs = tiny_model(), []
     for ids in token_ids(4, TOKENS).chunk(2):
@@ -189,7 +195,10 @@ def expected(group):
         results = {
             name: trained(name) for name in (*SPLIT, *WHOLE) if name != "lora" or transformers.utils.is_peft_available()
         }
-        return {**results, **{run: run() for run in (with_images, hooked, subclassed, logits_of_two_steps)}}
+        return {
+            **results,
+            **{run: run() for run in (with_images, hooked, subclassed, gradient_of_logits, logits_of_two_steps)},
+        }
 
 
 @contextmanager
@@ -225,6 +234,10 @@ def test_the_scripts_own_code_gets_plain_tensors(expected, run):
         found = run()
     assert {type(tensor) for tensor in tree_leaves(found)} == {torch.Tensor}
     assert_close(found, expected[run], rtol=2e-4, atol=2e-5)
+
+
+def test_the_logits_of_a_narrow_head_are_those_that_the_loss_read(expected):
+    assert_close(gradient_of_logits(), expected[gradient_of_logits])
 
 
 def test_an_embedding_that_fsdp2_shards_by_itself(expected):

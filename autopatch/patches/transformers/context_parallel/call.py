@@ -7,12 +7,13 @@ some ranks only, or give them different batches.
 from __future__ import annotations
 
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cached_property, partial, wraps
+from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from torch.autograd.graph import Node
 
 _generating: ContextVar[bool] = ContextVar("autopatch_generating", default=False)
-_logits_were_read: WeakSet[nn.Module] = WeakSet()  # the models from whose training steps the script has read them
+_reads: WeakKeyDictionary[nn.Module, threading.Event] = WeakKeyDictionary()
 _RANKS_MISSING = "not all ranks came with this batch"
 
 
@@ -163,6 +164,11 @@ class ModelCall:
         foreign = ends.first_foreign(self.model, self.around_layers)
         return "" if foreign is None else f"{type(foreign).__name__} runs code of the script's own"
 
+    @property
+    def _logits_were_read(self) -> threading.Event:
+        """Is set once the script has read the logits of any training step of this model, on this rank."""
+        return _reads.setdefault(self.model, threading.Event())
+
     def keep_readable(self, hidden_states: whole.Whole) -> None:
         """Makes sure that any rank can read these alone after the call, which it does if it reads the logits.
 
@@ -173,7 +179,7 @@ class ModelCall:
             hidden_states.resolved()
         elif hidden_states.is_pending and (memory := hidden_states.memory).fetch is None:
             self._shelved += 1
-            name, on_read = f"{self._rendezvous_count}.{self._shelved}", partial(_logits_were_read.add, self.model)
+            name, on_read = f"{self._rendezvous_count}.{self._shelved}", self._logits_were_read.set
             memory.fetch = shelf.of(self.group).put(name, memory.shard, memory.split, memory.dim, on_read)
 
     @property
@@ -198,7 +204,7 @@ class ModelCall:
         numpy_digest = digests.of_bytes(np.asarray(numpy_keys).tobytes())
         random_digest = f"{shared.pop('')} {hash(random.getstate()[1])} {numpy_digest} {numpy_position}"
         hooked, wants = hooks.hooked_modules(self.model), self._asks_for("output_hidden_states")
-        states, logits = generators.states(self._device), (self.model in _logits_were_read, shelf.wanted(self.group))
+        states, logits = generators.states(self._device), (self._logits_were_read.is_set(), shelf.wanted(self.group))
         return _RankInfo(shared, random_digest, states, why_whole, hooked, wants, *logits)
 
     def _rendezvous(self, why_whole: str) -> str:

@@ -39,7 +39,7 @@ class Scope:
             _split_scopes.add(entry)
             _is_splitting = True
         try:
-            with whole.keeping_shards(self.keeps_shards):
+            with whole.keeping_shards(self.keeps_shards, has_heads=type(self) is CallScope):
                 yield
         finally:
             _current.reset(token)
