@@ -7,14 +7,19 @@ with the script's options, whether the script has compiled the layer, the model 
 
 from __future__ import annotations
 
+import sys
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from autopatch.base.types import Function
+from autopatch.kernels.deferred import Deferred
 
+_WRAPPERS = ("autopatch", "torch", "accelerate", "peft", "transformers", "contextlib")
 _frames: Any = torch._C._dynamo.eval_frame
 
 
@@ -32,8 +37,9 @@ def _step_outside(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
     finally:
+        stays_outside = not _state.get().was_on
         _state.reset(token)
-        _frames.set_eval_frame(callback)
+        _frames.set_eval_frame(None if stays_outside else callback)
 
 
 def _step_inside(callback: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,6 +73,19 @@ def resumed(function: Function) -> Function:
     return partial(_step_inside, _state.get().callback, function) if is_wanted() else function
 
 
+def leave_wrappers_uncompiled() -> None:
+    """Ends compilation here, if only libraries' wrappers lie between the running code and its ``torch.compile``.
+
+    DDP and accelerate copy or cast a model's outputs, and a graph that did so would compute the deferred logits.
+    """
+    frame = sys._getframe().f_back if _state.get().was_on else None
+    while frame is not None and (module := frame.f_globals.get("__name__", "")).partition(".")[0] in _WRAPPERS:
+        if module == "torch._dynamo.eval_frame":
+            _state.set(_State())
+            return
+        frame = frame.f_back
+
+
 def as_now(function: Function) -> Function:
     """Returns a function that, whenever it runs, is compiled just as the code that has stepped outside would have it.
 
@@ -84,3 +103,29 @@ def as_now(function: Function) -> Function:
             _state.reset(token)
 
     return run
+
+
+class _Opaque(Tensor):
+    """Stands for a deferred tensor. The compiler cannot look into it, and runs any operator on it between graphs."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    inner: Tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(_Opaque, revealed, (args, kwargs or {}))
+        return operator(*args, **kwargs)
+
+
+def opaque(tensor: Tensor) -> Tensor:
+    """Hides a deferred mask from the compiler, which would compute it, even if a graph only passes it on."""
+    if not (is_wanted() and isinstance(tensor, Deferred) and tensor.is_pending) or tensor.requires_grad:
+        return tensor
+    hidden = Tensor._make_wrapper_subclass(_Opaque, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    hidden.inner = tensor
+    return hidden
+
+
+def revealed(value: Any) -> Any:
+    """Undoes ``opaque``. Any other value passes through."""
+    return value.inner if isinstance(value, _Opaque) else value

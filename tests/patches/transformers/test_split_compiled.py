@@ -71,7 +71,8 @@ def two_lengths(model, call):
 def three_steps(model):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(3):
-        gradients(model, loss_of(model))
+        optimizer.zero_grad()
+        loss_of(model).backward()
         optimizer.step()
     return list(model.parameters())
 
@@ -171,7 +172,7 @@ def test_the_layers_run_as_graphs_on_shards(expected, way, monkeypatch):
 
     assert backend.products == PRODUCTS * (2 if "checkpoint" in way else 1)
     assert SHARD in backend.sizes and TOKENS not in backend.sizes
-    assert backend.graphs == graphs <= (8 if "reentrant" in way else 5)  # four for one layer, and the final norm
+    assert backend.graphs == graphs <= (9 if "reentrant" in way else 5)  # four for one layer, and the final norm
     assert max(gathers, default=0) <= 1
 
 
@@ -190,9 +191,8 @@ def test_padding_builds_no_full_mask(monkeypatch):
     monkeypatch.setattr("autopatch.kernels.attention.padding.SHORTEST", 0)  # so that this length counts as long
     model = llama()
     wanted = gradients(model, loss_of(model, padding=5))
-    built.clear()
-    agree(gradients(model, loss_of(whole_model(model, "eager"), padding=5)), wanted)
-    assert not built
+    agree(gradients(model, loss_of(whole_model(model, backend := Counting("eager")), padding=5)), wanted)
+    assert not built and backend.products == PRODUCTS
 
 
 @slow
@@ -200,6 +200,16 @@ def test_inductor(expected):
     model, backend = llama(), Counting("inductor")
     agree(gradients(model, loss_of(whole_model(model, backend))), expected["step"])
     assert backend.products == PRODUCTS
+
+
+@slow
+def test_the_wrappers_of_a_compiled_model_leave_its_logits_alone():
+    from accelerate.utils import convert_outputs_to_fp32
+
+    model, ids = llama(), token_ids(tokens=TOKENS)
+    model.forward = convert_outputs_to_fp32(torch.autocast("cpu", torch.bfloat16)(model.forward))
+    logits = whole_model(model, backend := Counting("eager"))(input_ids=ids, labels=ids).logits
+    assert logits.is_pending and logits.dtype == torch.float32 and backend.products == PRODUCTS
 
 
 @slow

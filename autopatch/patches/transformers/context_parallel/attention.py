@@ -174,6 +174,8 @@ def across_ranks(original: Function) -> Function:
 
     @wraps(original)
     def get_interface(*args: Any, **kwargs: Any) -> Any:
+        if scope.is_traced():  # look it up outside too, or it would come without the fused kernel
+            return compiling.outside_graphs(partial(_look_up_and_call, partial(original, *args, **kwargs)))
         return _route(original(*args, **kwargs))
 
     return get_interface
@@ -198,7 +200,7 @@ def in_every_model(post_init: Function) -> Function:
 def _route(function: Function, _is_eager: bool = False) -> Function:
     """Returns what to call in place of an attention function, in the current scope."""
     if scope.is_traced():  # one graph ends before attention, and the next begins after it
-        return compiling.outside_graphs(partial(_route_and_call, function))
+        return compiling.outside_graphs(partial(_look_up_and_call, partial(_same, function)))
     active = scope.current()
     if isinstance(active, LayerScope):
         return partial(_in_layer, active, function)
@@ -206,12 +208,17 @@ def _route(function: Function, _is_eager: bool = False) -> Function:
     return partial(_recomputed, function) if is_backward and active is None else function
 
 
-def _route_and_call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    return _route(function)(*args, **kwargs)
+def _same(function: Function) -> Function:
+    return function
+
+
+def _look_up_and_call(look_up: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return _route(look_up())(*args, **kwargs)
 
 
 def _in_layer(active: LayerScope, function: Function, /, module: nn.Module, *tensors: Any, **keywords: Any) -> Any:
     tensors += tuple(keywords.pop(name, None) for name in ("query", "key", "value", "attention_mask")[len(tensors) :])
+    tensors = tuple(map(compiling.revealed, tensors))
     with scope.Scope().entered():  # an attention function that calls another has whole sequences already
         return active.attend(function, module, *tensors, **keywords)
 

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from autopatch.base import outcomes
 from autopatch.base.types import Function
+from autopatch.kernels.loss import Logits
 from autopatch.patches import compiling, context, whole
 from autopatch.patches.fusing import layers
 from autopatch.patches.transformers import parts
 from autopatch.patches.transformers.context_parallel import RULE, caches, ends, layer_loop, proof, scope
 from autopatch.patches.transformers.context_parallel.attention import LayerScope
 from autopatch.patches.transformers.context_parallel.call import ModelCall
-from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, map_tensors
+from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens, map_tensors, tensors_in
 
 _call: ContextVar[ModelCall | None] = ContextVar("autopatch_call", default=None)
 _SQUARE = "its batch had as many sequences as each had tokens, so that no shape told which are the tokens"
@@ -52,7 +53,13 @@ def keep_out_of_graphs(kind: type, rule: str) -> None:
 
 def _outside_graphs(mark: str, original: Function) -> Function:
     compiling.prepare()
-    uncompiled = compiling.outside_graphs(original)
+
+    @compiling.outside_graphs
+    def uncompiled(*args: Any, **kwargs: Any) -> Any:
+        output = original(*args, **kwargs)
+        if compiling.is_wanted() and any(isinstance(x, Logits) and x.is_pending for x in tensors_in(output)):
+            compiling.leave_wrappers_uncompiled()
+        return output
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return uncompiled(self, *args, **kwargs)

@@ -65,7 +65,7 @@ class Shards:
             dim = FLAT if own.is_flat(tensor) else own.dim_of(tensor)
             return whole.gathered(join(tensor, dim))
 
-        shards = Copies(arguments, tokens, cut, self._shared)
+        shards = Copies(arguments, tokens, cut, lambda tensor: compiling.opaque(self._shared(tensor)))
         # A graph would hide the lines of code whose positions must be shifted.
         forward = forward if plan.arange_sites else compiling.resumed(forward)
         generator = random.per_rank(split.rank, arguments.first.device) if module.training else nullcontext()
