@@ -172,7 +172,8 @@ def _why_not_shown_right(model: Any, given: dict[str, Any], tokens: int, embeds:
 
 @contextmanager
 def _overridden(model: Any, call: _Call) -> Iterator[None]:
-    overrides = [(model.decoder, "forward", _decode), (model, "compute_language_model_loss", _loss)]
+    overrides: list[tuple[Any, str, Function]] = [(model.decoder, "forward", _decode)]
+    overrides.append((model, "compute_language_model_loss", _loss))
     overrides.append((model, "_autopatch_own_tokens", _own_tokens))  # for the fused loss, which reads the loss mask
     if hasattr(model, "embedding"):
         overrides.append((model.embedding, "forward", _embed))

@@ -103,7 +103,7 @@ def averaged_on_arrival(compiled_block: Any) -> tuple[Tensor, ...]:
 def _reaches_ddp(parameter: Any) -> bool:
     """Says whether this backward pass is a plain one. ``autograd.grad`` and ``backward(inputs=...)`` bypass DDP."""
     try:
-        torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)  # type: ignore[attr-defined]
+        torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node)
     except RuntimeError:  # which torch raises for a leaf whose gradient autograd.grad returns
         return False
     return bool(torch.autograd._is_checkpoint_valid())
