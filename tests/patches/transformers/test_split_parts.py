@@ -456,3 +456,29 @@ def test_a_model_with_nothing_to_split_runs_whole():
     built = model("reformer")
     same_as_stock(step(built, batch(tokens=24)))
     assert IS_STOCK or "can split nothing in the layers of Reformer" in autopatch.status()["warnings"][-1]
+
+
+@pytest.mark.slow
+def test_layers_that_seed_each_rank_anew_keep_their_own_loss():
+    class Reseeding(transformers.GradientCheckpointingLayer):
+        def forward(self, x, **_):
+            torch.manual_seed(5 + RANK)
+            return x.flip(1) * torch.randn_like(x)
+
+    built, inputs = model("llama", num_hidden_layers=1), batch(tokens=24)
+    built.model.layers[0] = Reseeding()
+    unsplit = gradients(built, built(**inputs, use_cache=True).loss)
+    loss = step(built, inputs)[0]
+    torch.testing.assert_close(loss, unsplit[0])
+    torch.testing.assert_close(built.lm_head.weight.grad.flatten(), unsplit[1][-built.lm_head.weight.numel() :])
+
+
+@pytest.mark.slow
+def test_a_layer_that_seeds_each_rank_anew_around_split_parts_is_refused():
+    def reseed(part, x):
+        torch.manual_seed(5 + RANK)
+        return part.mlp(x * torch.rand(()))
+
+    if not IS_STOCK:
+        with pytest.raises(autopatch.AutopatchError, match="seeds torch differently on each rank"):
+            llama_with(reseed)(**batch())

@@ -6,6 +6,7 @@ from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -54,6 +55,7 @@ class LayerLoopScope(scope.CallScope):
         super().__init__(call, tokens)
         self.layers, self.norms = layers, norms
         self._splitter = Splitter(call, layers, norms)
+        self._reseeded: nn.Module | None = None  # a whole layer that gave each rank other random numbers
         self._first_layer: nn.Module | None = None
         self._dicts: dict[int, MutableMapping[Any, Any]] = {}  # those that the layers share
         self._shares_kv = bool(getattr(call.model.config.get_text_config(), "num_kv_shared_layers", 0))
@@ -74,6 +76,11 @@ class LayerLoopScope(scope.CallScope):
         for tensor in tensors_in(list(self._dicts.values())):  # the model may return them to the script
             whole.gathered(tensor)
         self._dicts.clear()
+        if self._reseeded is not None:  # as Reformer's do: the ranks' hidden states differ, and cannot share one loss
+            if self._splitter.has_split or self.call.inputs_differ:
+                cause = "it seeds torch differently on each rank, but the ranks that share a sequence must draw alike"
+                raise refusal(self.call.model, self._reseeded, cause)
+            self.call.was_split = False
         self._splitter.work.finish(self.tokens.length)
         if not self._splitter.has_split:
             name = type(self.call.model).__name__
@@ -105,8 +112,13 @@ class LayerLoopScope(scope.CallScope):
         if not isinstance(verdict, str):
             return self._splitter.split(layer, forward, arguments, tokens, verdict, self._gathers_outputs)
         outcomes.count_layer(RULE, type(layer).__name__, verdict)
+        seed = torch.initial_seed()
         with self._splitter.work.whole(layer, verdict):
-            return descent.WholeScope(self._splitter, layer, tokens).run(forward, arguments, self._gathers_outputs)
+            output = descent.WholeScope(self._splitter, layer, tokens).run(forward, arguments, self._gathers_outputs)
+        if seed != torch.initial_seed() and len(set(self._splitter.verdicts.of_all_ranks(torch.initial_seed()))) > 1:
+            self._reseeded = layer
+            return map_tensors(whole.gathered, output)
+        return output
 
     def _agreed(self, layer: nn.Module, arguments: Arguments, tokens: Tokens) -> Arguments:
         """Gives the first layer each token as its own rank computed it, if the ranks have drawn different numbers."""

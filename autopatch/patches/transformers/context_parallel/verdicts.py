@@ -70,7 +70,7 @@ class LayerVerdicts:
             self._proof = new
         if self._proof.has_foreign_code is None:
             self._proof.has_foreign_code = any(map(self.is_foreign, modules))
-        if self._proof.has_foreign_code and len(set(self._of_all_ranks(self._proof.number))) > 1:
+        if self._proof.has_foreign_code and len(set(self.of_all_ranks(self._proof.number))) > 1:
             self._proof = new
         if self._proof is new:
             kept[:] = [new, *kept[: _MAX_CACHED_PROOFS - 1]]
@@ -78,7 +78,8 @@ class LayerVerdicts:
     def _take_code_snapshot(self) -> list[Any]:
         return premises.of_code(self._proof.code, proof.LIBRARIES)
 
-    def _of_all_ranks(self, value: Any) -> list[Any]:
+    def of_all_ranks(self, value: Any) -> list[Any]:
+        """Returns what each rank of the group gives here."""
         values = rendezvous.wait_for_group(self._group, rendezvous.Purpose.TRAINING, value, 0)
         if values is None:
             raise context.refusal(RULE, "the ranks that share a sequence do not all run the same modules and code.")
@@ -123,7 +124,7 @@ class LayerVerdicts:
             verdict = tracker.STATE
         self._proof.code.update(prover.code)
         self._proof.code_snapshot = self._take_code_snapshot()
-        doubts = self._of_all_ranks(verdict if isinstance(verdict, str) else "") if foreign else ()
+        doubts = self.of_all_ranks(verdict if isinstance(verdict, str) else "") if foreign else ()
         return next(filter(None, doubts), verdict)
 
     def end_of_pass(self) -> None:
