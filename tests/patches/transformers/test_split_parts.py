@@ -482,3 +482,15 @@ def test_a_layer_that_seeds_each_rank_anew_around_split_parts_is_refused():
     if not IS_STOCK:
         with pytest.raises(autopatch.AutopatchError, match="seeds torch differently on each rank"):
             llama_with(reseed)(**batch())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_before_the_child", [False, True])
+def test_a_layer_with_a_generator_for_each_rank_is_refused(is_before_the_child):
+    def noisy(part, x):
+        kept = (torch.rand(x.shape, generator=torch.Generator().manual_seed(RANK)) > 0.1).to(x)
+        return part.mlp(x.flip(1) * kept) if is_before_the_child else part.mlp(x.flip(1)) * kept
+
+    if not IS_STOCK:
+        with pytest.raises(autopatch.AutopatchError, match=r"layers.0.mlp.*computes other values on each"):
+            llama_with(noisy)(**batch())

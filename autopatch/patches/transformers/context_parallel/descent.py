@@ -92,6 +92,8 @@ class WholeScope(scope.Scope):
         ):
             output = arguments.pass_to(forward)
         _gathered([item for item in vars(self._module).values() if isinstance(item, Tensor)])
+        if self._is_foreign:
+            self._splitter.compare_ranks(self._module, next(tensors_in(output), None))
         if gathers_outputs:
             output, _ = _gathered(output), _gathered(arguments.values)  # it may have stored some in an argument
         return map_tensors(_with_plain_gradient, output) if self._gathers else output
@@ -114,6 +116,8 @@ class WholeScope(scope.Scope):
         # A norm or an activation is not worth a gather. Recomputation must choose as the forward pass did.
         has_shards = any(map(whole.is_sharded, tensors_in(arguments.values)))
         if splitter.is_worth_splitting.setdefault(child, verdict.is_heavy or has_shards):
+            if self._is_foreign:
+                splitter.compare_ranks(self._module, arguments.first)
             return splitter.split(child, forward, arguments, tokens, verdict, self._gathers)
         with scope.Scope().entered():
             return arguments.edited(lambda _name, value: _gathered(value)).pass_to(forward)

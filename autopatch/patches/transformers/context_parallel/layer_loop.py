@@ -76,6 +76,9 @@ class LayerLoopScope(scope.CallScope):
         for tensor in tensors_in(list(self._dicts.values())):  # the model may return them to the script
             whole.gathered(tensor)
         self._dicts.clear()
+        if self._reseeded is None and self._splitter.diverged is not None:
+            cause = "it computes other values on each of the ranks that share a sequence. Seed them all alike"
+            raise refusal(self.call.model, self._splitter.diverged, cause)
         if self._reseeded is not None:  # as Reformer's do: the ranks' hidden states differ, and cannot share one loss
             if self._splitter.has_split or self.call.inputs_differ:
                 cause = "it seeds torch differently on each rank, but the ranks that share a sequence must draw alike"

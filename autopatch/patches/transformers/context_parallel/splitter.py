@@ -5,7 +5,8 @@ from __future__ import annotations
 import zlib
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from autopatch.base import outcomes
 from autopatch.base.errors import AutopatchError
@@ -19,6 +20,8 @@ from autopatch.patches.transformers.context_parallel.shards import Shards
 from autopatch.patches.transformers.context_parallel.tokens import Arguments, Tokens
 from autopatch.patches.transformers.context_parallel.verdicts import LayerVerdicts
 from autopatch.patches.transformers.context_parallel.whole_work import WholeWork
+
+_SAMPLE = 256
 
 
 def refusal(model: Any, part: nn.Module, cause: str) -> AutopatchError:
@@ -38,6 +41,7 @@ class Splitter:
         self.work = WholeWork(call.model, layers, call.group.size())
         self.is_worth_splitting: dict[nn.Module, bool] = {}  # for each proven part of a layer
         self.has_split = False
+        self.diverged: nn.Module | None = None  # a module whose whole code gave each rank other values
         self._shards = Shards(call)
         self._seed = rendezvous.count(call.group)
 
@@ -49,6 +53,18 @@ class Splitter:
         """Returns a new seed, which is the same on all ranks of the group."""
         self._seed = zlib.crc32(str(self._seed).encode())
         return self._seed
+
+    def compare_ranks(self, module: nn.Module, tensor: Any) -> None:
+        """Notes, in the first step, if foreign code has computed other values on each rank, as by its own generator."""
+        is_values = type(tensor) is Tensor and tensor.is_floating_point() and tensor.numel() >= _SAMPLE
+        if not (self.work.is_measuring and is_values):
+            return
+        own = tensor.detach().flatten()[:: (tensor.numel() // _SAMPLE - 1) | 1][:_SAMPLE].float().nan_to_num().tolist()
+        samples = torch.tensor(self.verdicts.of_all_ranks(own), device="cpu")
+        # Rounding may differ between ranks, and may send a few tokens to other experts.
+        is_far = (samples - samples[0]).abs() > 0.05 * samples.abs().mean()
+        if is_far.any(0).float().mean() > 0.05:
+            self.diverged = module if self.diverged is None else self.diverged
 
     def hook_inside(self, module: nn.Module) -> nn.Module | None:
         """Returns a submodule on which the script has a hook, if there is one."""

@@ -35,6 +35,11 @@ class WholeWork:
         self._new: set[tuple[int, str]] = set()
         self._missed_split = self._missed_whole = self._has_ended = False
 
+    @property
+    def is_measuring(self) -> bool:
+        """Whether this is one of the first passes in which some layer runs whole. All ranks of a group agree on it."""
+        return self._meter is not None
+
     def split(self) -> AbstractContextManager[None]:
         self._missed_split |= self._meter is None
         return self._meter.split(self._ranks) if self._meter else nullcontext()
