@@ -109,7 +109,7 @@ class _Opaque(Tensor):
     """Stands for a deferred tensor. The compiler cannot look into it, and runs any operator on it between graphs."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    inner: Tensor
+    deferred: Tensor
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -122,10 +122,10 @@ def opaque(tensor: Tensor) -> Tensor:
     if not (is_wanted() and isinstance(tensor, Deferred) and tensor.is_pending) or tensor.requires_grad:
         return tensor
     hidden = Tensor._make_wrapper_subclass(_Opaque, tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    hidden.inner = tensor
+    hidden.deferred = tensor
     return hidden
 
 
 def revealed(value: Any) -> Any:
     """Undoes ``opaque``. Any other value passes through."""
-    return value.inner if isinstance(value, _Opaque) else value
+    return value.deferred if isinstance(value, _Opaque) else value

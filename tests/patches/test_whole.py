@@ -175,7 +175,7 @@ def test_each_shard_draws_its_own_dropout(inplace):
     y.sum().backward()
     assert_close(leaf.grad, whole.gathered(y))
     assert len({part.sum(-1).numpy().tobytes() for part in leaf.grad.chunk(3, 1)}) == 3
-    draws = [None] * 3
+    draws = [None] * dist.get_world_size()
     dist.all_gather_object(draws, torch.rand(1).item())
     assert len(set(draws)) == 1
 

@@ -72,7 +72,7 @@ def current() -> Scope | None:
     """Returns the innermost scope, or None. ``torch.compile`` gets a graph break, or None outside split calls."""
     if not torch.compiler.is_compiling():
         return _current.get()
-    return compiling.outside_graphs(_read_current)() if _is_splitting else None  # type: ignore[no-any-return]
+    return compiling.outside_graphs(_read_current)() if _is_splitting else None
 
 
 def _read_current() -> Scope | None:
