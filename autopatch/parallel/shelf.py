@@ -131,7 +131,7 @@ class Shelf:
 
     def read(self, ticket: Ticket, all_gather: Callable[[], Tensor]) -> Tensor:
         if os.getpid() != self._pid:
-            raise AutopatchError("autopatch: under --cp, read a step's logits before you fork a process to use them.")
+            raise AutopatchError("autopatch: under --cp, read logits or hidden states before you fork, not after.")
         if not ticket.received and self._all_have_come(ticket.name):
             return all_gather()
         ticket.is_being_read, self._last_activity = True, time.monotonic()
@@ -139,8 +139,8 @@ class Shelf:
         while missing := self._peers - ticket.received.keys():
             if not self._thread.is_alive() or time.monotonic() - self._last_activity > _PATIENCE_SECONDS:
                 raise AutopatchError(
-                    f"autopatch: under --cp, the logits need the hidden states of rank {min(missing)} of the group, "
-                    "which has died or cannot be reached. Read them before that rank, and the job's rank 0, have ended."
+                    f"autopatch: under --cp, these logits or hidden states need a shard from rank {min(missing)} of "
+                    "the group, which has died or cannot be reached. Read them before it, or the job's rank 0, ends."
                 )
             time.sleep(_BUSY_SECONDS)
         parts = {**ticket.received, self._rank: ticket.own}

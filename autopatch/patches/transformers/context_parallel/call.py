@@ -24,7 +24,7 @@ from autopatch.base.types import Function
 from autopatch.parallel import digests, gradients, rendezvous, shelf
 from autopatch.parallel import random as generators
 from autopatch.parallel.rendezvous import Purpose
-from autopatch.patches import context, cp_group, whole
+from autopatch.patches import context, cp_group, stock_torch, whole
 from autopatch.patches.torch import averaging
 from autopatch.patches.torch.cpu.generators import single_stream
 from autopatch.patches.transformers.context_parallel import RULE, caches, ends, hooks
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 _generating: ContextVar[bool] = ContextVar("autopatch_generating", default=False)
 _reads: WeakKeyDictionary[nn.Module, threading.Event] = WeakKeyDictionary()
+_MODES_DIFFER = "a torch function mode is active on only some ranks"
 _RANKS_MISSING = "not all ranks came with this batch"
 
 
@@ -47,6 +48,7 @@ class _RankInfo(NamedTuple):
     why_whole: str
     hooked: list[str]  # the names of the modules on which the script has a hook
     wants_hidden_states: bool
+    has_function_mode: bool  # which keeps kernels from running, the ring among them
     reads_logits: bool
     unread: list[str]  # the names on the shelf of the hidden states whose logits the script still holds
 
@@ -205,7 +207,8 @@ class ModelCall:
         random_digest = f"{shared.pop('')} {hash(random.getstate()[1])} {numpy_digest} {numpy_position}"
         hooked, wants = hooks.hooked_modules(self.model), self._asks_for("output_hidden_states")
         states, logits = generators.states(self._device), (self._logits_were_read.is_set(), shelf.wanted(self.group))
-        return _RankInfo(shared, random_digest, states, why_whole, hooked, wants, *logits)
+        has_mode = bool(stock_torch.why_function_mode())
+        return _RankInfo(shared, random_digest, states, why_whole, hooked, wants, has_mode, *logits)
 
     def _rendezvous(self, why_whole: str) -> str:
         """Compares this call with the other ranks'. Returns the reason not to split it, or ""."""
@@ -221,7 +224,8 @@ class ModelCall:
         if different and self._purpose is Purpose.TRAINING:
             raise context.refusal(RULE, self._mismatch_message(different))
         if infos and not different:
-            return next(filter(None, (info.why_whole for info in self._infos)), "")
+            modes_differ = len({info.has_function_mode for info in self._infos}) > 1
+            return next(filter(None, (info.why_whole for info in self._infos)), _MODES_DIFFER if modes_differ else "")
         self._infos = []
         rendezvous.stop_waiting(self.group)
         context.warn(
