@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-import autopatch
 from megatron_cases.layout_table import FULL_RECOMPUTE, INTERLEAVED, MODELS, PP
 from patched import IS_CHILD
 
@@ -15,6 +14,8 @@ if IS_CHILD:  # Megatron is slow to import, and parts of it need the rules
     from megatron.core.transformer import MegatronModule
     from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
+    from autopatch.parallel import shelf
+    from autopatch.patches.megatron.context_parallel import groups, stages
     from megatron_cases import models, unsplit
 
 pytestmark = [
@@ -24,6 +25,12 @@ pytestmark = [
 RANK, ROWS, HIDDEN = int(os.environ.get("RANK", 0)), 2, 32
 DENSE = {**MODELS["dense"], "num_layers": 2}
 VARYING = {"variable_seq_lengths": True, "moe_token_dispatcher_type": "alltoall"}
+
+
+@pytest.fixture(autouse=True)
+def as_if_nothing_was_read():
+    if IS_CHILD:
+        stages._reads = stages._Reads()
 
 
 @contextmanager
@@ -139,15 +146,23 @@ def test_the_interleaved_schedule():
 
 
 @pytest.mark.slow
-def test_reading_a_stages_output_on_one_rank_is_an_error():
-    from autopatch.parallel.split import Split
-    from autopatch.patches.megatron.context_parallel import groups, stages
-
+@pytest.mark.parametrize("when", ["at once", "after the step"])
+def test_one_rank_alone_may_read_a_stages_output(when):
     models.start(**PP)
-    group = groups.current().prepared_to_meet
-    output = stages._as_whole(torch.ones(2, 1, 3).cuda(), Split.even(group, 4))
-    if group.rank() == 0:
-        with pytest.raises(autopatch.AutopatchError, match=r"reads what passes between pipeline stages.*--disable"):
-            output.sum()
-    torch.distributed.barrier(group)
-    assert output.sum() == 12
+    seen = []
+
+    def read(output):
+        if RANK % 2:
+            seen.append(output.detach() + 0 if when == "at once" else output.detach())
+        return output
+
+    compare({**DENSE, **PP}, [13] * 3, read=read)
+    assert len(seen) == 6 * (RANK % 2)
+    for found, expected in zip(seen[:3], seen[3:], strict=True):
+        torch.testing.assert_close(found + 0, expected)
+
+
+def test_the_shards_of_earlier_micro_batches_are_freed():
+    models.start(**PP)
+    run(twins({**DENSE, **PP})[0], [13] * 6)
+    assert 1 <= len(shelf.of(groups.current().prepared_to_meet)._items) <= 2

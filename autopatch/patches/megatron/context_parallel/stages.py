@@ -2,18 +2,20 @@
 
 What is sent does not depend on the model, so two stages always agree on it: dimension 0 is split over the whole group.
 The schedule holds plain shards, and the model sees whole sequences. Megatron's own models take and return a ``Whole``,
-which is never gathered unless something reads it. For any other model the input is gathered and the output is cut.
+which is never gathered unless something reads it. The script can reach it, and may read it on one rank alone, so the
+shards go on the ``shelf``. For any other model the input is gathered and the output is cut.
 """
 
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -22,7 +24,7 @@ from torch.utils._pytree import tree_map_only
 
 from autopatch.base import outcomes
 from autopatch.base.types import Function
-from autopatch.parallel import rendezvous
+from autopatch.parallel import rendezvous, shelf
 from autopatch.parallel.split import Split
 from autopatch.patches import context, whole
 from autopatch.patches.megatron import own_code
@@ -32,6 +34,24 @@ _RULE = "context-parallel-megatron.stages"
 _PARTS = ("steps", "transfers", "shapes")  # the rules that do the work, called stages-steps and so on
 _LAYER = "pipeline"
 _Value = TypeVar("_Value")
+_shelved = itertools.count()
+
+
+@dataclass
+class _Reads:
+    """Whether the script has read a stage's input or output. From then on it is faster to gather them at once."""
+
+    here: bool = False
+    anywhere: bool = False  # as of the last meeting, and so the same on all ranks of the group
+
+    def note(self) -> None:
+        self.here = True
+
+    def meet(self, group: dist.ProcessGroup) -> None:
+        """Also frees the shards that no rank can read any more. It uses the store, and so is no host sync."""
+        if found := rendezvous.wait_for_group(group, rendezvous.Purpose.TRAINING, (self.here, shelf.wanted(group)), 0):
+            self.anywhere = any(has_read for has_read, _ in found)
+            shelf.keep_only(group, [name for _, names in found for name in names])
 
 
 @dataclass
@@ -50,25 +70,7 @@ class _Link:
         return tuple(shape) if split is None else (len(split.own), *shape[1:])
 
 
-class _ReadTogether(Split):
-    """The split of a ``Whole`` that the script can reach. Reading it on only some ranks is an error, and not a hang."""
-
-    __hash__ = Split.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Split) and (self.group, self.sizes) == (other.group, other.sizes)
-
-    def gathered(self, shard: Tensor, dim: int) -> Tensor:
-        if rendezvous.wait_for_group(self.group, rendezvous.Purpose.TRAINING, None, 0) is None:
-            raise context.refusal(
-                _RULE,
-                f"this rank reads what passes between pipeline stages, of which it holds only its shard, and not all "
-                f"of ranks {dist.get_process_group_ranks(self.group)} do. Read it on all of them, or pass "
-                f"--disable '{_RULE}*'.",
-            )
-        return super().gathered(shard, dim)
-
-
+_reads = _Reads()
 _link: ContextVar[_Link | None] = ContextVar("link", default=None)
 _stage: ContextVar[list[Any]] = ContextVar("stage")  # a scheduled model of Megatron's own, after its wrappers
 
@@ -126,10 +128,11 @@ def between_shards(original: Function) -> Function:
         call = signature.bind(*args, **kwargs)
         call.apply_defaults()
         given, stage = call.arguments, _with_wrappers(call.arguments["model"])
-        is_own = not any(own_code.replaced(module, "forward", "set_input_tensor") for module in stage)
+        is_own = not (_reads.anywhere or any(own_code.replaced(part, "forward", "set_input_tensor") for part in stage))
         given["input_tensor"] = tree_map_only(Tensor, partial(_received, link, is_own), given["input_tensor"])
         with _set(_link, None), _set(_stage, stage if is_own else []):
             output, *rest = original(*call.args, **call.kwargs)
+        _reads.meet(link.group)
         if not given["is_last_stage"]:
             output = tree_map_only(Tensor, partial(_to_send, link), output)
         return output, *rest
@@ -151,7 +154,8 @@ def _received(link: _Link, is_own: bool, shard: Tensor) -> Tensor:
 def _to_send(link: _Link, output: Tensor) -> Tensor:
     split = link.split(length := len(output))
     outcomes.count_layer(_RULE, _LAYER, "" if split else "fewer tokens than ranks")
-    if split is not None and whole.Whole.holds(output, split, 0):
+    # A rank that has read the output holds all of it, and the others must send theirs in the same way.
+    if split is not None and whole.Whole.holds(output, split, 0) and not _reads.anywhere:
         output = whole.shard_of(output, split, 0).contiguous()
     elif split is not None:
         # The next stage gets one shard from each rank, and could no longer tell that they do not belong together.
@@ -162,7 +166,10 @@ def _to_send(link: _Link, output: Tensor) -> Tensor:
 
 
 def _as_whole(shard: Tensor, split: Split) -> Tensor:
-    return whole.joined(shard, _ReadTogether(split.group, split.sizes), 0)
+    result = whole.joined(shard, split, 0)
+    memory = cast("whole.Whole", result).memory
+    memory.fetch = shelf.of(split.group).put(f"stage {next(_shelved)}", memory.shard, split, 0, _reads.note)
+    return result
 
 
 def is_hooked() -> bool:
