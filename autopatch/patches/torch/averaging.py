@@ -32,12 +32,11 @@ def note_ddp(original: Function) -> Function:
     """Records which parameters a ``DistributedDataParallel`` reduces."""
 
     @wraps(original)
-    def _build_parameters_for_reducer(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, *args, **kwargs)
-        _reducers[self] = _Reducer(result[0])
-        return result
+    def _ddp_init_helper(self: DistributedDataParallel, parameters: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+        _reducers[self] = _Reducer(parameters)
+        return original(self, parameters, *args, **kwargs)
 
-    return _build_parameters_for_reducer
+    return _ddp_init_helper
 
 
 def note_fsdp(original: Function) -> Function:
