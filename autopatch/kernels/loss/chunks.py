@@ -46,8 +46,10 @@ class Task(NamedTuple):
 def _rows_per_chunk(task: Task) -> int:
     """Returns the number of tokens in a chunk. Each chunk reads the whole weight and its gradient, so it needs many."""
     vocab_size, hidden_size = task.head.weight.shape
-    efficient = max(hidden_size // 2, 2**25 // vocab_size, 256 if task.rows.is_cpu else 1024)
-    return int(max(min(efficient, len(task.head.hidden_states) // 4), 2**20 // vocab_size, 16))
+    tokens = len(task.head.hidden_states)
+    efficient = max(hidden_size // 2, 256 if task.rows.is_cpu else 1024)
+    ample = min(2**25 // vocab_size, tokens // 8)  # gains little more, so it shrinks with the tokens, as under --cp
+    return int(max(min(efficient, tokens // 4), ample, 2**20 // vocab_size, 16))
 
 
 def losses_and_gradients(
