@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from autopatch.patches.transformers.context_parallel import whole
+from autopatch.patches import whole
 from autopatch.patches.transformers.context_parallel.tokens import (
     Arguments,
     Tokens,

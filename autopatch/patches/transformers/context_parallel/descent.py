@@ -25,7 +25,8 @@ from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.kernels.deferred import Deferred
 from autopatch.parallel.split import Collective
-from autopatch.patches.transformers.context_parallel import RULE, copies, forwards, recorded, scope, verdicts, whole
+from autopatch.patches import whole
+from autopatch.patches.transformers.context_parallel import RULE, copies, forwards, recorded, scope, verdicts
 from autopatch.patches.transformers.context_parallel.proof import Proven
 from autopatch.patches.transformers.context_parallel.splitter import Splitter
 from autopatch.patches.transformers.context_parallel.tokens import (

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from autopatch.base import outcomes
 from autopatch.base.types import Function
 from autopatch.parallel.split import Split
-from autopatch.patches import context
+from autopatch.patches import context, whole
 from autopatch.patches.transformers import versions
 from autopatch.patches.transformers.context_parallel import (
     RULE,
@@ -23,7 +23,6 @@ from autopatch.patches.transformers.context_parallel import (
     forwards,
     proof,
     scope,
-    whole,
 )
 from autopatch.patches.transformers.context_parallel.call import ModelCall
 from autopatch.patches.transformers.context_parallel.splitter import Splitter, refusal

@@ -13,8 +13,8 @@ from autopatch.base.types import Function
 from autopatch.kernels.memo import TensorMemo
 from autopatch.parallel import gradients, random
 from autopatch.parallel.split import Split
-from autopatch.patches import compiling
-from autopatch.patches.transformers.context_parallel import recorded, whole
+from autopatch.patches import compiling, whole
+from autopatch.patches.transformers.context_parallel import recorded
 from autopatch.patches.transformers.context_parallel.attention import FLAT, ShardScope
 from autopatch.patches.transformers.context_parallel.call import ModelCall
 from autopatch.patches.transformers.context_parallel.copies import Copies

@@ -12,8 +12,8 @@ from autopatch.base import outcomes
 from autopatch.base.errors import AutopatchError
 from autopatch.base.types import Function
 from autopatch.parallel import rendezvous
-from autopatch.patches import context
-from autopatch.patches.transformers.context_parallel import RULE, copies, proof, recorded, whole
+from autopatch.patches import context, whole
+from autopatch.patches.transformers.context_parallel import RULE, copies, proof, recorded
 from autopatch.patches.transformers.context_parallel.call import ModelCall
 from autopatch.patches.transformers.context_parallel.proof import Proven
 from autopatch.patches.transformers.context_parallel.shards import Shards

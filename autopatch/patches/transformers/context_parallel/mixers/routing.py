@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from autopatch.base.types import Function
-from autopatch.patches import context
+from autopatch.patches import context, whole
 from autopatch.patches.fusing import layers
-from autopatch.patches.transformers.context_parallel import scope, whole
+from autopatch.patches.transformers.context_parallel import scope
 from autopatch.patches.transformers.context_parallel.attention import ShardScope
 from autopatch.patches.transformers.context_parallel.mixers import RULE, dry_run, shards
 from autopatch.patches.transformers.context_parallel.mixers.calls import MIXERS, Call
