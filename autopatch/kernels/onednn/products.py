@@ -76,6 +76,10 @@ def _is_one_call(left: Tensor) -> bool:
 def _write(left: Tensor, right: Tensor, out: Tensor, alpha: float, is_adding: bool) -> None:
     """Writes or adds a product to ``out``. oneDNN allocates its results, so they come in tiles."""
     is_transposed = _is_transposed(left)
+    if not is_transposed and right.stride(0) == 1 and right.size(1) > 2 * _VOCABULARY:  # as logits are, too wide a tile
+        for part, columns in zip(right.split(_VOCABULARY, 1), out.split(_VOCABULARY, 1), strict=True):
+            _write(left, part, columns, alpha, is_adding)
+        return
     for piece in _pieces(left.shape[is_transposed]):
         is_fixed = piece.stop - piece.start in _SIZES
         product = primitives.on_onednn if is_fixed else primitives.on_mkl
@@ -88,3 +92,4 @@ def _write(left: Tensor, right: Tensor, out: Tensor, alpha: float, is_adding: bo
                 c[rows].add_(tile, alpha=alpha)
             else:
                 torch.mul(tile, alpha, out=c[rows])
+            del tile  # before the next is made

@@ -112,6 +112,15 @@ def test_products(name, dtype, monkeypatch):
         assert_rounded_once(found, exact, dtype)
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_product_as_wide_as_a_vocabulary(has_bias):
+    x, weight, bias = torch.randn(300, 64), torch.randn(20011, 64), torch.randn(20011)
+    out = torch.full((300, 20011), torch.nan)
+    with taken(torch.float32, "addmm.out" if has_bias else "mm.out"):
+        torch.addmm(bias, x, weight.t(), out=out) if has_bias else torch.mm(x, weight.t(), out=out)
+    assert_rounded_once(out, x.double() @ weight.double().t() + bias * has_bias, torch.float32)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_attention(dtype, monkeypatch):
     for rng in seeded(16, monkeypatch):
