@@ -79,7 +79,7 @@ class Attempt:
 
     def _install(self, patches: dict[RuleState, Patch]) -> None:
         with rule_code.running([state.rule for state in patches]):
-            changed = self._ledger.apply(list(patches.values()))
+            changed = self._ledger.apply(list(patches.values()), self._settle)
         self._settle(changed)
 
     def _settle(self, changed: Sequence[Patch]) -> None:

@@ -19,7 +19,7 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from autopatch.base.errors import RuleProblem
@@ -65,10 +65,10 @@ class Ledger:
         # The references that a replacement class had before it was installed, which undo leaves alone.
         self._known_before: dict[int, Kept] = {}
 
-    def apply(self, patches: Sequence[Patch]) -> list[Patch]:
+    def apply(self, patches: Sequence[Patch], report: Callable[[Sequence[Patch]], None]) -> list[Patch]:
         """Installs patches together, with one search for all, and returns those whose outcome it set.
 
-        If one fails that is not speed-only, none is installed.
+        ``report`` first gets the patches that could not be built. If it raises, none is installed.
         """
         with _lock:
             jobs = self._jobs(patches)
@@ -78,9 +78,8 @@ class Ledger:
         modules = len(sys.modules)
         for job in jobs:
             self._build(job)
-        failed = [patch for job in jobs for patch in job.all_patches() if patch.problem]
-        if any(not patch.rule.traits.speed_only for patch in failed):
-            return failed
+        unbuilt = [patch for job in jobs for patch in job.all_patches() if patch.problem]
+        report(unbuilt)
         self._note_known_names(jobs)
         with _lock:
             raced = [job for job in jobs if job.stack.patches != job.earlier]
@@ -88,8 +87,8 @@ class Ledger:
             self._install(jobs, look_again=len(sys.modules) != modules or _thread._count() > 0)
         again = [patch for job in raced for patch in job.patches]  # another thread got there first
         return [
-            *(patch for job in jobs for patch in job.stack.patches),
-            *(self.apply(again) if again else ()),
+            *(patch for job in jobs for patch in job.stack.patches if patch not in unbuilt),
+            *(self.apply(again, report) if again else ()),
         ]
 
     def retract(self, rules: Collection[Rule]) -> list[Patch]:

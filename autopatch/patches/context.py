@@ -93,7 +93,7 @@ def note(message: str) -> None:
 
 
 def skip(reason: str) -> NoReturn:
-    """Ends an ``after_import`` hook that has nothing to do, and marks its rule as skipped."""
+    """Ends a wrap or an ``after_import`` hook that has nothing to do, and marks its rule as skipped."""
     raise Skipped(reason)
 
 

@@ -106,7 +106,7 @@ class AttributeSlot(Slot):
         return getattr(self.owner, self.key, ABSENT)
 
     def stored(self) -> Any:
-        if hasattr(getattr(type(self.owner), self.key, None), "__set__"):
+        if self.key == "__class__" or hasattr(getattr(type(self.owner), self.key, None), "__set__"):
             return getattr(self.owner, self.key, ABSENT)
         return namespace(self.owner).get(self.key, ABSENT)
 

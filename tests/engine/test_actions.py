@@ -279,3 +279,12 @@ def test_code_beside_a_rule_file_does_not_hide_the_scripts_module(project):
         "script",
         "False",
     ]
+
+
+@pytest.mark.parametrize("start", ["import a", "import a; autopatch.deactivate(); autopatch.activate()"])
+def test_a_wrap_that_skips_leaves_the_rules_beside_it_on(project, start):
+    own = "from autopatch.patches import context\ndef idle(original): context.skip('nothing to do')"
+    project.write({"a.py": F + "def g(): return 2", "own.py": own})
+    project.rules(rule("a.f", wrap="own:idle"), rule("a.f"), rule("a.g"))
+    assert project.run(f"import autopatch; {start}; print(a.f(), a.g())").words == ["10", "20"]
+    assert [project.entry(f"toy.r{n}")["status"] for n in (1, 2, 3)] == ["skipped", "applied", "applied"]

@@ -11,6 +11,8 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from stock import unpatched
+
 pytestmark = pytest.mark.patched(library="torch")
 
 
@@ -29,6 +31,13 @@ def test_the_accelerator_is_the_chosen_device(target):
     assert accelerator.current_device_index() == torch.cuda.current_device() == 1
     assert torch.ones(1, device="cuda").get_device() == 1
     accelerator.set_device_index(0)
+
+
+@pytest.mark.patched(alone=True)
+def test_deactivate_gives_back_the_version_of_cuda():
+    with unpatched():
+        assert torch.version.cuda == vars(torch.version)["cuda"]
+    assert torch.version.cuda is not None
 
 
 def test_libraries_hear_the_truth_of_the_build():

@@ -196,7 +196,6 @@ def test_padding_builds_no_full_mask(monkeypatch):
 
 
 @slow
-@pytest.mark.patched(alone=True)  # after a cold compilation, activating the rules again has missed transformers
 def test_inductor(expected):
     model, backend = llama(), Counting("inductor")
     agree(gradients(model, loss_of(whole_model(model, backend))), expected["step"])
