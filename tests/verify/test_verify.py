@@ -62,7 +62,7 @@ def test_kernels_and_splitting_agree_with_dropout_off(project):
     assert all(
         words in result.out for words in ("That leaves out:\n  - dropout", "kernels-transformers.attention", "--cp 2")
     )
-    assert re.search(r"(?m)^--cp 2 split: LlamaAttention, by Ulysses on 2 ranks; LlamaDecoderLayer;", result.out)
+    assert "\n--cp 2 split: Embedding; LlamaAttention, by Ulysses on 2 ranks; LlamaDecoderLayer;" in result.out
     assert "run 2: all rules, on 2 ranks" in result.err and "run 2: step 3 of 3" in result.err
 
 
