@@ -89,8 +89,8 @@ def compare(model_type, cases, expected, device):
         measured = [entry for entry in report["whole"] if entry not in before["whole"]]
         calls = calls_in(report) - calls_in(before)
         split |= (here := {name for name, why in calls if not why})
-        # A norm alone does not count as a split.
-        is_always_split &= any("Norm" not in name for name in here) and all(entry["flops"] < 1 for entry in measured)
+        is_more_than_a_norm = any("Norm" not in name or name.endswith("Layer") for name in here)
+        is_always_split &= is_more_than_a_norm and all(entry["flops"] < 1 for entry in measured)
         shares += [entry["share"] for entry in measured]
         whole = {part["part"]: part["why"] for entry in measured for part in work.main_parts(entry)} | whole
         unsplit |= {name: why for name, why in calls if why}
