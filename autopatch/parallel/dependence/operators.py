@@ -97,6 +97,8 @@ def rule_for(call: OperatorCall) -> ShadowRule:
         return pointwise
     if "grouped_mm" in call.name:
         return _grouped_gemm
+    if call.name == "npu_dtype_cast":  # torch_npu calls it inside other operators, as in softmax(..., dtype=...)
+        return pointwise
     return _RULES.get(call.name, unknown) if call.operator.namespace == "aten" else unknown
 
 

@@ -44,6 +44,15 @@ def test_windows_shorter_and_longer_than_a_shard():
     same_as_stock([step(model("gpt_oss", sliding_window=window, **ROUTED), batch("right")) for window in (3, 30)])
 
 
+@pytest.mark.parametrize("is_autocast", [False, True])
+def test_experts_are_split_in_bfloat16(is_autocast):
+    """A router's softmax then casts its input, for which torch_npu has an operator of its own."""
+    built = model("qwen3_moe", dtype=torch.float32 if is_autocast else torch.bfloat16)
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=is_autocast), reported("split", FUSED):
+        loss = built(**batch()).loss
+    same_as_stock(loss.detach(), tolerance=2e-2)
+
+
 def test_13_tokens():
     same_as_stock([step(model(name), batch(tokens=13)) for name in ("qwen2", "deepseek_v3", *SPARSE)])
 
