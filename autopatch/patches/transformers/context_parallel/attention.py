@@ -202,8 +202,8 @@ def _route(function: Function, _is_eager: bool = False) -> Function:
     if scope.is_traced():  # one graph ends before attention, and the next begins after it
         return compiling.outside_graphs(partial(_look_up_and_call, partial(_same, function)))
     active = scope.current()
-    if isinstance(active, LayerScope):
-        return partial(_in_layer, active, function)
+    if isinstance(active, LayerScope):  # the compiler may have skipped the caller, and still be waiting for a frame
+        return compiling.outside_graphs(partial(_in_layer, active, function))
     is_backward = not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
     return partial(_recomputed, function) if is_backward and active is None else function
 
