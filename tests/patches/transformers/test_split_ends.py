@@ -1,5 +1,6 @@
 """Under --cp, the embeddings, the rotary tables and the last hidden state are split, and the numbers stay stock's."""
 
+import inspect
 import random
 import time
 from contextlib import contextmanager
@@ -62,6 +63,7 @@ def step(model, call=None, tokens=TOKENS):
     return gradients(model, (call or model)(input_ids=ids, labels=ids).loss)
 
 
+@pytest.mark.needs("torch>=2.9")  # before, the scores of 128 queries at a time are larger than the bound
 @pytest.mark.parametrize("wrap", [lambda model: model, DistributedDataParallel], ids=["alone", "ddp"])
 def test_a_plain_step_holds_nothing_whole(wrap):
     rows, tokens, width, head_width = 2, 1201, 96, 12
@@ -225,7 +227,8 @@ def test_image_features_are_merged(expected, python_seed):
     with embeddings_were(split=True), Watching() as watching:
         assert_close(with_images(), expected[with_images], rtol=2e-4, atol=2e-5)
     # Where the ranks may have computed different features, they must be compared whole.
-    assert (watching.broadcasts == 0) == (python_seed is not dist.get_rank)
+    reads_all = "inputs_embeds[special_image_mask]" in inspect.getsource(transformers.Qwen2VLModel)  # as 5.2 does
+    assert (watching.broadcasts > 0) == (python_seed is dist.get_rank or reads_all)
 
 
 @pytest.mark.parametrize("run", [hooked, subclassed])
