@@ -97,6 +97,7 @@ SPECIAL = {
         "loop_layer_index_start": 1,
         "loop_layer_index_end": 3,
         "loop_num_passes": 2,
+        "rms_norm_eps": 1e-2,  # by default, with left padding, rounding the weights moves stock's gradients by 1e-3
     },
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {

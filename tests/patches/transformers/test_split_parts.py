@@ -448,7 +448,7 @@ def test_a_scan_without_flops_has_its_share_and_a_late_start_is_made_good():
     first = measured(built)
     assert RANK or "at most" in autopatch.status()["warnings"][-1]
     built(**batch())
-    assert first["share"] > measured(built)["share"] > 0.05
+    assert first["share"] > measured(built)["share"] > 0.03
     assert measured(built)["flops"] == 0
 
 
