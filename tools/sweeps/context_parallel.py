@@ -24,6 +24,7 @@ import transformers
 
 import autopatch
 from autopatch.parallel import work
+from autopatch.patches.transformers import versions
 from sweeps import common, published, tiny
 
 # Attention, batch and tokens. "recomputed" is right-padded, with checkpointing and the routers' loss.
@@ -161,8 +162,15 @@ def from_all_ranks(own):
     return {name: value for part in parts for name, value in part.items()}
 
 
+def is_gathered_by_design(model_type, row):
+    """Before transformers 5.20, a hybrid's mixers run whole. Each of them has a short convolution."""
+    if not versions.is_before(5, 20) or row["verdict"] != "partly":
+        return False
+    return any(isinstance(part, torch.nn.Conv1d) for part in tiny.model(model_type).modules())
+
+
 def keeps_enough(rows, table=TABLE):
-    here = {name: row["verdict"] == "matches" for name, row in rows.items()}
+    here = {name: row["verdict"] == "matches" for name, row in rows.items() if not is_gathered_by_design(name, row)}
     return not published.is_newer(table) or published.keeps_enough(
         table, "Split", lambda row: row["Result"] == "matches", here
     )
