@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from autopatch.kernels.gradients import TensorFunction
+from autopatch.kernels.loss import saving
 from autopatch.kernels.memory import graph
 from autopatch.kernels.memory.values import Rebuilt
 from autopatch.parallel.split import Transfer
@@ -22,12 +23,10 @@ from autopatch.parallel.split import Transfer
 
 def is_worthwhile(output: Tensor) -> bool:
     """Says whether the output stays in memory until backward, which it does not under activation checkpointing."""
-    innermost = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from torch 2.8 on
-    if not (innermost and graph.IS_READABLE and output.requires_grad) or torch._C._current_graph_task_id() != -1:
+    if not (graph.IS_READABLE and output.requires_grad) or torch._C._current_graph_task_id() != -1:
         return False
     # Other hooks do not count: a profiler may have set them on one rank alone, and all ranks must agree.
-    hooks = innermost(True)
-    return not hooks or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint"
+    return getattr(saving.pack_hook(), "__module__", None) != "torch.utils.checkpoint"
 
 
 def transfer(there: Transfer, back: Transfer, output: Tensor, first_node: int) -> Tensor:

@@ -81,8 +81,8 @@ def is_in_checkpoint() -> bool:
     """Says whether a checkpoint is running or recomputing this code, and so keeps nothing of it."""
     if not saving.has_hooks():
         return bool(torch._C._current_graph_task_id() != -1)  # a reentrant one
-    if innermost := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
-        return getattr(innermost(True)[0], "__module__", "") in _CHECKPOINTS
+    if (hook := saving.pack_hook()) is not None:
+        return getattr(hook, "__module__", "") in _CHECKPOINTS
     return True  # before torch 2.8, one cannot learn whose hooks they are
 
 
