@@ -196,7 +196,8 @@ def test_half_precision(groups):
     """Each rank's part of a key's gradient is rounded by itself. Parts reach 8, where a rounding is up to 3e-2."""
     torch.manual_seed(0)
     positions, tensors = shards(200, 4), inputs(200, width=16, value_width=16, dtype=torch.bfloat16)
-    compare(groups[4], positions, by_ring(groups[4], positions, 4, CAUSAL), tensors, CAUSAL, atol=5e-2, rtol=2e-2)
+    atol = 3e-2 if torch.__version__ >= "2.9" else 5e-2  # older releases take another kernel
+    compare(groups[4], positions, by_ring(groups[4], positions, 4, CAUSAL), tensors, CAUSAL, atol=atol, rtol=2e-2)
 
 
 def test_dropout_is_the_same_in_backward(groups):

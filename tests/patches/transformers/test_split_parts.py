@@ -448,7 +448,8 @@ def test_a_scan_without_flops_has_its_share_and_a_late_start_is_made_good():
     first = measured(built)
     assert RANK or "at most" in autopatch.status()["warnings"][-1]
     built(**batch())
-    assert first["share"] > measured(built)["share"] > 0.03
+    least = 0.05 if torch.__version__ >= "2.9" else 0.03  # older releases take another attention kernel
+    assert first["share"] > measured(built)["share"] > least
     assert measured(built)["flops"] == 0
 
 
